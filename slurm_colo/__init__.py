@@ -1,0 +1,1 @@
+"""Let Slurm jobs share GPUs safely."""

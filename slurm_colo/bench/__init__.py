@@ -1,0 +1,1 @@
+"""Benchmarks, which drive the same code as the services."""

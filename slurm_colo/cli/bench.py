@@ -1,0 +1,12 @@
+"""`colo bench`."""
+
+import click
+
+from slurm_colo.cli.common import LazyGroup
+
+_NAMES = "placement slo emulator overhead wrapper"
+
+
+@click.group("bench", cls=LazyGroup, modules={name: f"bench_{name}" for name in _NAMES.split()})
+def command() -> None:
+    """Measure what the docs claim."""

@@ -1,0 +1,1 @@
+"""When training must pause. Pure decisions: no I/O, no clock."""

@@ -1,0 +1,1 @@
+"""The service that places parked jobs and keeps the history."""

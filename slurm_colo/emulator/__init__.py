@@ -1,0 +1,1 @@
+"""The emulated GPU, and jobs that run on it."""

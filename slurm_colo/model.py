@@ -1,0 +1,126 @@
+"""The words that every part shares."""
+
+import re
+from enum import StrEnum
+from typing import Annotated, Literal, Self
+
+from msgspec import Meta, Struct
+
+Percent = Annotated[float, Meta(ge=0, le=100)]
+Positive = Annotated[float, Meta(gt=0)]
+Signal = Literal["latency", "ttft", "itl"]
+
+_NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
+_SIZE = re.compile(rf"({_NUMBER})([MGT])(?:i?B)?", re.IGNORECASE | re.ASCII)
+_SLO = re.compile(rf"(?:(ttft|itl)-)?(?:mean|p({_NUMBER})):({_NUMBER})(ms|s)")
+
+
+class ColoError(Exception):
+    """A fault that a person can mend. The message gives the fault, then the next step."""
+
+
+class Role(StrEnum):
+    TRAIN = "train"
+    INFER = "infer"
+
+
+class Slo(Struct, frozen=True):
+    """A latency objective. Without a percentile it is on the mean."""
+
+    target_ms: float
+    percentile: float | None = None
+    signal: Signal = "latency"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if match := _SLO.fullmatch(text):
+            prefix, rank, amount, unit = match.groups()
+            percentile = None if rank is None else float(rank)
+            target_ms = float(amount) * (1000 if unit == "s" else 1)
+            signals: dict[str | None, Signal] = {"ttft": "ttft", "itl": "itl", None: "latency"}
+            if target_ms > 0 and (percentile is None or 0 < percentile < 100):
+                return cls(target_ms, percentile, signals[prefix])
+        raise ColoError(f"{text!r} is not an SLO; write p99:200ms, mean:1.5s or ttft-p95:500ms")
+
+    @property
+    def statistic(self) -> str:
+        prefix = "" if self.signal == "latency" else f"{self.signal}-"
+        return prefix + ("mean" if self.percentile is None else f"p{self.percentile:g}")
+
+    def __str__(self) -> str:
+        return f"{self.statistic}:{self.target_ms:.10g}ms"
+
+
+class Endpoint(Struct, frozen=True):
+    """Where a job serves Prometheus metrics, on its node's loopback."""
+
+    port: int
+    path: str = "/metrics"
+    metric: str | None = None  # None: recognize the server by its metrics
+
+
+class Options(Struct, frozen=True):
+    """A job's --colo options. None: not given."""
+
+    role: Role = Role.TRAIN
+    mem_mib: int | None = None
+    util_pct: float | None = None
+    threads_pct: int | None = None
+    slowdown: float | None = None
+    slo: Slo | None = None
+    metrics: Endpoint | None = None
+    profile: str | None = None
+
+
+class ProfileKey(Struct, frozen=True):
+    """Whose run it is, of what, and on which GPU model."""
+
+    uid: int
+    script: str  # a script's path, a command's leading words, or the --colo-profile name
+    arguments: str = ""  # what tells runs of one script apart
+    gpu_model: str = ""  # as NVML names it; empty for an import that stands for any model
+
+
+class Run(Struct, frozen=True):
+    """What one job did on one GPU."""
+
+    run_id: str  # unique, so that a run sent twice is stored once
+    key: ProfileKey
+    started_s: float  # Unix time
+    duration_s: float
+    interval_s: Positive
+    util_pct: list[Percent | None]  # None where the load could not be attributed to this job
+    peak_mem_mib: int | None
+    source: Literal["watcher", "import"] = "watcher"
+    job_id: str | None = None
+    submitted_s: float | None = None
+    gpus: int = 1
+    out_of_memory_mib: int | None = None  # the room it had, if it ran out while sharing
+
+
+class SloStatus(Struct, frozen=True):
+    """How a running job stands against its SLO."""
+
+    target: str  # as in --colo-slo
+    target_ms: float
+    state: Literal["waiting", "met", "missed", "stale", "unattainable"]
+    latency_ms: float | None = None  # the SLO's statistic over recent requests
+    note: str | None = None
+
+
+def parse_size_mib(text: str) -> int:
+    """Read a size such as 12G, 1.5GiB or 512M. As in Slurm, units are powers of 1024."""
+    if match := _SIZE.fullmatch(text):
+        mib = int(float(match[1]) * 1024 ** "MGT".index(match[2].upper()))
+        if mib > 0:
+            return mib
+    raise ColoError(f"{text!r} is not a size; write a number and M, G or T, such as 12G")
+
+
+def format_size(mib: float) -> str:
+    return f"{round(mib / 1024, 1):g} GiB" if mib >= 1024 else f"{mib:.0f} MiB"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a user's text stays text in terminals and logs."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""Which GPU a job gets. Pure decisions: no I/O, no clock."""

@@ -1,0 +1,1 @@
+"""Workloads replayed through the placement policies."""

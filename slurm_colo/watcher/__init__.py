@@ -1,0 +1,1 @@
+"""The service on each node: MPS, recording and SLO control."""

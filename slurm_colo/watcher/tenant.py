@@ -1,0 +1,38 @@
+"""A job on this node, as the SLO control sees it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from slurm_colo.model import Options
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """A running --colo job on one GPU."""
+
+    job_id: int
+    uid: int
+    gpu_uuid: str
+    options: Options
+    threads_pct: int  # what its next GPU process will get
+    pids: frozenset[int]  # proven to be the job's at the last sample
+    gpu_pids: frozenset[int]  # those of them that hold the GPU: the only ones to signal
+
+
+class Host(Protocol):
+    """What the SLO control may ask of the watcher."""
+
+    def job_of(self, pid: int) -> int | None:
+        """The job that the process belongs to right now, by the kernel's word."""
+
+    def set_threads(self, job_id: int, threads_pct: int) -> None:
+        """Give the job's next task this MPS thread percentage."""
+
+    def set_summary(self, job_id: int, text: str) -> None:
+        """Replace the line that the job's log gets at its end."""
+
+    async def end_clients(self, job_id: int) -> bool:
+        """End the job's MPS contexts. True if its processes can now be killed safely."""
+
+    async def extend_time_limit(self, job_id: int, minutes: int) -> bool:
+        """Raise the job's time limit. False if it has none, or Slurm refused."""
