@@ -1,0 +1,1 @@
+"""`colo bench slo`."""

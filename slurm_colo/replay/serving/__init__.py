@@ -1,0 +1,1 @@
+"""Inference beside training on the emulated GPU, in virtual time."""
