@@ -1,0 +1,65 @@
+"""What a job asks of a GPU: its options, filled in from its profile."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from slurm_colo.model import Options, Role, format_size
+from slurm_colo.placement.arrays import Floats
+from slurm_colo.placement.profile import Load, Profile
+
+SLOWDOWN_BESIDE_TRAINING = 1.25
+SLOWDOWN_BESIDE_INFERENCE = 2.0
+
+_UNKNOWN = Load.flat(1.0)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Demand:
+    load: Load
+    load_known: bool
+    memory_mib: int | None  # None: unknown, so it takes a whole GPU
+    least_memory_mib: int  # the same without the margin, which a GPU of its own need not hold
+    memory_declared: bool
+    inference: bool
+    has_slo: bool
+    slowdown: float | None
+    durations_s: Floats | None
+    note: str | None
+
+    @classmethod
+    def of(cls, options: Options, profile: Profile | None = None) -> Self:
+        """What the user declares goes before what was recorded."""
+        load = profile.load if profile else None
+        if options.util_pct is not None:
+            load = Load.flat(options.util_pct / 100)
+        return cls(
+            load=load or _UNKNOWN,
+            load_known=load is not None,
+            memory_mib=options.mem_mib or (profile.memory_mib if profile else None),
+            least_memory_mib=options.mem_mib or (profile and profile.peak_mem_mib) or 0,
+            memory_declared=options.mem_mib is not None,
+            inference=options.role is Role.INFER or options.slo is not None,
+            has_slo=options.slo is not None,
+            slowdown=options.slowdown,
+            durations_s=profile.durations_s if profile else None,
+            note=_memory_note(options, profile),
+        )
+
+    @property
+    def slowdown_beside_training(self) -> float:
+        return self.slowdown or SLOWDOWN_BESIDE_TRAINING
+
+    @property
+    def slowdown_beside_inference(self) -> float:
+        return self.slowdown or SLOWDOWN_BESIDE_INFERENCE
+
+
+def _memory_note(options: Options, profile: Profile | None) -> str | None:
+    if not (profile and profile.note and profile.memory_mib):
+        return None
+    room = format_size(profile.memory_mib)
+    if options.mem_mib is None:
+        return f"{profile.note}, so this one gets up to {room}"
+    if options.mem_mib < profile.memory_mib:
+        return f"{profile.note}; --colo-mem is a hard limit, so consider raising it to {room}"
+    return None
