@@ -1,0 +1,86 @@
+"""When requests arrive: from a trace file, or from a seed."""
+
+import csv
+import io
+import math
+import random
+from bisect import bisect_left
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from slurm_colo.model import ColoError
+
+_TIME_COLUMNS = ("timestamp", "time_s", "arrival_s", "time")
+_FORMAT = "give a CSV with a TIMESTAMP column of seconds or ISO 8601 times, one request a line"
+_FEWEST_IN_WINDOW = 100  # fewer have no p99
+
+
+def poisson(rate_per_s: float, duration_s: float, seed: int) -> list[float]:
+    rng, arrivals_s, at_s = random.Random(seed), [], 0.0
+    while (at_s := at_s + rng.expovariate(rate_per_s)) < duration_s:
+        arrivals_s.append(at_s)
+    return arrivals_s
+
+
+def read_arrivals(path: Path) -> list[float]:
+    """Sorted seconds from the first request."""
+    try:
+        data = path.read_bytes()
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        times_s = sorted(_times_s(data.decode(encoding, errors="replace")))
+    except OSError as error:
+        raise ColoError(f"cannot read {path} ({error.strerror}); {_FORMAT}") from error
+    except (ValueError, csv.Error) as error:
+        raise ColoError(f"{path}: {error}; {_FORMAT}") from error
+    if not times_s:
+        raise ColoError(f"{path} holds no requests; {_FORMAT}")
+    return [time_s - times_s[0] for time_s in times_s]
+
+
+def window(arrivals_s: Sequence[float], duration_s: float, seed: int) -> tuple[float, list[float]]:
+    """Draw a stretch of a trace, with a hundred requests if one has. Return its start and times."""
+    rng = random.Random(seed)
+    fullest = 0.0, arrivals_s[: bisect_left(arrivals_s, duration_s)]
+    for _ in range(100):
+        start_s = rng.uniform(0, max(0.0, arrivals_s[-1] - duration_s))
+        first, last = (bisect_left(arrivals_s, at_s) for at_s in (start_s, start_s + duration_s))
+        if last - first >= min(len(fullest[1]) + 1, _FEWEST_IN_WINDOW):
+            fullest = start_s, arrivals_s[first:last]
+            if last - first >= _FEWEST_IN_WINDOW:
+                break
+    return fullest[0], [at_s - fullest[0] for at_s in fullest[1]]
+
+
+def _times_s(text: str) -> list[float]:
+    header = text.lstrip().partition("\n")[0]
+    delimiter = next((mark for mark in "\t;" if mark in header), ",")
+    rows = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
+    column, times_s = None, []
+    for row in rows:
+        cells = [cell.strip() for cell in row]
+        if not any(cells) or cells[0].startswith(("#", "sep=")):
+            continue
+        if column is None:
+            names = [cell.lower() for cell in cells]
+            named = [names.index(name) for name in _TIME_COLUMNS if name in names]
+            column = named[0] if named else 0
+            if named:
+                continue
+        cell = cells[column] if column < len(cells) else ""
+        try:
+            times_s.append(_seconds(cell))
+        except (ValueError, OverflowError):
+            raise ValueError(f"line {rows.line_num}: {cell[:40]!r} is not a time") from None
+    return times_s
+
+
+def _seconds(cell: str) -> float:
+    try:
+        seconds = float(cell.replace(",", "."))
+    except ValueError:
+        moment = datetime.fromisoformat(cell)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if not math.isfinite(seconds):
+        raise ValueError(cell)
+    return seconds
