@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from slurm_colo.emulator.cuda import Context
 from slurm_colo.emulator.device import TRAINING_WIDTH
@@ -35,10 +35,12 @@ class Trainer:
         """Safe in a signal handler."""
         self._stopping = True
 
-    def run(self, seconds: float, steps: float) -> None:
+    def run(
+        self, seconds: float, steps: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         """Train until either limit. Waits for queued work at the end, as MPS requires."""
         context, launches = self._context, steps * self._launches_per_step
-        started_s, elapsed_s = time.monotonic(), 0.0
+        started_s, elapsed_s = clock(), 0.0
         prepared_s = STEP_S  # work that the host has ready to launch
         while not self._stopping and elapsed_s < seconds and self._launched < launches:
             phase, into_phase_s = divmod(elapsed_s, self._phase_s)
@@ -54,7 +56,7 @@ class Trainer:
                     continue
                 wait_s = min(wait_s, (self._launch_s - prepared_s) / util)
             context.collect(wait_s)
-            before_s, elapsed_s = elapsed_s, time.monotonic() - started_s
+            before_s, elapsed_s = elapsed_s, clock() - started_s
             prepared_s = min(prepared_s + util * (elapsed_s - before_s), _PREFETCHED_STEPS * STEP_S)
         while context.pending:
             context.collect(_LONGEST_WAIT_S)
