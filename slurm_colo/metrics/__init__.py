@@ -1,1 +1,1 @@
-"""The only door to inference servers' metrics."""
+"""Latency and queue depth from inference servers' Prometheus pages."""

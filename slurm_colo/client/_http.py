@@ -1,0 +1,169 @@
+"""Finding where HTTP/1 requests and responses begin and end, in bytes that pass by untouched.
+
+Parsers made for servers refuse what they dislike and copy bodies. This one only looks on: when it
+loses track it stops counting, and the connection goes on.
+"""
+
+import re
+from collections import deque
+from collections.abc import Callable, Collection, Generator
+from typing import NamedTuple
+
+from slurm_colo.client._request import Request, is_inference
+
+_MAX_LINE_BYTES = 1 << 16
+_MAX_PIPELINED = 1024
+_REQUEST_LINE = re.compile(rb"([A-Za-z-]+) (\S+) HTTP/1\.[01]")
+_STATUS_LINE = re.compile(rb"HTTP/1\.[01] ([0-9]{3})")
+_UNTIL_CLOSE = 1 << 62
+
+# A reader yields the number of body bytes to skip, or _LINE, which is answered with the next line.
+_LINE = 0
+_Reader = Generator[int, bytes, None]
+
+
+class _Framing(NamedTuple):
+    chunked: bool
+    length: int | None
+
+
+class _Exchange(NamedTuple):
+    method: str
+    request: Request | None
+
+
+class _Stream:
+    """Drives a reader with bytes as they come."""
+
+    def __init__(self, reader: _Reader) -> None:
+        self._reader = reader
+        self._wanted = next(reader)
+        self._line = b""
+
+    def feed(self, data: bytes) -> bool:
+        """True if there were body bytes. Raises ValueError, or StopIteration after an upgrade."""
+        at, had_body = 0, False
+        while at < len(data):
+            if self._wanted == _LINE:
+                end = data.find(b"\n", at) + 1 or len(data)
+                self._line += data[at:end]
+                at = end
+                if len(self._line) > _MAX_LINE_BYTES:
+                    raise ValueError("not HTTP/1")
+                if self._line.endswith(b"\n"):
+                    line, self._line = self._line.strip(), b""
+                    self._wanted = self._reader.send(line)
+            else:
+                taken = min(self._wanted, len(data) - at)
+                at, had_body = at + taken, True
+                self._wanted = self._wanted - taken or self._reader.send(b"")
+        return had_body
+
+
+def _first_line(pattern: re.Pattern[bytes]) -> Generator[int, bytes, re.Match[bytes]]:
+    while not (line := (yield _LINE)):
+        pass
+    if match := pattern.match(line):
+        return match
+    raise ValueError("not HTTP/1")
+
+
+def _headers() -> Generator[int, bytes, _Framing]:
+    chunked, length = False, None
+    while line := (yield _LINE):
+        name, _, value = line.lower().partition(b":")
+        if name == b"transfer-encoding":
+            chunked = value.endswith(b"chunked")
+        elif name == b"content-length":
+            length = _size(value.partition(b",")[0], 10)
+    return _Framing(chunked, None if chunked else length)
+
+
+def _body(framing: _Framing) -> _Reader:
+    if framing.chunked:
+        while size := _size((yield _LINE).partition(b";")[0], 16):
+            yield size
+            yield _LINE
+        yield from _headers()  # trailers
+    elif framing.length:
+        yield framing.length
+
+
+def _size(text: bytes, base: int) -> int:
+    if (size := int(text, base)) < 0:
+        raise ValueError("not HTTP/1")
+    return size
+
+
+class Observer:
+    """Reports the requests of one connection. `on_lost` is called if they are not HTTP/1."""
+
+    def __init__(self, ignore: Collection[str], on_lost: Callable[[], None]) -> None:
+        self._ignore = ignore
+        self._on_lost = on_lost
+        self._open: deque[_Exchange] = deque()
+        self._watching = True
+        self._streaming: Request | None = None
+        self._ends_at_close = False
+        self._requests = _Stream(self._read_requests())
+        self._responses = _Stream(self._read_responses())
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
+
+    def from_client(self, data: bytes) -> None:
+        self._feed(self._requests, data)
+
+    def from_server(self, data: bytes) -> None:
+        if self._feed(self._responses, data) and self._streaming:
+            self._streaming.token()
+
+    def server_finished(self) -> None:
+        if self._ends_at_close and self._streaming:
+            self._streaming.finish(ok=True)
+        self.close()
+
+    def close(self) -> None:
+        self._watching = False
+        while self._open:
+            self._finish(ok=False)
+
+    def _feed(self, stream: _Stream, data: bytes) -> bool:
+        try:
+            return self._watching and stream.feed(data)
+        except ValueError:
+            self._on_lost()
+            self.close()
+        except StopIteration:
+            self.close()
+        return False
+
+    def _read_requests(self) -> _Reader:
+        while len(self._open) < _MAX_PIPELINED:
+            match = yield from _first_line(_REQUEST_LINE)
+            method, path = match[1].decode(), match[2].partition(b"?")[0].decode("latin-1")
+            framing = yield from _headers()
+            counts = is_inference(method, path) and path not in self._ignore
+            self._open.append(_Exchange(method, Request().start() if counts else None))
+            yield from _body(framing)
+
+    def _read_responses(self) -> _Reader:
+        while True:
+            status = int((yield from _first_line(_STATUS_LINE))[1])
+            framing = yield from _headers()
+            if not self._open or status == 101 or self._open[0].method == "CONNECT":
+                return  # a parting 408, or from here on another protocol
+            if status < 200:
+                continue
+            if self._open[0].method != "HEAD" and status not in (204, 304):
+                if framing.length is None and status < 400:
+                    self._streaming = self._open[0].request
+                self._ends_at_close = framing == (False, None)
+                yield from _body(_Framing(False, _UNTIL_CLOSE) if self._ends_at_close else framing)
+            self._finish(ok=status < 400)
+
+    def _finish(self, ok: bool) -> None:
+        self._streaming = None
+        if request := self._open.popleft().request:
+            request.finish(ok)

@@ -1,0 +1,155 @@
+"""`colo proxy`: relays each connection byte for byte, and reports the requests that it sees."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple, cast
+
+from slurm_colo.client._http import Observer
+
+_DRAIN_S = 25.0  # Slurm kills a job 30 s after SIGTERM, by default
+_LINGER_S = 5.0
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class _Side(asyncio.Protocol):
+    """One of a relay's two sockets. Its end, and its being full, are passed to the other."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+        self.other: _Side | None = None
+        self.finished = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def forward(self, data: bytes) -> None:
+        if self.other and not self.other.transport.is_closing():
+            self.other.transport.write(data)
+
+    def eof_received(self) -> bool:
+        self.finished = True
+        if not self.other or self.other.finished:
+            return False
+        try:
+            self.other.transport.write_eof()
+        except OSError:
+            return False
+        return True  # half closed: the other direction goes on
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.observer.close()
+        if self.other:
+            self.other.transport.close()
+
+    def pause_writing(self) -> None:
+        if self.other:
+            self.other.transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        if self.other:
+            self.other.transport.resume_reading()
+
+
+class _ServerSide(_Side):
+    def data_received(self, data: bytes) -> None:
+        self.forward(data)
+        self.observer.from_server(data)
+
+    def eof_received(self) -> bool:
+        self.observer.server_finished()
+        return super().eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if exc:  # a server that refuses an upload answers and hangs up while we still write
+            with suppress(OSError):
+                self.forward(os.read(self.transport.get_extra_info("socket").fileno(), 1 << 16))
+        super().connection_lost(exc)
+
+
+class _ClientSide(_Side):
+    def __init__(self, observer: Observer, server: Address, clients: set["_ClientSide"]) -> None:
+        super().__init__(observer)
+        self._server = server
+        self._clients = clients
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._clients.add(self)
+        self.transport.pause_reading()
+        self._connecting = asyncio.create_task(self._connect())
+
+    def data_received(self, data: bytes) -> None:
+        if self.other:
+            self.observer.from_client(data)  # first, so that the pause gets a head start
+            self.forward(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._clients.discard(self)
+        self._connecting.cancel()
+        super().connection_lost(exc)
+
+    async def _connect(self) -> None:
+        loop = asyncio.get_running_loop()
+        side = _ServerSide(self.observer)
+        side.other = self
+        try:
+            await loop.create_connection(lambda: side, *self._server)
+            self.other = side
+        except OSError:
+            # Stay open and read on: closing on an unread request would destroy the answer.
+            self.transport.write(_bad_gateway(self._server))
+            loop.call_later(_LINGER_S, self.transport.close)
+        self.transport.resume_reading()
+
+
+def _bad_gateway(server: Address) -> bytes:
+    body = f"colo proxy: nothing answers at {server}; wait for the server, or correct --to\n"
+    return (
+        "HTTP/1.1 502 Bad Gateway\r\nContent-Type: text/plain\r\nConnection: close\r\n"
+        f"Content-Length: {len(body.encode())}\r\n\r\n{body}"
+    ).encode()
+
+
+@cache
+def _warn_once() -> None:
+    with suppress(OSError):
+        print(
+            "colo: a connection is not plain HTTP/1, so it is relayed but not counted; "
+            "for TLS, HTTP/2 or gRPC use slurm_colo.client or --colo-metrics",
+            file=sys.stderr,
+        )
+
+
+async def serve(
+    listen: Address, to: Address, ignore: Collection[str], on_ready: Callable[[Address], None]
+) -> None:
+    """Relay until SIGTERM, then let open requests finish. Raises OSError if it can't listen."""
+    loop = asyncio.get_running_loop()
+    clients: set[_ClientSide] = set()
+    server = await loop.create_server(
+        lambda: _ClientSide(Observer(ignore, _warn_once), to, clients), *listen, backlog=1024
+    )
+    told_to_end = asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, told_to_end.set)
+    on_ready(Address(listen.host, server.sockets[0].getsockname()[1]))
+    await told_to_end.wait()
+    server.close()
+    deadline_s = loop.time() + _DRAIN_S
+    while loop.time() < deadline_s and any(
+        client.observer.busy or client.transport.get_write_buffer_size() for client in clients
+    ):
+        await asyncio.sleep(0.05)

@@ -1,0 +1,1 @@
+"""Holds each GPU's SLOs: hears latency, asks the controller, pauses training."""

@@ -1,0 +1,92 @@
+"""What the SLO control keeps for any job, and what any job may ask."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+from slurm_colo.watcher.slo.gpu_loop import GpuLoop
+from slurm_colo.watcher.slo.job_socket import Inbox, Peer
+from slurm_colo.watcher.slo.pauser import Pauser
+from slurm_colo.watcher.tenant import Host, Tenant
+
+log = logging.getLogger(__name__)
+
+_ENDING_S = 3.0  # `colo exec` says it again for as long as it is true
+
+
+class Job:
+    """As it stands, an inference job without an SLO: never paused, and pausing nobody."""
+
+    def __init__(self, tenant: Tenant, gpu: GpuLoop, host: Host) -> None:
+        self.tenant = tenant
+        self.job_id = tenant.job_id
+        self.gpu = gpu
+        self.host = host
+        self.pauser = Pauser(tenant.job_id, host.job_of)
+        self.inbox = Inbox(self)
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._summary = ""
+        self._awaiting_end: set[Peer] = set()
+
+    def update(self, tenant: Tenant) -> None:
+        self.tenant = tenant
+
+    def report(self) -> None:
+        """Pass on what the GPU's latest decision means for this job."""
+        if (summary := self.summary()) != self._summary:
+            self._summary = summary
+            self.host.set_summary(self.job_id, summary)
+
+    def summary(self) -> str:
+        return ""
+
+    def heard(self, peer: Peer, words: list[bytes]) -> None:
+        with suppress(ValueError):
+            self.obey(peer, words)
+
+    def obey(self, peer: Peer, words: list[bytes]) -> None:
+        """May raise ValueError on a malformed message."""
+        match words:
+            case [b"supervise", *_]:
+                peer.send("threads")
+            case [b"ending"]:
+                self.pauser.spare(_ENDING_S)
+            case [b"end-clients"]:
+                self.pauser.spare(_ENDING_S)  # MPS may hang on ending a stopped client
+                if not self._awaiting_end:
+                    self.start(self._end_clients())
+                self._awaiting_end.add(peer)
+
+    def left(self, peer: Peer) -> None:
+        if len(self._awaiting_end) > 1:  # the last one marks the call as under way
+            self._awaiting_end.discard(peer)
+
+    def caught_up(self) -> None:
+        pass
+
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self._finished)
+
+    def close(self) -> None:
+        self.pauser.close()
+        self.inbox.close()
+        self.gpu.remove(self.job_id)
+        for task in self.tasks:
+            task.cancel()
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self.tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("job %d: SLO control failed", self.job_id, exc_info=error)
+
+    async def _end_clients(self) -> None:
+        safe = False
+        try:
+            safe = await self.host.end_clients(self.job_id)
+        finally:
+            while self._awaiting_end:
+                self._awaiting_end.pop().send(f"ended {safe:d}")

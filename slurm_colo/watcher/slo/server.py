@@ -1,0 +1,173 @@
+"""A job with an SLO: its request events and its scraped metrics go to the controller."""
+
+import asyncio
+import bisect
+import logging
+import math
+import time
+from collections import Counter
+
+from msgspec.structs import replace
+
+from slurm_colo.config.control import ControlSettings
+from slurm_colo.control import Window
+from slurm_colo.metrics.fetch import Fetcher
+from slurm_colo.metrics.reader import Reader
+from slurm_colo.model import ColoError, Endpoint, Slo, SloStatus
+from slurm_colo.watcher.slo.gpu_loop import GpuLoop
+from slurm_colo.watcher.slo.job import Job
+from slurm_colo.watcher.slo.job_socket import Peer
+from slurm_colo.watcher.tenant import Host, Tenant
+
+log = logging.getLogger(__name__)
+
+_OLDEST_EVENT_S = 5.0
+_MOST_OPEN = 10_000  # requests on one connection
+_IDLE_SCRAPE_S = 2.0
+_SCRAPE_BYTES_PER_S = 1 << 20  # so that a huge page costs its own job precision, not others' CPU
+_GAP_EDGES_MS = [0.01 * 1.02**power for power in range(900)]
+_NO_SOURCE = "nothing reports requests yet; use --colo-metrics, `colo proxy` or slurm_colo.client"
+
+
+class Server(Job):
+    def __init__(
+        self, tenant: Tenant, gpu: GpuLoop, host: Host, slo: Slo, settings: ControlSettings
+    ) -> None:
+        super().__init__(tenant, gpu, host)
+        self._slo = slo
+        self._settings = settings
+        self._controller = gpu.controller
+        self._open: dict[Peer, dict[bytes, float]] = {}  # each source's requests, by their starts
+        self._gaps_ms: list[float] = []
+        self._gaps_sent_s = -math.inf
+        self._fault: str | None = None  # why the latest scrape failed
+        self._warning: str | None = None
+        self._logged_s = -math.inf
+        gpu.slo_jobs.add(self.job_id)
+        self._controller.add_slo(self.job_id, slo, time.monotonic())
+        if tenant.options.metrics:
+            self.start(self._scrape(tenant.options.metrics))
+
+    def update(self, tenant: Tenant) -> None:
+        super().update(tenant)
+        if self._open and self._times_gaps:
+            self._send_gaps()  # even none, which says that the server is idle and not lost
+
+    def status(self) -> SloStatus:
+        status = self._controller.status(self.job_id, time.monotonic())
+        notes = [note for note in (status.note, self._advice()) if note]
+        return replace(status, note="; ".join(notes) or None)
+
+    def summary(self) -> str:
+        record = self._controller.attainment(self.job_id)
+        if record.latency_ms is None:
+            return f"SLO {self._slo} was not measured: {self._advice() or 'no request finished'}"
+        what = "tokens" if self._slo.signal == "itl" else "requests"
+        text = (
+            f"SLO {self._slo} {'met' if record.met else 'missed'}: {self._slo.statistic} was "
+            f"{'about ' if record.estimated else ''}{record.latency_ms:.1f} ms; "
+            f"{record.within_pct:.1f}% of {record.requests} {what} were within the target"
+        )
+        return f"{text}; {self._warning}" if record.estimated and self._warning else text
+
+    def obey(self, peer: Peer, words: list[bytes]) -> None:
+        match words:
+            case [b"start", name, at]:
+                requests = self._open.setdefault(peer, {})
+                if len(requests) < _MOST_OPEN and len(name) <= 20:
+                    at_s = requests[name] = _when(at)
+                    self._controller.request_started(self.job_id, (peer, name), at_s)
+            case [b"token", name, at]:
+                self._controller.first_token(self.job_id, (peer, name), _when(at))
+            case [b"end" | b"fail" as verb, name, at]:
+                at_s = _when(at)
+                began_s = self._open.get(peer, {}).pop(name, at_s)
+                # A quick error says nothing about latency. A client that gave up waiting does.
+                ok = verb == b"end" or (at_s - began_s) * 1000 > self._slo.target_ms
+                self._controller.request_ended(self.job_id, (peer, name), at_s, ok)
+            case [b"itl", *gaps] if self._times_gaps:
+                self._gaps_ms += [gap for gap in map(float, gaps) if 0 <= gap < _GAP_EDGES_MS[-1]]
+                due = time.monotonic() >= self._gaps_sent_s + self._settings.scrape_s
+                if due or len(self._gaps_ms) > 1000:
+                    self._send_gaps()
+            case _:
+                super().obey(peer, words)
+
+    def left(self, peer: Peer) -> None:
+        super().left(peer)
+        if peer not in self._open:
+            return
+        now_s = time.monotonic()
+        for name in self._open.pop(peer):
+            self._controller.request_ended(self.job_id, (peer, name), now_s, ok=False)
+        if not self._open:
+            self._controller.events_lost(self.job_id, now_s)
+            self.report()  # the job may be about to end
+
+    def caught_up(self) -> None:
+        self.gpu.decide()
+
+    @property
+    def _times_gaps(self) -> bool:
+        """With metrics as well, each token would count twice."""
+        return self._slo.signal == "itl" and not self.tenant.options.metrics
+
+    @property
+    def _has_events(self) -> bool:
+        return bool(self._open) and (self._slo.signal != "itl" or self._times_gaps)
+
+    def _advice(self) -> str | None:
+        if self._has_events:
+            return None
+        return (self._fault or self._warning) if self.tenant.options.metrics else _NO_SOURCE
+
+    def _send_gaps(self) -> None:
+        counts = Counter(bisect.bisect(_GAP_EDGES_MS, gap_ms) for gap_ms in self._gaps_ms)
+        filled = sorted({*counts, *(index - 1 for index in counts if index)})  # and lower edges
+        buckets = tuple((_GAP_EDGES_MS[index], counts[index]) for index in filled)
+        self._gaps_sent_s = time.monotonic()
+        window = Window(len(self._gaps_ms), sum(self._gaps_ms), buckets)
+        self._controller.scraped(self.job_id, window, self._gaps_sent_s)
+        self._gaps_ms.clear()
+
+    async def _scrape(self, endpoint: Endpoint) -> None:
+        reader = Reader(self._slo, endpoint.metric)
+        async with Fetcher(endpoint) as fetcher:
+            while True:
+                page = b""
+                try:
+                    page = await fetcher.fetch(self.tenant.pids)
+                    window = await reader.read(page)
+                except ColoError as error:
+                    self._note(str(error), self._warning)
+                else:
+                    self._note(None, reader.warning)
+                    self._controller.scraped(self.job_id, window, time.monotonic())
+                    self.gpu.decide()
+                await asyncio.sleep(max(self._interval_s(), len(page) / _SCRAPE_BYTES_PER_S))
+
+    def _interval_s(self) -> float:
+        """Short only while the scrapes steer something."""
+        scrape_s = self._settings.scrape_s
+        if self._fault:
+            return max(scrape_s, 1.0)
+        if self.gpu.trainers and not self._has_events:
+            return scrape_s
+        return max(scrape_s, min(_IDLE_SCRAPE_S, self._settings.stale_s / 3))
+
+    def _note(self, fault: str | None, warning: str | None) -> None:
+        news = fault or warning
+        if (
+            news
+            and news != (self._fault or self._warning)
+            and time.monotonic() > self._logged_s + 60
+        ):
+            self._logged_s = time.monotonic()
+            log.info("job %d: %s", self.job_id, news)
+        self._fault, self._warning = fault, warning
+
+
+def _when(text: bytes) -> float:
+    """A job's own time for an event, unless it is off, as in a time namespace."""
+    now_s, at_s = time.monotonic(), float(text)
+    return at_s if now_s - _OLDEST_EVENT_S <= at_s <= now_s else now_s

@@ -1,0 +1,109 @@
+"""A training job: paused, advised on its threads, and credited for the time."""
+
+import logging
+import math
+import time
+from typing import NamedTuple
+
+from slurm_colo.watcher.slo.gpu_loop import GpuLoop
+from slurm_colo.watcher.slo.job import Job
+from slurm_colo.watcher.slo.job_socket import Peer
+from slurm_colo.watcher.tenant import Host, Tenant
+
+log = logging.getLogger(__name__)
+
+_UNCREDITED_S = 2.0  # beyond this a whole minute is credited ahead, as Slurm counts in minutes
+_CREDIT_RETRY_S = 30.0
+
+
+class _Supervised(NamedTuple):
+    threads_pct: int
+    can_restart: bool
+
+
+class Trainer(Job):
+    def __init__(self, tenant: Tenant, gpu: GpuLoop, host: Host) -> None:
+        super().__init__(tenant, gpu, host)
+        gpu.trainers[self.job_id] = self.pauser
+        self._began_s = time.monotonic()
+        self._launched_pct = tenant.threads_pct  # what its GPU processes were started with
+        self._told_controller: _Supervised | None = None
+        self._advised_pct: int | None = None
+        self._supervisors: dict[Peer, _Supervised] = {}
+        self._steppers: set[Peer] = set()
+        self._beside_slo = False
+        self._credited_min = 0
+        self._credit_at_s = -math.inf
+        self._credit_retry_s = _CREDIT_RETRY_S
+
+    def update(self, tenant: Tenant) -> None:
+        if tenant.gpu_pids.isdisjoint(self.tenant.gpu_pids):
+            self._launched_pct = tenant.threads_pct
+        super().update(tenant)
+        self.pauser.track(tenant.gpu_pids)
+        self._tell_controller()
+
+    def report(self) -> None:
+        self._pass_on_threads()
+        if self._beside_slo != bool(self.gpu.slo_jobs):
+            self._beside_slo = not self._beside_slo
+            for peer in self._steppers:
+                peer.send(f"beside {self._beside_slo:d}")
+        owed_s = self.pauser.paused_s - 60 * self._credited_min
+        if owed_s > _UNCREDITED_S and time.monotonic() >= self._credit_at_s:
+            self._credit_at_s = math.inf
+            self.start(self._credit_a_minute())
+        super().report()
+
+    def summary(self) -> str:
+        if not (paused_s := self.pauser.paused_s):
+            return ""
+        paused_pct = 100 * paused_s / (time.monotonic() - self._began_s)
+        text = f"paused for {paused_s:.1f} s ({paused_pct:.0f}% of the run) to hold an SLO"
+        if self._credited_min:
+            text += f"; time limit raised by {self._credited_min} min"
+        return text
+
+    def obey(self, peer: Peer, words: list[bytes]) -> None:
+        match words:
+            case [b"step"]:
+                self._steppers.add(peer)
+                peer.send(f"beside {self._beside_slo:d}")
+            case [b"supervise", pct, restarts] if 1 <= int(pct) <= 100:
+                self._supervisors[peer] = _Supervised(int(pct), restarts == b"1")
+                self._tell_controller()
+                peer.send(f"threads {self._advised_pct or ''}")
+            case _:
+                super().obey(peer, words)
+
+    def left(self, peer: Peer) -> None:
+        self._steppers.discard(peer)
+        self._supervisors.pop(peer, None)
+        super().left(peer)
+
+    def _tell_controller(self) -> None:
+        state = max(self._supervisors.values(), default=_Supervised(self._launched_pct, False))
+        if state != self._told_controller:
+            self._told_controller = state
+            self.gpu.controller.set_trainer(self.job_id, *state, time.monotonic())
+
+    def _pass_on_threads(self) -> None:
+        if self.gpu.threads_pct is None and self._advised_pct is None:
+            return
+        threads_pct = min(self.gpu.threads_pct or 100, self.tenant.options.threads_pct or 100)
+        if threads_pct != self._advised_pct:
+            self._advised_pct = threads_pct
+            log.info("job %d: its next GPU process gets %d%% of threads", self.job_id, threads_pct)
+            self.host.set_threads(self.job_id, threads_pct)
+            for peer in self._supervisors:
+                peer.send(f"threads {threads_pct}")
+
+    async def _credit_a_minute(self) -> None:
+        """The host refuses once the cap is reached, and for a job without a limit."""
+        granted = False
+        try:
+            granted = await self.host.extend_time_limit(self.job_id, 1)
+        finally:
+            self._credited_min += granted
+            self._credit_at_s = time.monotonic() + (0 if granted else self._credit_retry_s)
+            self._credit_retry_s = _CREDIT_RETRY_S if granted else 2 * self._credit_retry_s
