@@ -1,5 +1,6 @@
 """Every user's runs, in one SQLite file of bounded size."""
 
+import shutil
 import sqlite3
 import struct
 import threading
@@ -14,18 +15,18 @@ from msgspec.structs import asdict
 
 from slurm_colo.config import HistorySettings
 from slurm_colo.history import schema
+from slurm_colo.history.remote import PAGE_RUNS, Page, Selection, Summary, Upload
 from slurm_colo.history.series import known_mean, thin
-from slurm_colo.model import ColoError, ProfileKey, Run
+from slurm_colo.model import ColoError, ProfileKey, Run, printable
 
 RECENT_RUNS = 20
 _UNKNOWN = 0xFFFF  # samples are stored as 16-bit hundredths of a percent
 _KEY_COLUMNS = ProfileKey.__struct_fields__
 _RUN_COLUMNS = tuple(name for name in Run.__struct_fields__ if name not in ("key", "util_pct"))
 _COLUMNS = (*_KEY_COLUMNS, *_RUN_COLUMNS, "stored_s", "mean_util_pct", "util_pct")
-_INSERT = (
-    f"INSERT INTO runs ({', '.join(_COLUMNS)}) VALUES (:{', :'.join(_COLUMNS)}) "
-    "ON CONFLICT (uid, run_id) DO NOTHING"
-)
+_NAMES = ", ".join(_COLUMNS)
+_VALUES = ", ".join(f":{name}" for name in _COLUMNS)
+_KEEP_FREE_BYTES = 256 << 20
 _DEFAULTS = HistorySettings()
 
 
@@ -38,6 +39,10 @@ class Store:
         self._lock = threading.Lock()
         with self._guard():
             self._db = schema.connect(path)
+            self._db.execute(
+                f"CREATE TEMP TABLE staged AS SELECT 0 AS sender, '' AS token, {_NAMES} "
+                "FROM runs WHERE 0"
+            )
 
     def add(self, runs: Iterable[Run]) -> None:
         """Store all of the runs or none. One whose user already has its id is left out."""
@@ -56,16 +61,66 @@ class Store:
         values = {**asdict(key), "min_run_s": min_run_s}
         with self._guard():
             for same_arguments in ("AND arguments = :arguments", ""):
-                rows = self._db.execute(
-                    f"SELECT * FROM runs WHERE uid = :uid AND script = :script {same_arguments} "
+                where = (
+                    f"uid = :uid AND script = :script {same_arguments} "
                     "AND gpu_model IN (:gpu_model, '') AND (duration_s >= :min_run_s "
-                    "OR source = 'import' OR out_of_memory_mib IS NOT NULL) "
-                    f"ORDER BY started_s DESC, id DESC LIMIT {RECENT_RUNS}",
-                    values,
-                ).fetchall()
-                if rows:
-                    return [_to_run(row) for row in reversed(rows)], bool(same_arguments)
+                    "OR source = 'import' OR out_of_memory_mib IS NOT NULL)"
+                )
+                if runs := self._newest(where, values, RECENT_RUNS):
+                    return runs, bool(same_arguments)
         return [], False
+
+    def summaries(self, selection: Selection) -> list[Summary]:
+        """One for each key, the most recently run last."""
+        key = ", ".join(_KEY_COLUMNS)
+        with self._guard():
+            where, values = self._where(selection)
+            rows = self._db.execute(
+                f"SELECT {key}, count(*), avg(mean_util_pct), max(peak_mem_mib), max(started_s) "
+                f"FROM runs WHERE {where} GROUP BY {key} ORDER BY max(started_s)",
+                values,
+            )
+            return [Summary(ProfileKey(*row[:-4]), *row[-4:]) for row in rows]
+
+    def recent(self, selection: Selection, count: int) -> list[Run]:
+        with self._guard():
+            where, values = self._where(selection)
+            return self._newest(where, values, count)
+
+    def page(self, selection: Selection, after: int) -> Page:
+        """The next runs in the order stored."""
+        with self._guard():
+            where, values = self._where(selection)
+            rows = self._db.execute(
+                f"SELECT * FROM runs WHERE {where} AND id > :after ORDER BY id LIMIT {PAGE_RUNS}",
+                {**values, "after": after},
+            ).fetchall()
+            return Page([_to_run(row) for row in rows], rows[-1]["id"] if rows else after)
+
+    def forget(self, selection: Selection) -> int:
+        with self._transaction():
+            where, values = self._where(selection)
+            return self._db.execute(f"DELETE FROM runs WHERE {where}", values).rowcount
+
+    def receive(self, sender: int, upload: Upload) -> int:
+        """Hold an import's parts aside and store them with the last. Returns how many are new."""
+        if shutil.disk_usage(self._path.parent).free < _KEEP_FREE_BYTES:
+            raise ColoError("the history's disk is nearly full; ask your admin to make room")
+        with self._transaction():
+            if upload.offset == 0:
+                self._db.execute("DELETE FROM staged WHERE sender = ?", (sender,))
+            held = self._count("staged WHERE sender = ? AND token = ?", sender, upload.token)
+            if held != upload.offset:
+                raise ColoError(
+                    "another import of yours began, or the dispatcher restarted; "
+                    "nothing was stored, so import again"
+                )
+            self._db.executemany(
+                f"INSERT INTO staged VALUES (:sender, :token, {_VALUES})",
+                ({**_to_row(run), "sender": sender, "token": upload.token} for run in upload.runs),
+            )
+            self._check_room("staged WHERE sender = ?", sender)
+            return self._commit_staged(sender) if upload.is_last else 0
 
     def close(self) -> None:
         with self._guard():
@@ -73,10 +128,59 @@ class Store:
 
     def _insert(self, runs: Iterable[Run]) -> Counter[int]:
         """How many of each user's runs were new."""
+        insert = (
+            f"INSERT INTO runs ({_NAMES}) VALUES ({_VALUES}) ON CONFLICT (uid, run_id) DO NOTHING"
+        )
         added: Counter[int] = Counter()
         for run in runs:
-            added[run.key.uid] += self._db.execute(_INSERT, _to_row(thin(run))).rowcount
+            added[run.key.uid] += self._db.execute(insert, _to_row(run)).rowcount
         return +added
+
+    def _commit_staged(self, sender: int) -> int:
+        before = self._count("runs")
+        # A log imported again may come with better options. A recorded run is never replaced.
+        self._db.execute(
+            "DELETE FROM runs WHERE +source = 'import' AND (uid, run_id) IN "
+            "(SELECT uid, run_id FROM staged WHERE sender = ?)",
+            (sender,),
+        )
+        self._db.execute(
+            f"INSERT INTO runs ({_NAMES}) SELECT {_NAMES} FROM staged WHERE sender = ? "
+            "ON CONFLICT (uid, run_id) DO NOTHING",
+            (sender,),
+        )
+        self._check_room("runs WHERE uid IN (SELECT uid FROM staged WHERE sender = ?)", sender)
+        self._db.execute("DELETE FROM staged WHERE sender = ?", (sender,))
+        return self._count("runs") - before
+
+    def _check_room(self, rows: str, sender: int) -> None:
+        limit = self._settings.max_runs_per_user
+        if self._count(f"(SELECT 1 FROM {rows} GROUP BY uid HAVING count(*) > ?)", sender, limit):
+            raise ColoError(
+                f"a user's history holds at most {limit} runs; make room with "
+                "`colo history forget`, or ask your admin to raise history.max_runs_per_user"
+            )
+
+    def _count(self, rows: str, *values: object) -> int:
+        count: int = self._db.execute(f"SELECT count(*) FROM {rows}", values).fetchone()[0]
+        return count
+
+    def _newest(self, where: str, values: dict[str, Any], count: int) -> list[Run]:
+        rows = self._db.execute(
+            f"SELECT * FROM runs WHERE {where} ORDER BY started_s DESC, id DESC LIMIT {count}",
+            values,
+        ).fetchall()
+        return [_to_run(row) for row in reversed(rows)]
+
+    def _where(self, selection: Selection) -> tuple[str, dict[str, Any]]:
+        where, values = "1" if selection.all_users else "uid = :uid", asdict(selection)
+        if selection.run is not None:
+            where += " AND :run IN (run_id, job_id)"
+        if selection.name is not None:
+            rows = self._db.execute(f"SELECT DISTINCT script FROM runs WHERE {where}", values)
+            values["name"] = _full_name(selection.name, [row["script"] for row in rows])
+            where += " AND script = :name"
+        return where, values
 
     def _expire(self, at_most: int) -> None:
         # A few at a time, so that a clock that jumps ahead cannot empty the history.
@@ -109,7 +213,19 @@ class Store:
             ) from error
 
 
+def _full_name(name: str, scripts: list[str]) -> str:
+    if name in scripts:
+        return name
+    matches = [script for script in scripts if script.endswith("/" + name.removeprefix("./"))]
+    if len(matches) > 1:
+        raise ColoError(
+            printable(f"{name} could be {matches[0]} or {matches[1]}; give more of the path")
+        )
+    return matches[0] if matches else name
+
+
 def _to_row(run: Run) -> dict[str, Any]:
+    run = thin(run)
     samples = [_UNKNOWN if value is None else round(value * 100) for value in run.util_pct]
     return {
         **asdict(run),

@@ -1,0 +1,58 @@
+"""What `colo history` asks of the dispatcher. Users reach only their own runs."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from slurm_colo.dispatcher.api import Api, Caller
+from slurm_colo.history.export import check_run
+from slurm_colo.history.remote import NextPage, Page, Recent, Selection, Summary, Upload
+from slurm_colo.history.store import Store
+from slurm_colo.model import ColoError, Run
+
+
+def add_history_routes(api: Api, store: Store, on_change: Callable[[], object]) -> None:
+    """The store works in threads, so that placement goes on; `on_change` runs in the event loop."""
+
+    async def summaries(caller: Caller, selection: Selection) -> list[Summary]:
+        return await asyncio.to_thread(store.summaries, _permitted(caller, selection))
+
+    async def recent(caller: Caller, request: Recent) -> list[Run]:
+        selection = _permitted(caller, request.selection)
+        return await asyncio.to_thread(store.recent, selection, request.count)
+
+    async def page(caller: Caller, request: NextPage) -> Page:
+        selection = _permitted(caller, request.selection)
+        return await asyncio.to_thread(store.page, selection, request.after)
+
+    async def forget(caller: Caller, selection: Selection) -> int:
+        count = await asyncio.to_thread(store.forget, _permitted(caller, selection))
+        on_change()
+        return count
+
+    async def receive(caller: Caller, upload: Upload) -> int:
+        for run in upload.runs:
+            if run.key.uid != caller.uid and not caller.is_admin:
+                raise ColoError(
+                    f"only an admin may import runs for uid {run.key.uid}; "
+                    f"to make them yours, add --user {caller.uid}"
+                )
+            check_run(run)
+        new = await asyncio.to_thread(store.receive, caller.uid, upload)
+        if upload.is_last:
+            on_change()
+        return new
+
+    api.add("history/list", Selection, summaries)
+    api.add("history/recent", Recent, recent)
+    api.add("history/page", NextPage, page)
+    api.add("history/forget", Selection, forget)
+    api.add("history/import", Upload, receive)
+
+
+def _permitted(caller: Caller, selection: Selection) -> Selection:
+    uid = caller.uid if selection.uid is None else selection.uid
+    if (selection.all_users or uid != caller.uid) and not caller.is_admin:
+        raise ColoError("only an admin may reach other users' history; drop --user and --all-users")
+    return replace(selection, uid=uid)

@@ -1,0 +1,95 @@
+"""The history as tables for a terminal."""
+
+import pwd
+import time
+from collections.abc import Sequence
+from itertools import groupby
+
+from slurm_colo.history.remote import Summary
+from slurm_colo.history.series import known_mean, shorten
+from slurm_colo.model import ProfileKey, Run, format_size, printable
+
+_BARS = "▁▂▃▄▅▆▇█"
+_ASCII_BARS = "_.-:=+*#"
+_SPARK_WIDTH = 32
+
+
+def sparkline(series: Sequence[float | None], ascii_only: bool = False) -> str:
+    """Utilization from 0 to 100%, with ? where it is unknown."""
+    bars = _ASCII_BARS if ascii_only else _BARS
+    return "".join(
+        "?" if value is None else bars[min(int(value / 100 * len(bars)), len(bars) - 1)]
+        for value in shorten(series, _SPARK_WIDTH)
+    )
+
+
+def summary_table(summaries: list[Summary], with_user: bool) -> str:
+    rows = [["USER", "RUNS", "UTIL", "MEMORY", "LAST RUN", "GPU", "NAME"]]
+    rows += [
+        [
+            _user_name(each.key.uid),
+            str(each.runs),
+            percent(each.mean_util_pct),
+            size(each.peak_mem_mib),
+            _date(each.last_started_s),
+            each.key.gpu_model or "any",
+            _name(each.key),
+        ]
+        for each in summaries
+    ]
+    return align([row if with_user else row[1:] for row in rows])
+
+
+def run_tables(runs: list[Run], ascii_only: bool) -> str:
+    """A table for each key."""
+    keys = list(dict.fromkeys(run.key for run in runs))
+    tables = []
+    for key, group in groupby(sorted(runs, key=lambda r: keys.index(r.key)), lambda r: r.key):
+        rows = [["RUN", "STARTED", "LENGTH", "UTIL", "MEMORY", "OVER TIME", ""]]
+        rows += [_run_row(run, ascii_only) for run in group]
+        title = f"{_name(key)} ({_user_name(key.uid)}, on {key.gpu_model or 'any GPU'})"
+        tables.append(f"{printable(title)}\n{align(rows)}")
+    return "\n\n".join(tables)
+
+
+def align(rows: list[list[str]]) -> str:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def percent(value: float | None) -> str:
+    return "unknown" if value is None else f"{value:.0f}%"
+
+
+def size(mib: int | None) -> str:
+    return "unknown" if mib is None else format_size(mib)
+
+
+def _run_row(run: Run, ascii_only: bool) -> list[str]:
+    minutes, seconds = divmod(round(run.duration_s), 60)
+    room_mib = run.out_of_memory_mib
+    return [
+        run.job_id or run.run_id,
+        _date(run.started_s),
+        f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
+        percent(known_mean(run.util_pct)),
+        size(run.peak_mem_mib),
+        sparkline(run.util_pct, ascii_only),
+        "" if room_mib is None else f"ran out of memory in {format_size(room_mib)}",
+    ]
+
+
+def _name(key: ProfileKey) -> str:
+    return f"{key.script}  {key.arguments}".rstrip()
+
+
+def _date(unix_s: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(unix_s))
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
