@@ -30,6 +30,7 @@ def start(detach: bool, multiuser: bool) -> None:
     try:
         lock, listeners = _claim(folder)
         log = Log(wire.mps_directory("LOG"), echo=not detach)
+        daemon = Daemon(uuids, ceiling_pct, multiuser, log)  # while its errors can still be seen
         pid = os.fork() if detach else os.getpid()
         if pid:
             (folder / _PID_FILE).write_text(f"{pid}\n")
@@ -42,7 +43,7 @@ def start(detach: bool, multiuser: bool) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/comm").write_text("nvidia-cuda-mps-control")
     log.write("control", f"Starting control daemon using socket {folder / 'control'}")
-    _Process(Daemon(uuids, ceiling_pct, multiuser, log), folder, lock).serve(listeners, node)
+    _Process(daemon, folder, lock).serve(listeners, node)
 
 
 def _claim(folder: Path) -> tuple[TextIO, list[socket.socket]]:
