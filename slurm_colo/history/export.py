@@ -85,7 +85,7 @@ def read_export(path: Path) -> list[Run]:
 def parse_export(lines: Iterable[bytes | str]) -> list[Run]:
     runs: list[Run] = []
     shared: dict[float | None, float | None] = {}  # one object for equal samples saves memory
-    expected, is_open = 0, False
+    number, expected, is_open = 0, 0, False
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -107,7 +107,7 @@ def parse_export(lines: Iterable[bytes | str]) -> list[Run]:
             ) from error
         except ColoError as error:
             raise ColoError(f"line {number}: {error}") from error
-    if is_open or len(runs) != expected:
+    if is_open or not number or len(runs) != expected:
         raise ColoError(
             f'it has {len(runs)} runs, and no last line {{"runs":{len(runs)}}} to confirm that '
             "none is missing; export again, or write that line"

@@ -13,6 +13,7 @@ from slurm_colo.protocol import Dispatcher
 PAGE_RUNS = 250  # well within a request's size, even at the longest series
 
 _Id = Annotated[int, Meta(ge=0, lt=2**62)]
+_Name = Annotated[str, Meta(max_length=8192)]
 
 
 class Selection(Struct, frozen=True):
@@ -20,8 +21,8 @@ class Selection(Struct, frozen=True):
 
     uid: _Id | None = None  # None: the caller
     all_users: bool = False
-    name: str | None = None  # a profile's name, a script's path, or the end of that path
-    run: str | None = None  # a run's id or a job's
+    name: _Name | None = None  # a profile's name, a script's path, or the end of that path
+    run: _Name | None = None  # a run's id or a job's
 
 
 class Summary(Struct):

@@ -1,5 +1,6 @@
 """Every user's runs, in one SQLite file of bounded size."""
 
+import re
 import shutil
 import sqlite3
 import struct
@@ -216,10 +217,11 @@ class Store:
 def _full_name(name: str, scripts: list[str]) -> str:
     if name in scripts:
         return name
-    matches = [script for script in scripts if script.endswith("/" + name.removeprefix("./"))]
+    word = re.compile(rf"(?:^|[/\s]){re.escape(name.removeprefix('./'))}(?:$|\s)")  # as in --wrap
+    matches = [script for script in scripts if word.search(script)]
     if len(matches) > 1:
         raise ColoError(
-            printable(f"{name} could be {matches[0]} or {matches[1]}; give more of the path")
+            printable(f"{name} could be {matches[0]} or {matches[1]}; give more of the name")
         )
     return matches[0] if matches else name
 

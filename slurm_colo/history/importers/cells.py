@@ -42,19 +42,19 @@ class BadCell(Exception):
     """The message says what is wrong with the cell."""
 
 
-def _clean(cell: str) -> str:
+def clean(cell: str) -> str:
     text = unicodedata.normalize("NFKC", cell).replace("\u2019", "'").replace("−", "-")
     return text.strip(" \t\n\"'=").lower()
 
 
 def is_unknown(cell: str) -> bool:
-    text = _clean(cell)
+    text = clean(cell)
     return not text or bool(_UNKNOWN.fullmatch(text))
 
 
 def split_unit(cell: str) -> tuple[str, str | None] | None:
     """The digits and the unit of a cell that holds a quantity."""
-    match = _QUANTITY.fullmatch(_clean(cell))
+    match = _QUANTITY.fullmatch(clean(cell))
     return (match[1], match[2]) if match else None
 
 

@@ -4,7 +4,9 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice, repeat
 
 from slurm_colo.history.importers.cells import MEMORY_UNITS, PERCENT_UNITS, TIME_UNITS
 from slurm_colo.history.importers.columns import measures_gpu, recognize
@@ -24,22 +26,72 @@ _WORD = re.compile(
 _GUESS_ROWS = 20_000
 
 
+@dataclass
+class _Start:
+    """The first lines, as one separator splits them."""
+
+    separator: str
+    rows: list[Row]
+
+    @cached_property
+    def data(self) -> list[Row]:
+        return [row for row in self.rows if looks_like_data(row[1])]
+
+    @cached_property
+    def width(self) -> int:
+        widths = Counter(len(_trimmed(cells)) for _, cells in self.data)
+        return max(widths, key=lambda width: (widths[width], width), default=0)
+
+    @cached_property
+    def header(self) -> Row | None:
+        """The row that names the most known columns, or else the words just above the data."""
+        data_line = next((line for line, cells in self.data if len(cells) >= self.width), 0)
+
+        def merit(row: Row) -> tuple[int, bool, int]:
+            line, cells = row
+            is_above = line < data_line
+            return _score(cells), is_above and self._could_head(cells), -abs(line - data_line)
+
+        wide = [row for row in self.rows if len(row[1]) >= self.width]
+        best = max(wide, key=merit, default=None)
+        return (best[0], _trimmed(best[1])) if best and any(merit(best)[:2]) else None
+
+    @cached_property
+    def units(self) -> Row | None:
+        """A row of units under the header."""
+        for line, cells in self.rows:
+            if self.header and line > self.header[0]:
+                return (
+                    (line, cells) if any(map(_unit, cells)) and not looks_like_data(cells) else None
+                )
+        return None
+
+    @property
+    def merit(self) -> tuple[bool, bool, bool, int]:
+        score = _score(self.header[1]) if self.header else 0
+        splits = sum(len(cells) > 1 for _, cells in self.data) > len(self.data) / 2
+        is_space = self.separator == " "
+        if is_space and (not splits or any(c.endswith((",", ";")) for c in self.data[-1][1])):
+            return False, False, False, -1
+        return bool(score), splits, not is_space, score
+
+    def _could_head(self, cells: list[str]) -> bool:
+        is_remark = self.width == 1 and cells[0].startswith(("#", "`"))
+        return len(_trimmed(cells)) == self.width and not looks_like_data(cells) and not is_remark
+
+
 def read(source: Source, hints: Hints) -> Table:
-    separator, start = max(
-        ((separator, _start(source, separator)) for separator in _SEPARATORS),
-        key=lambda option: _merit(*option),
-    )
-    data = [cells for _, cells in start if looks_like_data(cells)]
-    width = _usual_width(data)
-    header = _find_header(start, width)
+    start = max((_start(source, each) for each in _SEPARATORS), key=lambda start: start.merit)
+    separator, width, header = start.separator, start.width, start.header
+    units_line, units = start.units or (0, [])
     table = Table(
         [],
-        _rows(source.lines(MAX_LINE), separator),
+        (row for row in _rows(source.lines(MAX_LINE), separator) if row[0] != units_line),
         header_line=header[0] if header else 0,
         decimal="." if separator == "," else None,
         may_be_cut=source.may_be_cut,
     )
-    if not data or (not header and any("NVIDIA-SMI" in line for line in source.head)):
+    if not start.data or (not header and any("NVIDIA-SMI" in line for line in source.head)):
         raise ColoError(
             "it has no table of samples; log with `nvidia-smi --query-gpu=timestamp,index,"
             "utilization.gpu,memory.used --format=csv -l 5`; docs/history.md has the other formats"
@@ -47,7 +99,7 @@ def read(source: Source, hints: Hints) -> Table:
     if hints.columns:
         table.names = given_names(hints.columns, max(width, len(header[1]) if header else 0))
     elif header:
-        table.names = _with_units(header, start)
+        table.names = list(map(_with_unit, header[1], chain(units, repeat(""))))
     else:
         rows = islice(_rows(source.lines(MAX_LINE), separator), _GUESS_ROWS)
         sample = [c[:width] for _, c in rows if len(c) >= width and looks_like_data(c)]
@@ -83,21 +135,16 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
         raise ColoError(f"line {line + 1}: {error}; mend that line") from error
 
 
-def _start(source: Source, separator: str) -> list[Row]:
-    """The first lines, each split by itself, so that a stray quotation mark spoils only one."""
+def _start(source: Source, separator: str) -> _Start:
+    """Each line is split by itself, so that a stray quotation mark spoils only one."""
     rows = []
     for number, line in enumerate(source.head, 1):
         rows += [(number, cells) for _, cells in _rows([line], separator) if "".join(cells).strip()]
-    return rows
+    return _Start(separator, rows)
 
 
 def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max(at + 1 for at, cell in enumerate(cells) if cell.strip())]
-
-
-def _usual_width(data: list[list[str]]) -> int:
-    widths = Counter(len(_trimmed(cells)) for cells in data)
-    return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
 def _score(cells: list[str]) -> int:
@@ -106,45 +153,10 @@ def _score(cells: list[str]) -> int:
     return sum(map(bool, columns)) if any(map(measures_gpu, columns)) else 0
 
 
-def _merit(separator: str, start: list[Row]) -> tuple[int, bool]:
-    data = [cells for _, cells in start if looks_like_data(cells)]
-    width = _usual_width(data)
-    header = _find_header(start, width)
-    splits = sum(len(cells) > 1 for cells in data) > len(data) / 2
-    score = _score(header[1]) if header else 0
-    return score, splits and not score
+def _with_unit(name: str, cell: str) -> str:
+    return f"{name} [{_unit(cell)}]" if _unit(cell) else name
 
 
-def _find_header(start: list[Row], width: int) -> Row | None:
-    """The row that names the most known columns, or else the words just above the data."""
-    words = [row for row in start if len(row[1]) >= width and not looks_like_data(row[1])]
-    scores = [(_score(cells), -line) for line, cells in words]
-    if scores and max(scores)[0]:
-        best = max(scores)[0]
-        first_data = _first_data_line(start, width)
-        tied = [row for row, score in zip(words, scores, strict=True) if score[0] == best]
-        above = [row for row in tied if row[0] < first_data]
-        line, cells = above[-1] if above else tied[0]
-        return line, _trimmed(cells)
-    named = [row for row in start if len(row[1]) >= width and _score(row[1]) > 1]
-    above = [row for row in words if row[0] < _first_data_line(start, width)]
-    above = [
-        row
-        for row in above
-        if len(_trimmed(row[1])) == width and (width > 1 or row[1][0][0] not in "#`")
-    ]
-    return next(((line, _trimmed(cells)) for line, cells in named or above[-1:]), None)
-
-
-def _first_data_line(start: list[Row], width: int) -> int:
-    return next((line for line, c in start if len(c) >= width and looks_like_data(c)), 0)
-
-
-def _with_units(header: Row, start: list[Row]) -> list[str]:
-    """The header's names, with the units of a row below it that holds nothing else."""
-    line, names = header
-    below = next((cells for number, cells in start if number > line), [])
-    units = [cell.strip(" []()").lower() for cell in below]
-    if looks_like_data(below) or len(units) < len(names) or not _UNITS.intersection(units):
-        return names
-    return [f"{n} [{u}]" if u in _UNITS else n for n, u in zip(names, units, strict=False)]
+def _unit(cell: str) -> str | None:
+    unit = cell.strip(" []()").lower()
+    return unit if unit in _UNITS else None

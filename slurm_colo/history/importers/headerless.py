@@ -38,7 +38,7 @@ def guess_names(rows: list[list[str]]) -> list[str]:
         sizes = {at: values for at, values in whole.items() if np.nanmax(values) > 100}
         percents = {at: values for at, values in whole.items() if at not in sizes}
         if len(percents) != 1:
-            raise _unclear("no units", "utilization", percents or by_unit[None])
+            raise _unclear("no units are given", "utilization", percents or by_unit[None])
     util = None
     if percents:
         at = _utilization(percents)
@@ -86,7 +86,7 @@ def _utilization(percents: dict[int, Floats]) -> int:
     first, *others = percents
     for statistic in (np.nanmean, np.nanmax):
         if any(statistic(percents[at]) > statistic(percents[first]) for at in others):
-            raise _unclear("several percentages", "utilization.gpu", percents)
+            raise _unclear("several columns are percentages", "utilization.gpu", percents)
     return first
 
 
@@ -98,12 +98,12 @@ def _memory_used(sizes: dict[int, Floats], util: Floats | None) -> int:
     is_total = largest not in varying and (peak in _TOTALS_MIB or (peak > 4096 and not peak % 1024))
     left = varying or [at for at in sizes if not (at == largest and is_total and len(sizes) > 1)]
     trends = {at: _trend(sizes[at], util) for at in left}
-    if len(left) == 1 and (len(sizes) == 1 or trends[left[0]] >= 0):
+    if len(left) == 1 and trends[left[0]] >= -0.05 * np.nanmax(sizes[left[0]]):
         return left[0]
     rising = [at for at in left if trends[at] > 0]
     if len(left) == 2 and len(rising) == 1 and min(trends.values()) < 0:
         return rising[0]
-    raise _unclear("several sizes", "memory.used", sizes)
+    raise _unclear("memory may be used, free or total", "memory.used", sizes)
 
 
 def _trend(memory: Floats, util: Floats | None) -> float:
@@ -118,4 +118,4 @@ def _trend(memory: Floats, util: Floats | None) -> float:
 def _unclear(cause: str, name: str, candidates: dict[int, Floats]) -> ColoError:
     which = ", ".join(str(at + 1) for at in candidates)
     doubt = f"{name} could be column {which}" if which else f"nothing looks like {name}"
-    return ColoError(f"it has no header and {cause}: {doubt}; {COLUMNS_ADVICE}")
+    return ColoError(f"it has no header, and {cause}: {doubt}; {COLUMNS_ADVICE}")

@@ -28,7 +28,8 @@ def values(source: Source, notes: list[str]) -> Iterator[Any]:
             found = _decode(line)
         except json.JSONDecodeError:
             rest = _join(line, (text for _, text in lines))
-            if complete and rest.strip() == line.strip():
+            is_unfinished = source.may_be_cut or not line.rstrip().endswith("}")
+            if complete and is_unfinished and rest.strip() == line.strip():
                 notes.append(f"left out line {number}, the last, which is cut off")
                 return
             try:

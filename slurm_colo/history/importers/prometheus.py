@@ -18,7 +18,7 @@ _QUERY = '{__name__=~"DCGM_FI_DEV_GPU_UTIL|DCGM_FI_DEV_FB_USED"}'
 
 
 class _Series(Struct):
-    metric: dict[str, str]
+    metric: dict[str, str | None]
     values: list[Any] = []
     value: list[Any] | None = None  # of an instant query
 
@@ -60,18 +60,16 @@ def _series(answer: Any) -> list[_Series]:
 
 
 def _metric_name(series: _Series, hints: Hints) -> str:
-    if hints.columns:
-        return series.metric.get("__name__") or hints.columns[-1]
-    if "__name__" not in series.metric:
-        raise ColoError(
-            "a function in the query dropped the metric's name; "
-            "give it, such as --columns DCGM_FI_DEV_GPU_UTIL"
-        )
-    return series.metric["__name__"]
+    if name := series.metric.get("__name__") or (hints.columns and hints.columns[-1]):
+        return name
+    raise ColoError(
+        "a function in the query dropped the metric's name; "
+        "give it, such as --columns DCGM_FI_DEV_GPU_UTIL"
+    )
 
 
-def _identity(labels: dict[str, str]) -> tuple[str, str, str]:
-    labels = {key.lower(): value for key, value in labels.items()}
+def _identity(metric: dict[str, str | None]) -> tuple[str, str, str]:
+    labels = {key.lower(): value for key, value in metric.items() if value}
     uuid = labels.get("uuid", "")
     gpu = labels.get("gpu") or labels.get("index") or uuid or "0"
     if instance := labels.get("gpu_i_id"):

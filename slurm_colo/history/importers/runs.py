@@ -15,13 +15,13 @@ _IDLE_PCT = 1.0
 _LONGEST_GAP = 20  # in samples; a longer silence is the logger being off, and is closed up
 
 
-def choose(log: Log, wanted: Sequence[str]) -> list[Trace]:
+def choose(log: Log, wanted: Sequence[str]) -> Log:
     """The GPUs that stand for the job. nvidia-smi logs the whole node, used or not."""
     names = [trace.gpu for trace in log.traces]
     if missing := set(wanted) - set(names):
         raise ColoError(f"it has no GPU {min(missing)}; give --gpu one of {', '.join(names):.200}")
     if wanted:
-        return [trace for trace in log.traces if trace.gpu in wanted]
+        return Log([trace for trace in log.traces if trace.gpu in wanted], log.notes)
     own = [trace for trace in log.traces if trace.own]
     busy = [trace for trace in log.traces if (trace.mean_util_pct or 0) >= _IDLE_PCT]
     most_mib = max((trace.peak_mem_mib or 0 for trace in busy), default=0)
@@ -33,17 +33,25 @@ def choose(log: Log, wanted: Sequence[str]) -> list[Trace]:
         log.notes.append(f"not stored: GPU {', '.join(left):.200}, which {reason}; see --gpu")
     if len(kept) > 1 and not own:
         log.notes.append(f"{len(kept)} GPUs count as this job's; if some are not, pick with --gpu")
-    return [trace for trace in log.traces if trace.gpu in kept]
+    return Log([trace for trace in log.traces if trace.gpu in kept], log.notes)
 
 
-def to_runs(traces: list[Trace], source: Source, key: ProfileKey, hints: Hints) -> list[Run]:
-    known = [t for t in traces if t.mean_util_pct is not None or t.peak_mem_mib is not None]
+def to_runs(log: Log, source: Source, key: ProfileKey, hints: Hints) -> list[Run]:
+    known = [t for t in log.traces if t.mean_util_pct is not None or t.peak_mem_mib is not None]
     if not known:
         raise ColoError(
             "every reading in it is unknown, as utilization is under MIG, so there is nothing to "
             "store; log memory too, or submit with --colo-util and --colo-mem"
         )
-    return [_to_run(trace, len(known), source, key, hints) for trace in known]
+    runs = [_to_run(trace, len(known), source, key, hints) for trace in known]
+    if (empty := _empty_share(known[0])) > 0.25:
+        log.notes.append(
+            f"GPU {known[0].gpu} was empty for {empty:.0%} of the log, so the job will look "
+            "lighter than it is; keep only the lines from while it ran"
+        )
+    if hints.interval_s and known[0].time_s is not None:
+        log.notes.append(f"--interval {hints.interval_s:g} overrides the log's own times")
+    return runs
 
 
 def import_id(key: ProfileKey, origin: str) -> str:
@@ -71,6 +79,11 @@ def _to_run(trace: Trace, gpus: int, source: Source, key: ProfileKey, hints: Hin
     return thin(run)
 
 
+def _empty_share(trace: Trace) -> float:
+    empty_mib = min(500, (trace.peak_mem_mib or 0) / 10)
+    return float(np.mean((trace.util_pct == 0) & (trace.mem_mib < empty_mib)))
+
+
 def _evenly_spaced(trace: Trace, hints: Hints) -> tuple[Floats, float]:
     """The samples in order of time, with unknowns where some are missing, and their spacing."""
     util_pct, gaps = np.ascontiguousarray(trace.util_pct), np.zeros(0)
@@ -81,7 +94,10 @@ def _evenly_spaced(trace: Trace, hints: Hints) -> tuple[Floats, float]:
     if hints.interval_s:
         return util_pct, hints.interval_s
     if not gaps.any():
-        raise ColoError("it doesn't say how far apart its samples are; add --interval SECONDS")
+        raise ColoError(
+            "it doesn't say how far apart its samples are; "
+            "add --interval SECONDS (1 for dmon, unless it ran with -d)"
+        )
     usual_s = np.quantile(gaps[gaps > 0], 0.75, method="lower")
     silent = gaps > 2.5 * usual_s
     interval_s = float(gaps[~silent].mean())

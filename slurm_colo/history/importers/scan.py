@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from slurm_colo.history.importers.cells import BadCell, is_unknown, split_unit
-from slurm_colo.history.importers.columns import measures_gpu, recognize
+from slurm_colo.history.importers.cells import BadCell, clean, is_unknown, split_unit
+from slurm_colo.history.importers.columns import Column, measures_gpu, recognize
 from slurm_colo.history.importers.layout import Layout
 from slurm_colo.history.importers.log import Floats, Hints, Row, Table
 from slurm_colo.model import ColoError
@@ -49,7 +49,7 @@ class Scan:
         self._header: list[str] | None = None
         self._skipped = 0
         self._first_skipped = ""
-        self.identities: dict[tuple[str, ...], int] = {}
+        self.identities: list[tuple[str, ...]] = []
         self.header_at = array("q")  # how many rows of data came before each header
 
     def run(self, rows: Iterable[Row]) -> Floats:
@@ -121,7 +121,10 @@ class Scan:
             if len(self._codes) >= MAX_GPUS:
                 raise ColoError(f"it names more than {MAX_GPUS} GPUs or runs; import one job's")
             tidy = tuple(re.sub(r"^(\d+)[.,]0+$", r"\1", cell.strip()) for cell in written)
-            self._codes[written] = self.identities.setdefault(tidy, len(self.identities))
+            same = (at for at, known in enumerate(self.identities) if _fold(known) == _fold(tidy))
+            self._codes[written] = next(same, len(self.identities))
+            if self._codes[written] == len(self.identities):
+                self.identities.append(tidy)
         return self._codes[written]
 
     def _set_aside(self, line: int, cells: list[str], fault: str) -> None:
@@ -131,8 +134,10 @@ class Scan:
             self.header_at.append(self._rows)
         elif line < self._table.header_line or not "".join(cells).strip(" -=:|+`\t"):
             return
-        elif self._header and self._is_other_header(cells):
-            raise ColoError(f"{where}: the columns change here; split the file and import each")
+        elif self._header and self._is_header(cells):
+            if _meaning(cells) != _meaning(self._header):
+                raise ColoError(f"{where}: the columns change here; split the file and import each")
+            self.header_at.append(self._rows)
         elif cells[0].lstrip().startswith("#"):
             return
         elif self._is_damaged_sample(cells) and not self._hints.skip_bad_lines:
@@ -141,17 +146,22 @@ class Scan:
             self._skipped += 1
             self._first_skipped = self._first_skipped or f"{where} ({','.join(cells)[:40]})"
 
-    def _is_other_header(self, cells: list[str]) -> bool:
-        if looks_like_data(cells) or (len(cells) == 1 and self._width > 1):
-            return False
-        columns = [recognize(cell) for cell in cells]
-        known = [recognize(cell) for cell in self._header or ()]
-        return any(map(measures_gpu, columns)) and columns != known
+    def _is_header(self, cells: list[str]) -> bool:
+        is_title = len(cells) == 1 and self._width > 1
+        return not is_title and any(measures_gpu(recognize(cell)) for cell in cells)
 
     def _is_damaged_sample(self, cells: list[str]) -> bool:
         if not looks_like_data(cells):
             return False
         return len(cells) >= self._width or bool(_STARTS_AS_DATA.match(cells[0]))
+
+
+def _fold(identity: tuple[str, ...]) -> list[str]:
+    return [clean(cell).rstrip(".") for cell in identity]
+
+
+def _meaning(header: list[str]) -> list[tuple[int, Column]]:
+    return [(at, column) for at, name in enumerate(header) if (column := recognize(name))]
 
 
 def _ends_early(cells: list[str], before: list[str]) -> bool:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from itertools import chain, islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slurm_colo.history.importers.cells import BLANK, MAX_MEM_MIB, PERCENT_UNITS
 from slurm_colo.history.importers.columns import Kind
@@ -29,7 +30,7 @@ def read_table(table: Table, hints: Hints) -> list[Trace]:
         times = layout.clock.resolve(numbers[:, -2], numbers[:, -1], table.notes)
     wholes = _convert(layout, numbers, hints, table.notes)
     traces = []
-    for code, label in enumerate(_labels(list(scan.identities)) or [""]):
+    for code, label in enumerate(_labels(scan.identities) or [""]):
         for whole, present in wholes:
             rows = present & (numbers[:, count] == code)
             if not rows.any():
@@ -60,7 +61,7 @@ def _labels(identities: list[tuple[str, ...]]) -> list[str]:
 
 def _convert(
     layout: Layout, numbers: Floats, hints: Hints, notes: list[str]
-) -> list[tuple[Trace, np.ndarray]]:
+) -> list[tuple[Trace, NDArray[np.bool_]]]:
     """Each set of columns over all rows, with the rows in which it has a sample."""
     blank = numbers == BLANK
     numbers[blank] = np.nan
