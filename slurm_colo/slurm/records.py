@@ -1,0 +1,157 @@
+"""Jobs and nodes, read from the text that squeue and sinfo print."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from slurm_colo.model import ColoError, parse_size_mib
+from slurm_colo.slurm.request import Binding, read_binding
+
+SHARDS_PER_GPU = 100
+PARKED_S = 5 * 365 * 86400  # as in colo.lua
+
+JOB_FIELDS = (
+    *("JobID", "JobArrayID", "ArrayJobID", "UserID", "UserName", "Name", "State"),
+    *("Reason", "PriorityLong", "tres-alloc", "EligibleTime", "SubmitTime", "TimeLimit"),
+    *("Dependency", "Feature", "BatchFlag", "Command", "WorkDir", "StdErr", "admin_comment"),
+)
+NODE_FIELDS = ("NodeList", "StateLong", "CPUsState", "Memory", "AllocMem", "Features", "Gres")
+
+_USABLE = re.compile(r"(idle|mixed|allocated|completing|planned)[+-]?")
+
+
+@dataclass(frozen=True)
+class Job:
+    raw_id: int  # pending tasks of an array share theirs
+    job_id: str  # 12, or 12_3
+    array_id: int
+    uid: int
+    user: str
+    name: str
+    state: str
+    reason: str
+    priority: int
+    cpus: int
+    mem_mib: int
+    eligible_s: int
+    submit_s: int
+    time_limit_min: int | None
+    dependency: str
+    constraint: str
+    batch: bool
+    command: str
+    work_dir: str
+    log_pattern: str
+    comment: str
+
+    @property
+    def binding(self) -> Binding | None:
+        return read_binding(self.comment)
+
+    @property
+    def pending(self) -> bool:
+        return self.state == "PENDING"
+
+    @property
+    def holds_nodes(self) -> bool:
+        return self.state in ("CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "COMPLETING")
+
+    def parked(self, now_s: float) -> bool:
+        return self.pending and self.eligible_s > now_s + PARKED_S / 5
+
+    @property
+    def log_path(self) -> str:
+        """Where a batch job's stderr goes. squeue leaves sbatch's % patterns as they are."""
+        task = self.job_id.partition("_")[2]
+        values = {"j": self.raw_id, "A": self.array_id, "a": task, "u": self.user, "x": self.name}
+        pattern = self.log_pattern
+        if task and pattern in ("", f"{self.work_dir}/slurm-{self.raw_id}.out"):
+            pattern = "slurm-%A_%a.out"
+        path = re.sub(
+            r"%(\d?)([jAaux])",
+            lambda match: str(values[match[2]]).zfill(int(match[1] or 0)),
+            pattern or "slurm-%j.out",
+        )
+        return path if path.startswith("/") else f"{self.work_dir}/{path}"
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    state: str
+    free_cpus: int
+    free_mem_mib: int
+    features: frozenset[str]
+    pool_gpus: frozenset[int]  # N for each shard type gN
+
+    @property
+    def usable(self) -> bool:
+        return _USABLE.fullmatch(self.state) is not None
+
+
+def output_format(fields: Sequence[str], separator: str) -> str:
+    return ",".join(f"{field}:0{separator}" for field in fields)
+
+
+def rows(text: str, fields: Sequence[str], separator: str) -> Iterator[dict[str, str]]:
+    """Users' text may hold any character, so the separator must be one that they cannot guess."""
+    *cells, _ = text.split(separator)
+    if len(cells) % len(fields):
+        raise ColoError("Slurm printed a listing that was cut short; it will be read again")
+    for start in range(0, len(cells), len(fields)):
+        row = (cell.strip("\n") for cell in cells[start : start + len(fields)])
+        yield {
+            field: "" if cell in ("(null)", "N/A") else cell
+            for field, cell in zip(fields, row, strict=True)
+        }
+
+
+def _whole(text: str) -> int:
+    return int(text) if text.isdecimal() else 0
+
+
+def _minutes(text: str) -> int | None:
+    """Of [[DAYS-]HOURS:]MINUTES:SECONDS. None for UNLIMITED and the like."""
+    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):\d+", text)
+    if not match:
+        return None
+    days, hours, minutes = (int(part or 0) for part in match.groups())
+    return (days * 24 + hours) * 60 + minutes
+
+
+def read_job(row: Mapping[str, str]) -> Job:
+    tres = dict(item.partition("=")[::2] for item in row["tres-alloc"].split(","))
+    return Job(
+        raw_id=int(row["JobID"]),
+        job_id=row["JobArrayID"],
+        array_id=_whole(row["ArrayJobID"]) or int(row["JobID"]),
+        uid=int(row["UserID"]),
+        user=row["UserName"],
+        name=row["Name"],
+        state=row["State"],
+        reason=row["Reason"],
+        priority=_whole(row["PriorityLong"]),
+        cpus=_whole(tres.get("cpu", "")) or 1,
+        mem_mib=parse_size_mib(tres["mem"]) if tres.get("mem", "0").strip("0M") else 0,
+        eligible_s=_whole(row["EligibleTime"]),
+        submit_s=_whole(row["SubmitTime"]),
+        time_limit_min=_minutes(row["TimeLimit"]),
+        dependency=row["Dependency"],
+        constraint=row["Feature"],
+        batch=_whole(row["BatchFlag"]) > 0,
+        command=row["Command"],
+        work_dir=row["WorkDir"],
+        log_pattern=row["StdErr"],
+        comment=row["admin_comment"],
+    )
+
+
+def read_node(row: Mapping[str, str]) -> Node:
+    return Node(
+        name=row["NodeList"],
+        state=row["StateLong"],
+        free_cpus=int(row["CPUsState"].split("/")[1]),  # allocated/idle/other/total
+        free_mem_mib=_whole(row["Memory"]) - _whole(row["AllocMem"]),
+        features=frozenset(row["Features"].split(",")),
+        pool_gpus=frozenset(map(int, re.findall(rf"shard:g(\d+):{SHARDS_PER_GPU}\b", row["Gres"]))),
+    )

@@ -1,0 +1,25 @@
+/* The slurm-colo SPANK plugin: what its files share. */
+#ifndef COLO_H
+#define COLO_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#include <slurm/spank.h>
+
+#pragma GCC visibility push(hidden)
+
+/* options.c */
+int options_register(spank_t spank);
+int options_submit(spank_t spank);
+bool options_colo(void);
+
+/* step.c */
+void step_begin(spank_t spank, const char *run_dir);
+void step_prepare_task(spank_t spank);
+void step_end(spank_t spank);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,153 @@
+/* The --colo options: checked here, then handed to the job_submit module as COLO_<key>. */
+#include <ctype.h>
+#include <regex.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "colo.h"
+
+#define NUMBER "[0-9]{1,9}(\\.[0-9]{1,9})?"
+#define MAX_VALUE 200
+
+static bool above_zero(const char *text) { return strtod(text, NULL) > 0; }
+static bool percentage(const char *text) { return strtod(text, NULL) <= 100; }
+static bool thread_share(const char *text) { return above_zero(text) && percentage(text); }
+static bool at_least_one(const char *text) { return strtod(text, NULL) >= 1; }
+static bool port_number(const char *text) { return above_zero(text) && atoi(text) <= 65535; }
+
+static bool whole_mib(const char *text)
+{
+	char *unit;
+	double amount = strtod(text, &unit);
+
+	return amount * (toupper(*unit) == 'M' ? 1 : toupper(*unit) == 'G' ? 1 << 10 : 1 << 20) >= 1;
+}
+
+static bool objective(const char *text)
+{
+	const char *rank = strchr(text, 'p');
+
+	if (rank && !(above_zero(rank + 1) && strtod(rank + 1, NULL) < 100))
+		return false;
+	return above_zero(strchr(text, ':') + 1);
+}
+
+enum { ROLE, MEM, UTIL, THREADS, SLOWDOWN, SLO, METRICS, PROFILE, COUNT };
+
+static struct option_rule {
+	char *name, *key, *argument, *help;
+	const char *pattern; /* slurm/request.py reads the same forms */
+	bool (*in_range)(const char *text);
+	const char *form;
+	char value[MAX_VALUE + 1];
+} rules[COUNT] = {
+	[ROLE] = { "colo", "role", "train|infer", "[colo] Share a GPU with jobs that fit beside this one.",
+		   "^(train|infer)$", NULL, "--colo, --colo=train or --colo=infer", "" },
+	[MEM] = { "colo-mem", "mem", "SIZE", "[colo] GPU memory to reserve, and its hard limit.",
+		  "^" NUMBER "[MGTmgt]([Ii]?[Bb])?$", whole_mib,
+		  "a size with M, G or T, such as --colo-mem=12G", "" },
+	[UTIL] = { "colo-util", "util", "PERCENT", "[colo] Mean GPU utilization of the job alone.",
+		   "^" NUMBER "%?$", percentage, "a percentage from 0 to 100, such as --colo-util=30", "" },
+	[THREADS] = { "colo-threads", "threads", "PERCENT", "[colo] Cap on the job's share of MPS threads.",
+		      "^[0-9]{1,3}%?$", thread_share,
+		      "a whole percentage from 1 to 100, such as --colo-threads=50", "" },
+	[SLOWDOWN] = { "colo-slowdown", "slowdown", "FACTOR", "[colo] Slowdown that the job accepts for sharing.",
+		       "^" NUMBER "$", at_least_one, "a factor of 1 or more, such as --colo-slowdown=1.25", "" },
+	[SLO] = { "colo-slo", "slo", "STAT:TIME", "[colo] Latency to hold by pausing training, such as p99:200ms.",
+		  "^(ttft-|itl-)?(mean|p" NUMBER "):" NUMBER "(ms|s)$", objective,
+		  "a statistic and a time, such as --colo-slo=p99:200ms, mean:1.5s, ttft-p95:500ms or itl-p99:50ms", "" },
+	[METRICS] = { "colo-metrics", "metrics", "PORT[/path]", "[colo] Where the job serves Prometheus metrics.",
+		      "^[0-9]{1,5}(/[[:alnum:]._~/-]*)?(#[[:alpha:]_:][[:alnum:]_:]*)?$", port_number,
+		      "PORT[/path][#metric], such as --colo-metrics=8000 or --colo-metrics=8002/metrics", "" },
+	[PROFILE] = { "colo-profile", "profile", "NAME", "[colo] Name under which the job's history is kept.",
+		      "^[^[:cntrl:]]+$", NULL, "a name of 1 to 200 printable bytes, such as --colo-profile=resnet50", "" },
+};
+
+static bool given(int option) { return rules[option].value[0]; }
+
+bool options_colo(void) { return given(ROLE); }
+
+static bool accepts(const struct option_rule *rule, const char *text)
+{
+	regex_t pattern;
+	bool matches;
+
+	if (strlen(text) > MAX_VALUE || regcomp(&pattern, rule->pattern, REG_EXTENDED | REG_NOSUB))
+		return false;
+	matches = regexec(&pattern, text, 0, NULL, 0) == 0;
+	regfree(&pattern);
+	return matches && (!rule->in_range || rule->in_range(text));
+}
+
+static int take(int option, const char *text, int remote)
+{
+	struct option_rule *rule = &rules[option];
+	/* Slurm hands a bare --colo on as nothing, as "" or as "(null)". */
+	bool bare = option == ROLE && (!text || !*text || strcmp(text, "(null)") == 0);
+
+	snprintf(rule->value, sizeof(rule->value), "%s", bare ? "auto" : text);
+	if (bare || remote || accepts(rule, text))
+		return 0;
+	for (char *c = rule->value; *c; c++)
+		if (iscntrl((unsigned char)*c))
+			*c = '?';
+	slurm_error("colo: --%s=%s is not accepted; write %s", rule->name, rule->value, rule->form);
+	return -1;
+}
+
+int options_register(spank_t spank)
+{
+	for (int i = 0; i < COUNT; i++) {
+		struct spank_option option = {
+			rules[i].name, rules[i].argument, rules[i].help, i == ROLE ? 2 : 1, i, take,
+		};
+
+		if (spank_option_register(spank, &option) != ESPANK_SUCCESS)
+			slurm_error("colo: cannot register --%s", option.name);
+	}
+	return 0;
+}
+
+/* The first way in which the options contradict each other, or NULL. */
+static const char *contradiction(void)
+{
+	bool infer = strcmp(rules[ROLE].value, "infer") == 0;
+
+	if (given(SLO) && !infer)
+		return "--colo-slo is for inference; write --colo=infer, or drop --colo-slo";
+	if (given(METRICS) && !given(SLO))
+		return "--colo-metrics serves an SLO; add one, such as --colo-slo=p99:200ms";
+	if (infer && !given(MEM))
+		return "an inference job must state its GPU memory, since servers take all they see; "
+		       "add a size, such as --colo-mem=20G";
+	return NULL;
+}
+
+int options_submit(spank_t spank)
+{
+	char name[32];
+
+	if (strcmp(rules[ROLE].value, "auto") == 0)
+		strcpy(rules[ROLE].value, given(SLO) ? "infer" : "train");
+	for (int i = 0; i < COUNT; i++) {
+		snprintf(name, sizeof(name), "COLO_%s", rules[i].key);
+		if (!given(i)) {
+			spank_job_control_unsetenv(spank, name); /* srun inherits a calling job's */
+			continue;
+		}
+		if (!options_colo()) {
+			slurm_error("colo: --%s has no effect without --colo; add --colo", rules[i].name);
+			return -1;
+		}
+		if (spank_job_control_setenv(spank, name, rules[i].value, 1) != ESPANK_SUCCESS) {
+			slurm_error("colo: cannot pass --%s on; tell your admin", rules[i].name);
+			return -1;
+		}
+	}
+	if (contradiction()) {
+		slurm_error("colo: %s", contradiction());
+		return -1;
+	}
+	return 0;
+}

@@ -1,0 +1,70 @@
+/* Routes each SPANK hook by its context. On a node, no hook ever fails: that could drain it. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "colo.h"
+
+SPANK_PLUGIN(colo, 1)
+
+/* A pipe from the sbatch wrapper, which reads a byte from it to learn that this is a --colo job. */
+static int wrapper_fd = -1;
+
+static void find_wrapper(void)
+{
+	const char *text = getenv("COLO_WRAPPER_FD");
+	struct stat status;
+
+	if (text && fstat(atoi(text), &status) == 0 && S_ISFIFO(status.st_mode))
+		wrapper_fd = atoi(text);
+	unsetenv("COLO_WRAPPER_FD"); /* before sbatch copies its environment into the job */
+}
+
+static const char *run_dir(int argc, char **argv)
+{
+	static const char key[] = "run_dir=";
+
+	for (int i = 0; i < argc; i++)
+		if (strncmp(argv[i], key, strlen(key)) == 0)
+			return argv[i] + strlen(key);
+	return "/run/slurm-colo";
+}
+
+int slurm_spank_init(spank_t spank, int argc, char **argv)
+{
+	switch (spank_context()) {
+	case S_CTX_ALLOCATOR:
+		find_wrapper();
+		return options_register(spank);
+	case S_CTX_LOCAL:
+		return options_register(spank);
+	case S_CTX_REMOTE:
+		options_register(spank);
+		step_begin(spank, run_dir(argc, argv));
+		return 0;
+	default:
+		return 0;
+	}
+}
+
+int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
+{
+	if (spank_context() != S_CTX_ALLOCATOR && spank_context() != S_CTX_LOCAL)
+		return 0;
+	if (options_colo() && wrapper_fd >= 0 && write(wrapper_fd, "c", 1) != 1)
+		slurm_debug("colo: the sbatch wrapper is gone");
+	return options_submit(spank);
+}
+
+int slurm_spank_task_init(spank_t spank, int argc, char **argv)
+{
+	step_prepare_task(spank);
+	return 0;
+}
+
+int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
+{
+	step_end(spank);
+	return 0;
+}
