@@ -23,6 +23,7 @@ Reply = TypeVar("Reply")
 
 class JobStatus(Struct, kw_only=True):
     job_id: str  # as squeue writes it: 12, or 12_3 for an array task
+    uid: int
     user: str = ""
     name: str = ""
     role: Literal["train", "infer", "whole"] = "whole"  # whole: a job without --colo
@@ -45,6 +46,7 @@ class GpuStatus(Struct, kw_only=True):
     memory_mib: int | None = None
     util_pct: float | None = None  # the share of time in which any kernel ran
     pool: bool = False
+    usable: bool = True
     sharing: Literal["mps", "time-sliced"] | None = None
     problem: str | None = None
     jobs: list[JobStatus] = []
@@ -57,11 +59,11 @@ class NodeReport(Struct):
     gpus: list[GpuStatus]
     running: list[Run] = []  # the samples so far, of the jobs that have new ones
     finished: list[Run] = []  # sent until a reply confirms them
-    problem: str | None = None
 
 
 class Waiting(Struct):
     job_id: str
+    uid: int
     user: str
     name: str
     reason: str

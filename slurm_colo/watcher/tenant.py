@@ -35,4 +35,4 @@ class Host(Protocol):
         """End the job's MPS contexts. True if its processes can now be killed safely."""
 
     async def extend_time_limit(self, job_id: int, minutes: int) -> bool:
-        """Raise the job's time limit. False if it has none, or Slurm refused."""
+        """Raise the job's time limit. False if it has none, at the cap, or if Slurm refused."""

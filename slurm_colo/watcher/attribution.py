@@ -1,0 +1,26 @@
+"""How much of a GPU's reading is one job's own. What cannot be told apart is None."""
+
+from collections.abc import Collection, Sequence
+
+from slurm_colo.gpu.nvml import Reading
+from slurm_colo.history.series import known_mean
+
+
+def utilization(readings: Sequence[Reading], pids: Collection[int], *, alone: bool) -> float | None:
+    """The mean over the job's GPUs. NVML counts all of an MPS server's clients as the server."""
+    if alone:
+        return known_mean(reading.util_pct for reading in readings)
+    own = [util for r in readings for pid, util in r.process_util_pct.items() if pid in pids]
+    return min(100.0, sum(own) / len(readings)) if own else None
+
+
+def memory_mib(readings: Sequence[Reading], pids: Collection[int], *, alone: bool) -> int | None:
+    """The most that the job holds on any one of its GPUs."""
+    sizes = []
+    for reading in readings:
+        own = [mib for pid, mib in reading.process_mib.items() if pid in pids]
+        if own and None not in own:
+            sizes.append(sum(mib or 0 for mib in own))
+        elif alone and reading.process_mib and reading.memory_mib is not None:
+            sizes.append(reading.memory_mib)  # such as a process that Slurm has lost sight of
+    return max(sizes, default=None)

@@ -1,0 +1,67 @@
+"""The folders through which the prolog, the epilog, the SPANK plugin and the watcher meet.
+
+Only root writes to them, and they outlive the watcher, so a new one carries on from them.
+
+    RUN_DIR/NODE/jobs/ID/      made by the prolog; the epilog moves it to ended/ID.TIME
+        gpus                   from the prolog: the job's GPU numbers
+        step-PID, arguments    from the plugin: each slurmstepd, and the script's arguments
+        task                   for the plugin: NAME=VALUE to set, and >TEXT to print
+        summary                for the plugin: a line to print at the job's end
+        record                 the watcher's own notes
+
+The prolog imports this module for every GPU job, so it uses the standard library only.
+"""
+
+import time
+from pathlib import Path
+
+
+def write_whole(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """Readers see the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name}")
+    draft.touch(mode)
+    draft.chmod(mode)  # whatever the umask
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+class NodeDir:
+    def __init__(self, run_dir: str, node: str) -> None:
+        self._root = Path(run_dir, node)
+        self._jobs, self._ended = self._root / "jobs", self._root / "ended"
+        self.mps = self._root / "mps"
+        self.lock = self._root / "watcher.lock"
+        self.hook_socket = self._root / "hook.sock"
+        self.job_socket = self._root / "job.sock"
+
+    def create(self) -> None:
+        for folder in (self._root.parent, self._root, self._jobs, self._ended, self.mps):
+            _make(folder)
+
+    def job(self, raw_id: int) -> Path:
+        return self._jobs / str(raw_id)
+
+    def begin(self, raw_id: int, gpus: str) -> None:
+        self.create()
+        self.end(raw_id)  # a run before a requeue, whose epilog never came
+        draft = self._jobs / f".{raw_id}"
+        _make(draft)
+        write_whole(draft / "gpus", gpus.encode())
+        draft.rename(self.job(raw_id))
+
+    def end(self, raw_id: int) -> None:
+        if self.job(raw_id).exists():
+            self.job(raw_id).rename(self._ended / f"{raw_id}.{time.time():.6f}")
+
+    def running_ids(self) -> set[int]:
+        return {int(path.name) for path in self._jobs.iterdir() if path.name.isdecimal()}
+
+    def ended(self) -> list[tuple[int, float, Path]]:
+        """The id, end time and folder of each job that the watcher has yet to file."""
+        names = ((path.name.partition("."), path) for path in self._ended.iterdir())
+        return sorted((int(name[0]), float(name[2]), path) for name, path in names)
+
+
+def _make(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o755)

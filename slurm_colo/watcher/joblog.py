@@ -1,0 +1,38 @@
+"""A batch job's own log. The user chose its path, so it is opened only as that user."""
+
+import re
+import subprocess
+
+from slurm_colo.gpu.mps import as_user
+from slurm_colo.model import ColoError, printable
+from slurm_colo.slurm.records import Job
+
+# NVML keeps no trace of a failed allocation. These are the words of PyTorch, CUDA, JAX and CuPy.
+_OUT_OF_MEMORY = re.compile(
+    rb"CUDA (error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
+    rb"|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating|cupy\.cuda\.memory\.OutOfMemoryError"
+)
+
+
+def _run(job: Job, *command: str, text: bytes = b"") -> bytes:
+    try:
+        done: subprocess.CompletedProcess[bytes] = subprocess.run(
+            command,
+            input=text,
+            capture_output=True,
+            timeout=2,
+            env={"PATH": "/usr/bin:/bin"},
+            **as_user(job.uid),
+        )
+    except (OSError, subprocess.TimeoutExpired, ColoError):
+        return b""
+    return done.stdout
+
+
+def ends_out_of_memory(job: Job) -> bool:
+    return bool(_OUT_OF_MEMORY.search(_run(job, "tail", "-c", "16384", "--", job.log_path)))
+
+
+def append(job: Job, line: str) -> None:
+    text = f"colo: {printable(line)}\n".encode()
+    _run(job, "dd", f"of={job.log_path}", "oflag=append", "conv=notrunc,nocreat", text=text)

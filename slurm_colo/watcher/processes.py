@@ -1,0 +1,82 @@
+"""Which job a process belongs to, by the kernel's word.
+
+A process is a job's if it descends from one of the job's slurmstepd processes, or sits in the same
+job cgroup as one that does. Cgroup paths are learned from those descendants, since they vary with
+Slurm's version and build. Under proctrack/linuxproc only descent is known.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_JOB_CGROUP = re.compile(r"^(.*?)/step_[^/]+(?:/|$)", re.MULTILINE)
+
+
+def job_cgroups(listing: str) -> set[str]:
+    """Of the lines of /proc/PID/cgroup that are in a Slurm step, the part that names the job."""
+    return set(_JOB_CGROUP.findall(listing))
+
+
+def _cgroups(pid: int | str) -> set[str]:
+    return job_cgroups(Path(f"/proc/{pid}/cgroup").read_text(errors="replace"))
+
+
+class Processes:
+    def __init__(self) -> None:
+        self._steps: dict[psutil.Process, int] = {}  # equal only if the start times are too
+        self._step_files: set[Path] = set()
+        self._cgroups: dict[str, int] = {}
+        self._own_cgroups = _cgroups("self")  # a sandbox may itself run inside a job
+        self._seen: dict[int, int | None] = {}
+
+    def scan(self, folders: Mapping[int, Path]) -> dict[int, set[int]]:
+        """Each job's pids. Only new processes are examined, so check one before harming it."""
+        pids = set(psutil.pids())
+        if self._find_steps(folders):
+            self._seen.clear()
+        for pid in self._seen.keys() - pids:
+            del self._seen[pid]
+        for pid in sorted(pids - self._seen.keys()):
+            self._seen[pid] = self.job_of(pid)
+        by_job: dict[int, set[int]] = defaultdict(set)
+        for pid, raw_id in self._seen.items():
+            if raw_id is not None:
+                by_job[raw_id].add(pid)
+        return by_job
+
+    def job_of(self, pid: int) -> int | None:
+        with suppress(psutil.Error, OSError, ValueError, OverflowError):  # NVML can give wild pids
+            process: psutil.Process | None = psutil.Process(pid)
+            if process in self._steps:
+                return None  # stopping slurmstepd would hang scancel
+            cgroups = _cgroups(pid) - self._own_cgroups
+            while process and (process := process.parent()):
+                if (raw_id := self._steps.get(process)) is not None:
+                    self._cgroups |= dict.fromkeys(cgroups - self._cgroups.keys(), raw_id)
+                    return raw_id
+            return next((self._cgroups[path] for path in cgroups if path in self._cgroups), None)
+        return None
+
+    def _find_steps(self, folders: Mapping[int, Path]) -> bool:
+        """Take in the steps that the SPANK plugin announced. True if any is new."""
+        self._cgroups = {path: job for path, job in self._cgroups.items() if job in folders}
+        files = {file: job for job, folder in folders.items() for file in folder.glob("step-*")}
+        new = files.keys() - self._step_files
+        if new or len(files) != len(self._step_files):
+            self._steps = {
+                step: job
+                for step, job in self._steps.items()
+                if job in folders and step.is_running()
+            }
+        self._step_files = set(files)
+        for file in new:
+            with suppress(psutil.Error, OSError):
+                step = psutil.Process(int(file.name.removeprefix("step-")))
+                # A younger process has merely taken over the pid. Start times are good to a second.
+                if step.create_time() < file.stat().st_mtime + 1:
+                    self._steps[step] = files[file]
+        return bool(new)
