@@ -1,0 +1,13 @@
+"""`colo dispatcher`."""
+
+import click
+
+from slurm_colo.cli.service import serve
+from slurm_colo.config import load_settings
+from slurm_colo.dispatcher.service import DispatcherService
+
+
+@click.command("dispatcher")
+def command() -> None:
+    """Run the service that places jobs and keeps the history."""
+    serve(lambda: DispatcherService(load_settings()).run())
