@@ -1,0 +1,93 @@
+"""The programs that a sandbox needs: Slurm, munge and a C compiler, found or else unpacked."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_colo.model import ColoError
+from slurm_colo.sandbox import debian
+
+_OLDEST_SLURM = (22, 5)  # the first with shards
+_DAEMONS = ("slurmctld", "slurmd", "slurmstepd", "munged")
+_SLURM_PACKAGES = "slurmctld slurmd slurm-client slurm-wlm-basic-plugins libslurm-dev munge"
+_ELSEWHERE = (
+    "Slurm 22.05 or later (slurmctld, slurmd, the commands, the Lua plugin and the headers) and "
+    "munge; on RHEL and Fedora: dnf install slurm slurm-slurmctld slurm-slurmd slurm-devel munge"
+)
+
+
+@dataclass(frozen=True)
+class Slurm:
+    daemons: dict[str, Path]
+    commands: Path
+    headers: Path
+    plugins: Path | None = None
+    libraries: Sequence[Path] = ()
+
+    @property
+    def version(self) -> tuple[int, int]:
+        headers = (path.read_text() for path in self.headers.glob("slurm/slurm*.h"))
+        match = re.search(r"define SLURM_VERSION_NUMBER 0x(..)(..)", "".join(headers))
+        return (int(match[1], 16), int(match[2], 16)) if match else (0, 0)
+
+
+def _unpack(name: str, packages: str, elsewhere: str) -> Path:
+    if not debian.available():
+        raise ColoError(f"the sandbox cannot unpack {name} on this system; install {elsewhere}")
+    try:
+        return debian.unpack(name, packages.split())
+    except (debian.UnpackError, OSError) as error:
+        raise ColoError(f"{error}; check the network, or install {packages}") from error
+
+
+def _installed_slurm() -> Slurm | None:
+    path = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin"
+    found = {
+        name: Path(at) for name in (*_DAEMONS, "scontrol") if (at := shutil.which(name, path=path))
+    }
+    if len(found) <= len(_DAEMONS):
+        return None
+    commands = found.pop("scontrol").parent
+    headers = found["slurmctld"].resolve().parents[1] / "include"
+    if not (headers / "slurm/spank.h").exists():
+        headers = _unpack("slurm-headers", "libslurm-dev", "Slurm's headers") / "usr/include"
+    return Slurm(found, commands, headers)
+
+
+def _unpacked_slurm() -> Slurm:
+    root = _unpack("slurm", _SLURM_PACKAGES, _ELSEWHERE)
+    daemons = {name: root / "usr/sbin" / name for name in _DAEMONS}
+    for path in daemons.values():
+        # Debian makes these links on install. Slurm ignores its GPUs if it runs under another name.
+        with suppress(FileExistsError):
+            path.symlink_to(f"{path.name}-wlm")
+    plugins = next(root.glob("usr/lib/*/slurm-wlm"))
+    libraries = [plugins, *debian.library_dirs(root)]
+    return Slurm(daemons, root / "usr/bin", root / "usr/include", plugins, libraries)
+
+
+def find_slurm() -> Slurm:
+    slurm = _installed_slurm() or _unpacked_slurm()
+    if slurm.version < _OLDEST_SLURM:
+        raise ColoError("this Slurm is too old to share GPUs; put Slurm 22.05 or later on PATH")
+    return slurm
+
+
+def build_library(output: Path, sources: Sequence[Path], *flags: str) -> None:
+    env = dict(os.environ)
+    compiler = [found] if (found := shutil.which(env.get("CC", "cc"))) else []
+    if not compiler or not Path("/usr/include/stdio.h").exists():
+        root = _unpack("compiler", "gcc libc6-dev linux-libc-dev", "gcc and libc's headers")
+        env["PATH"] = f"{root}/usr/bin:{env.get('PATH', os.defpath)}"
+        env["LD_LIBRARY_PATH"] = ":".join(map(str, debian.library_dirs(root)))
+        # libc itself is not under that root. The program that loads the library supplies it.
+        compiler = [f"{root}/usr/bin/gcc", f"--sysroot={root}", "-nostdlib"]
+    command = [*compiler, "-shared", "-fPIC", "-O2", *flags, "-o", str(output), *map(str, sources)]
+    done = subprocess.run([*command, "-lgcc"], env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise ColoError(f"cannot build {output.name}; the compiler said:\n{done.stderr}")

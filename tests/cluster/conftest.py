@@ -1,0 +1,198 @@
+"""Tests in this folder run on real Slurm, in a sandbox. They ask Slurm and /proc what happened."""
+
+import json
+import re
+import shlex
+import time
+import uuid
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import psutil
+import pytest
+
+from slurm_colo.sandbox import supervisor
+from slurm_colo.sandbox.lifecycle import Sandbox, wait_for
+
+ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"}
+
+
+@dataclass
+class Job:
+    cluster: "Cluster"
+    id: str
+    stderr: str = ""
+
+    def show(self):
+        return self.cluster.out("scontrol", "-d", "show", "job", self.id)
+
+    def field(self, name):
+        match = re.search(rf"(?<!\S){re.escape(name)}=(\S*)", self.show())
+        return match and match[1]
+
+    def wait_state(self, *states):
+        self.cluster.wait(lambda: self.field("JobState") in states, f"job {self.id} in {states}")
+        return self
+
+    def wait_running(self):
+        return self.wait_state("RUNNING")
+
+    def wait_ended(self):
+        return self.wait_state(*ENDED).field("JobState")
+
+    def gpu(self):
+        """The node and GPU number that Slurm allocated."""
+        self.wait_running()
+        match = re.search(r"Nodes=(\S+) CPU_IDs.*GRES=.*(?:gpu|shard):.*", self.show())
+        number = re.search(r"shard:g(\d+):|IDX:([\d,-]+)", match[0])
+        return match[1], number[1] or number[2]
+
+    def log(self):
+        path = self.cluster.work / f"slurm-{self.id}.out"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def wait_log(self, pattern):
+        return self.cluster.wait(
+            lambda: re.search(pattern, self.log()), f"{pattern!r} in the log of job {self.id}"
+        )
+
+    def status(self):
+        """Its entry in colo-status, among the running or the waiting."""
+        status = self.cluster.status()
+        entries = [job for gpu in status["gpus"] for job in gpu["jobs"]] + status["waiting"]
+        return next((entry for entry in entries if entry["job_id"] == self.id), {})
+
+    def wait_reason(self, pattern):
+        self.cluster.wait(
+            lambda: re.search(pattern, self.status().get("reason", "")),
+            f"job {self.id} to wait for {pattern!r}",
+        )
+
+    def process(self, word="emulate"):
+        """Its youngest process with this word among its arguments."""
+
+        def find():
+            found = [p for p in self.cluster.processes(self.id) if word in p.info["cmdline"]]
+            return max(found, key=lambda process: process.create_time(), default=None)
+
+        return self.cluster.wait(find, f"a process of job {self.id}")
+
+    def cancel(self):
+        self.cluster.out("scancel", self.id)
+        self.wait_ended()
+
+
+class Cluster:
+    """A sandbox, and a working folder from which to submit."""
+
+    def __init__(self, sandbox, work):
+        self.sandbox, self.work = sandbox, work
+        self.folder = sandbox.folder
+
+    def run(self, *argv):
+        return self.sandbox.run(*map(str, argv), cwd=self.work)
+
+    def out(self, *argv):
+        done = self.run(*argv)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def wait(self, look, what, timeout_s=90):
+        return wait_for(look, what, timeout_s)
+
+    def submit(self, options, wrap=None):
+        done = self.run("sbatch", *shlex.split(options), *(["--wrap", wrap] if wrap else []))
+        assert done.returncode == 0, done.stderr
+        return Job(self, re.search(r"\d+", done.stdout)[0], done.stderr)
+
+    def job(self, job_id):
+        return Job(self, str(job_id))
+
+    def script(self, text):
+        """A batch script that no other test has history for."""
+        path = self.work / f"job-{uuid.uuid4().hex[:8]}.sh"
+        path.write_text(f"#!/bin/sh\n{text}\n")
+        return path
+
+    def status(self):
+        return json.loads(self.out("colo-status", "--json"))
+
+    def daemon(self, name):
+        return supervisor.running(self.folder, name)
+
+    def processes(self, job_id=None):
+        """The sandbox's processes, or one job's."""
+        found = []
+        for process in self.daemon("supervisor").children(recursive=True):
+            try:
+                process.info = {"cmdline": process.cmdline()}
+                if job_id is None or process.environ().get("SLURM_JOB_ID") == job_id:
+                    found.append(process)
+            except psutil.Error:
+                continue
+        return found
+
+    @contextmanager
+    def without(self, *names):
+        """Kill daemons, and start them again afterwards."""
+        for name in names:
+            self.daemon(name).kill()
+            self.wait(lambda name=name: not self.daemon(name), f"{name} to die")
+        try:
+            yield
+        finally:
+            self.sandbox.up()
+
+    @contextmanager
+    def fault(self, node, word):
+        """Make the node's emulated MPS or NVML misbehave."""
+        path = self.folder / f"run/{node}.faults"
+        path.write_text(word)
+        try:
+            yield
+        finally:
+            path.unlink()
+
+    def mps_directories(self):
+        return list(self.folder.glob("run/*/mps/*"))
+
+    def drain(self):
+        """Cancel every job, and check what must hold after any test."""
+        started_s = time.monotonic()
+
+        def empty():
+            jobs = self.out("squeue", "-h", "-o", "%F").split()
+            if jobs:
+                self.run("scancel", *set(jobs))
+            if jobs and time.monotonic() > started_s + 3:
+                self.run("scancel", "--full", "--signal=KILL", *set(jobs))
+            return not jobs
+
+        self.wait(empty, "the queue to empty")
+        self.wait(lambda: not list(self.folder.glob("run/*/[je]*/*")), "the watchers to file jobs")
+        assert not self.mps_directories()
+        assert not self.out("sinfo", "-h", "--list-reasons"), "a node is drained or down"
+        assert not [p for p in self.processes() if _stopped(p)]
+
+
+def _stopped(process):
+    try:
+        return process.status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+@pytest.fixture(scope="session")
+def sandbox(tmp_path_factory):
+    sandbox = Sandbox(tmp_path_factory.mktemp("sandbox"))
+    sandbox.up()
+    yield sandbox
+    sandbox.down()
+
+
+@pytest.fixture
+def cluster(sandbox, tmp_path):
+    """The default sandbox, empty: pool nodes n1 and n2, and the ordinary n3, with 4 GPUs each."""
+    cluster = Cluster(sandbox, tmp_path)
+    yield cluster
+    cluster.drain()
