@@ -1,6 +1,7 @@
 """Utilization series: their mean, and how they are shortened. Light enough for the watcher."""
 
 import math
+from array import array
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 
@@ -50,6 +51,6 @@ def shorten(series: Sequence[float | None], length: int) -> list[float | None]:
 
 def _areas(values: Sequence[float], parts: int) -> list[float]:
     """`parts` times the running sum at the edges of that many equal windows."""
-    sums = [0, *accumulate(values)]
+    sums = array("d", accumulate(values, initial=0))  # an import may have millions
     edges = (divmod(edge * len(values), parts) for edge in range(parts + 1))
     return [sums[whole] * parts + (values[whole] * rest if rest else 0) for whole, rest in edges]

@@ -103,6 +103,11 @@ SAME_AS_SMI = {
     "cut in a row": SMI + "2025/03/14 10:00:15.100, 0, 9",
     "cut in the last cell": SMI + "2025/03/14 10:00:15.100, 0, 99 %, 9 %, 60",
     "cut in the unit": SMI + "2025/03/14 10:00:15.100, 0, 99 %, 9 %, 600 M",
+    "appended after a kill": SMI.replace(
+        "\n2025/03/14 10:00:10.100", "\n2025/0" + SMI_HEADER + "2025/03/14 10:00:10.100"
+    ),
+    "a time missing": SMI.replace("2025/03/14 10:00:10.100", ""),
+    "a constant is no index": without(SMI_ROWS, 1).replace("\n", ", 4\n"),
     "zeros after a crash": SMI + "\0" * 50,
     "no last line end": SMI.rstrip(),
     "crlf": SMI.replace("\n", "\r\n"),
@@ -145,6 +150,7 @@ def test_nvidia_smi_logs_as_people_save_them(form):
         ("gpu_util,mem_mib\n,1024\nNaN,-\n-1,n/a\n30,2147483634\n", (4, 30, 1024)),
         ("utilization.gpu [%], memory.used [MiB]\n[N/A], 9 MiB\n", (1, None, 9)),
         ("utilization.gpu [%]\n[Not Supported]\n", (1, None, None)),
+        ("util_pct,Mem Used (MB)\n%,MB\n20,1024\n40,2048\n", (2, 30, 2048)),
         ("20 %\n40 %\n", (2, 30, None)),
         ("20 %, 81920 MiB, 2048 MiB\n40 %, 81920 MiB, 2048 MiB\n", (2, 30, 2048)),
         ("0 %, 7990 MiB, 10 MiB\n60 %, 1000 MiB, 7000 MiB\n", (2, 30, 7000)),
@@ -162,6 +168,8 @@ def test_names_and_units(text, expected):
         ("9 %, 7000 MiB, 999 MiB\n", "free", {"columns": ("util", "mem", "-")}, (1, 9, 7000)),
         ("a,b\n1,20\n2,40\n", "among a, b.*--columns", {"columns": ("-", "util")}, (2, 30, None)),
         ("util,util\n5,20\n5,40\n", "both", {"columns": ("-", "util")}, (2, 30, None)),
+        ("gpu,mem_mib\n30,9\n", "index or util", {"columns": ("util", "mem_mib")}, (1, 30, 9)),
+        ("cpu,util,mem_mb\n1,30,9\n", "host's", {"columns": ("-", "util", "-")}, (1, 30, None)),
         ("gpu_util\n0\n1\n", "--util-unit", {"util_unit": "fraction"}, (2, 50, None)),
         (
             "utilization.gpu [%]\n0.2\n0.4\n",
@@ -211,6 +219,7 @@ def test_what_was_assumed_or_left_out_is_said():
     assert "line 8, the last" in notes(SAME_AS_SMI["cut in a row"])
     assert "fraction" in notes("gpu_util\n0.5\n")
     assert "--gpu-mem" in notes(jsonl(WANDB))
+    assert "if it is torch_mem" in notes("util,torch_mem\n5,900\n")
     assert notes(SMI) == ""
 
 

@@ -28,13 +28,16 @@ TIME_UNITS = {
 MAX_MEM_MIB = 1 << 22
 BLANK = -math.inf  # an empty cell, where NaN is a reading that says "unknown"
 
-_DCGM_BLANKS = (0x7FFFFFF0, 0x7FFFFFFFFFFFFFF0, 2**47)  # each followed by 15 more reasons
+_DCGM_BLANKS = {
+    float(blank + why) for blank in (2**31 - 16, 2**63 - 16, 2**47) for why in range(16)
+}
 _UNKNOWN = re.compile(
     r"\[[a-z /]+\]|#?n/?a|<na>|nan|null|none|unknown|not supported|err!|[-\u2013\u2014?]+|-1(\.0+)?"
 )
 _QUANTITY = re.compile(r"([-+]?[.,]?\d[\d.,' ]{0,40}?(?:e[-+]?\d{1,3})?) *(%|°?[a-z]{1,10})?")
 _EITHER_MARK = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?!\1)([.,]\d+)?")
+_PLAIN = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)(?: (%|MiB))?", re.ASCII)
 _CACHE_SIZE = 20_000
 
 
@@ -99,11 +102,15 @@ class Readings(dict[str, float]):
         return value
 
     def _parse(self, cell: str) -> float:
+        if plain := _PLAIN.fullmatch(cell):  # nearly all are, and this is much quicker
+            return self._scale(plain[1], plain[2].lower() if plain[2] else self.unit)
         if is_unknown(cell):
             return math.nan if cell.strip() else BLANK
         if (quantity := split_unit(cell)) is None:
             raise BadCell("it is not a number")
-        digits, unit = quantity[0], quantity[1] or self.unit
+        return self._scale(quantity[0], quantity[1] or self.unit)
+
+    def _scale(self, digits: str, unit: str | None) -> float:
         if unit is not None and unit not in self.units:
             raise BadCell("that unit does not fit the column")
         self.unit = self.unit or unit
@@ -111,7 +118,7 @@ class Readings(dict[str, float]):
         is_percent = self.units is PERCENT_UNITS
         never_thousands = (is_percent or scale > 1) and _EITHER_MARK.fullmatch(digits)
         value = to_float(digits, digits[-4] if never_thousands else self._decimal)
-        if scale >= 1 and unit and any(0 <= value - blank < 16 for blank in _DCGM_BLANKS):
+        if scale >= 1 and unit and value in _DCGM_BLANKS:
             return math.nan
         if is_percent and not 0 <= value * scale <= 100.001:
             raise BadCell("it is not between 0 and 100%")

@@ -17,6 +17,7 @@ _STAMP = re.compile(
     r"(.{0,40}?)(?<![\d:])(\d{1,3}):(\d\d)(?::(\d\d))?([.,]\d+)?(?: ?([AaPp])[Mm])?"
     r" ?(Z|UTC|GMT|[A-Z]{3,4})? ?(?:([-+])(\d\d):?(\d\d)?)?( \d{4})?"
 )
+_SECONDS = re.compile(r"\d\d(?:\.\d+)?")
 _YEAR_FIRST = ("%Y %m %d", "%Y%m%d", "%Y %b %d")
 _WORDY = [f"{day}{date}" for day in ("", "%a ") for date in ("%b %d %Y", "%d %b %Y")]
 _DATE_FORMATS = (
@@ -37,12 +38,27 @@ class Clock:
         self._days: dict[str, int] = {}
         self._zoned = False
         self._wrap_s: int | None = None
+        self._minute = ("", 0.0, 0.0)  # the latest stamp up to its seconds, and what that means
 
     def read(self, cell: str) -> tuple[float, float]:
         """A number for the date, or -1, and the seconds since then."""
-        match = _STAMP.fullmatch(cell.strip()) if ":" in cell else None
+        minute_text, colon, second_text = cell.rpartition(":")
+        if colon and minute_text == self._minute[0] and _SECONDS.fullmatch(second_text):
+            return self._minute[1], self._minute[2] + float(second_text)
+        day, seconds = self._read(cell) if colon else (-1, self._number(cell))
+        if (
+            day >= 0
+            and cell.count(":") == 2
+            and _SECONDS.fullmatch(second_text)
+            and not self._zoned
+        ):
+            self._minute = (minute_text, day, round(seconds - float(second_text)))
+        return day, seconds
+
+    def _read(self, cell: str) -> tuple[float, float]:
+        match = _STAMP.fullmatch(cell.strip())
         if not match:
-            return -1, self._number(cell)
+            raise BadCell(_WAY_OUT)
         date, hour, minute, second, fraction, half, zone, sign, zone_h, zone_m, year = (
             match.groups()
         )

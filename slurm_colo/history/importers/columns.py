@@ -107,12 +107,14 @@ def measures_gpu(column: Column | None) -> bool:
 
 
 def _recognize_plain(name: str) -> Column | None:
-    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name)
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", re.sub(r"([KMG]i) B", r"\1B", name))
     words = [word for word in re.findall(r"[^\W_]+|%", spaced.lower()) if word != "in"]
     if words[:1] == ["%"]:
         words = [*words[1:], "%"]
     if not words:
         return None
+    if len(words) > 2 and all(word in _UNITS[Kind.USED] for word in words[-2:]):
+        words.pop()  # the unit twice, as in gpu_util_pct (%)
     unit = words[-1]
     for rank, (kind, pattern, implied) in enumerate(_NAMES):
         if re.fullmatch(pattern, "".join(words)):

@@ -77,8 +77,10 @@ def _counter_name(values: Floats) -> str | None:
     indexes = np.unique(values)
     if indexes[0] < 0 or indexes[-1] >= MAX_GPUS_IN_HOST or (indexes % 1).any():
         return None
-    in_order = np.diff(np.searchsorted(indexes, values)) % len(indexes) == 1 % len(indexes)
-    return "index" if not in_order.size or in_order.mean() > 0.9 else None
+    if len(indexes) == 1:
+        return "-"  # a lone GPU's index, or a setting that several share
+    in_order = np.diff(np.searchsorted(indexes, values)) % len(indexes) == 1
+    return "index" if in_order.mean() > 0.9 else None
 
 
 def _utilization(percents: dict[int, Floats]) -> int:

@@ -1,5 +1,6 @@
 """Which of a table's columns to read, and in what units."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -52,6 +53,7 @@ def find_layout(table: Table, sample: list[list[str]], hints: Hints) -> Layout:
             + COLUMNS_ADVICE
         )
     cells = {at: [row[at] for row in sample] for at in columns}
+    _check_vague_names(table, columns, cells)
     every_cell = (cell for row in sample[:100] for cell in row)
     decimal = hints.decimal or find_decimal(every_cell) or table.decimal
     measures = [
@@ -66,12 +68,45 @@ def find_layout(table: Table, sample: list[list[str]], hints: Hints) -> Layout:
         {column.gpu for at, column in columns.items() if column.own and _has_reading(cells[at])},
     )
     _add_clock(layout, columns, sample, decimal, hints)
-    if all(measure.column.kind is Kind.UTIL for measure in measures):
-        table.notes += [
-            f"memory is unknown: {table.names[at]} may be how busy memory was, not how full"
-            for at in _of_kind(columns, Kind.BANDWIDTH)[:1]
-        ]
+    table.notes += _passed_over(table.names, columns, {each.column.kind for each in measures})
     return layout
+
+
+def _check_vague_names(
+    table: Table, columns: dict[int, Column], cells: dict[int, list[str]]
+) -> None:
+    names = [name.strip().lower() for name in table.names]
+    if "gpu" in names and not _of_kind(columns, Kind.UTIL):
+        quantities = filter(None, map(split_unit, cells[names.index("gpu")]))
+        if any(
+            not digits.isdigit() or int(digits) >= MAX_GPUS_IN_HOST or unit
+            for digits, unit in quantities
+        ):
+            raise ColoError(f"column gpu could be an index or utilization; {COLUMNS_ADVICE}")
+    if any("cpu" in name for name in names):
+        for at in _of_kind(columns, Kind.USED)[:1]:
+            if not re.search(r"gpu|cuda|device|vram|fb|memory\.used", names[at]):
+                raise ColoError(f"{table.names[at]} could be the host's memory; {COLUMNS_ADVICE}")
+
+
+def _passed_over(names: list[str], columns: dict[int, Column], read: set[Kind]) -> list[str]:
+    """Say so if something is missing although a column looks as if it might hold it."""
+    notes = []
+    strangers = [name for at, name in enumerate(names) if at not in columns]
+    for kind, others, clue in (
+        (Kind.UTIL, set(), "util|load|busy"),
+        (Kind.USED, {Kind.FREE}, "mem(?!.*(temp|clock))|vram|[mg]ib"),
+    ):
+        if read & {kind, *others}:
+            continue
+        likely = [name for name in strangers if re.search(clue, name, re.IGNORECASE)]
+        if likely:
+            notes.append(f"{kind} is unknown: if it is {likely[0]}, {COLUMNS_ADVICE}")
+        elif kind is Kind.USED and (busy := _of_kind(columns, Kind.BANDWIDTH)):
+            notes.append(
+                f"{kind} is unknown: {names[busy[0]]} is read as how busy memory was, not how full"
+            )
+    return notes
 
 
 def _of_kind(columns: dict[int, Column], kind: Kind) -> list[int]:

@@ -44,7 +44,7 @@ class Trace:
     gpu: str
     util_pct: Floats
     mem_mib: Floats
-    time_s: Floats | None
+    time_s: Floats | None  # known for every sample or for none
     own: bool = False  # the log says that its program used this GPU
 
     @property

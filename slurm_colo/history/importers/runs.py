@@ -62,7 +62,7 @@ def import_id(key: ProfileKey, origin: str) -> str:
 def _to_run(trace: Trace, gpus: int, source: Source, key: ProfileKey, hints: Hints) -> Run:
     util_pct, interval_s = _evenly_spaced(trace, hints)
     duration_s = interval_s * len(util_pct)
-    started_s = 0.0 if trace.time_s is None else float(np.nanmin(trace.time_s, initial=np.inf))
+    started_s = 0.0 if trace.time_s is None else float(trace.time_s.min())
     if not EARLIEST_UNIX_S < started_s < 4 * EARLIEST_UNIX_S:
         started_s = max(0.0, source.modified_s - duration_s)
     run = Run(
@@ -86,11 +86,10 @@ def _empty_share(trace: Trace) -> float:
 
 def _evenly_spaced(trace: Trace, hints: Hints) -> tuple[Floats, float]:
     """The samples in order of time, with unknowns where some are missing, and their spacing."""
-    util_pct, gaps = np.ascontiguousarray(trace.util_pct), np.zeros(0)
-    if trace.time_s is not None and (dated := np.flatnonzero(~np.isnan(trace.time_s))).size:
-        time_s = np.interp(np.arange(len(util_pct)), dated, trace.time_s[dated])
-        order = np.argsort(time_s, kind="stable")
-        util_pct, gaps = util_pct[order], np.diff(time_s[order])
+    util_pct, gaps = trace.util_pct, np.zeros(0)
+    if trace.time_s is not None:
+        order = np.argsort(trace.time_s, kind="stable")
+        util_pct, gaps = util_pct[order], np.diff(trace.time_s[order])
     if hints.interval_s:
         return util_pct, hints.interval_s
     if not gaps.any():

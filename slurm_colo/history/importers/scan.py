@@ -134,6 +134,12 @@ class Scan:
             self.header_at.append(self._rows)
         elif line < self._table.header_line or not "".join(cells).strip(" -=:|+`\t"):
             return
+        elif (
+            self._header
+            and looks_like_data(cells)
+            and "".join(cells).endswith("".join(self._header))
+        ):
+            self._skip(where, cells)  # a logger was killed in mid-line, and the next one appended
         elif self._header and self._is_header(cells):
             if _meaning(cells) != _meaning(self._header):
                 raise ColoError(f"{where}: the columns change here; split the file and import each")
@@ -143,8 +149,11 @@ class Scan:
         elif self._is_damaged_sample(cells) and not self._hints.skip_bad_lines:
             raise ColoError(f"{where}: {fault}; mend it, or add --skip-bad-lines")
         else:
-            self._skipped += 1
-            self._first_skipped = self._first_skipped or f"{where} ({','.join(cells)[:40]})"
+            self._skip(where, cells)
+
+    def _skip(self, where: str, cells: list[str]) -> None:
+        self._skipped += 1
+        self._first_skipped = self._first_skipped or f"{where} ({','.join(cells)[:40]})"
 
     def _is_header(self, cells: list[str]) -> bool:
         is_title = len(cells) == 1 and self._width > 1

@@ -36,7 +36,7 @@ def read_table(table: Table, hints: Hints) -> list[Trace]:
             if not rows.any():
                 continue
             gpu = "/".join(filter(None, (label, whole.gpu)))
-            time_s = None if times is None or np.isnan(times[rows]).all() else times[rows]
+            time_s = None if times is None else _without_holes(times[rows])
             trace = Trace(gpu, whole.util_pct[rows], whole.mem_mib[rows], time_s, whole.own)
             if layout.names_gpu or whole.gpu:
                 traces.append(trace)
@@ -47,6 +47,19 @@ def read_table(table: Table, hints: Hints) -> list[Trace]:
         raise ColoError("its GPU columns are empty; check that the logger could see a GPU")
     table.notes[:] = dict.fromkeys(table.notes)
     return sorted(traces, key=lambda trace: re.sub(r"\d+", lambda n: n[0].zfill(9), trace.gpu))
+
+
+def _without_holes(time_s: Floats) -> Floats | None:
+    """A sample without a time lies between its neighbours."""
+    dated = np.flatnonzero(~np.isnan(time_s))
+    if dated.size == len(time_s):
+        return time_s
+    step_s = np.ptp(time_s[dated]) / max(1, np.ptp(dated)) if dated.size else 0
+    if not step_s:
+        return None
+    steady = np.arange(len(time_s)) * step_s  # carries the trend on past either end
+    filled: Floats = steady + np.interp(np.arange(len(time_s)), dated, (time_s - steady)[dated])
+    return filled
 
 
 def _labels(identities: list[tuple[str, ...]]) -> list[str]:

@@ -49,15 +49,15 @@ def _rounds_by_header(header_at: Sequence[int], rows: int) -> Positions | None:
 
 def _rounds_by_time(time_s: Floats, hints: Hints) -> Positions | None:
     """One round's rows are moments apart, and then the logger sleeps."""
-    gaps = np.nan_to_num(np.abs(np.diff(time_s)))
+    gaps = np.abs(np.diff(time_s))
     if not gaps.size:
         return None
-    if not np.nansum(time_s % 60) and (gaps == 0).any():
+    if not (time_s % 60).any() and (gaps == 0).any():
         if hints.gpu_count:
             return None
         raise ColoError(f"rows share times that have no seconds; {_ADVICE}, and --interval")
-    if len(time_s) <= MAX_GPUS_IN_HOST and gaps.max() < 0.05:
-        return np.array([0])
+    if len(time_s) <= MAX_GPUS_IN_HOST and gaps.mean() < 0.008:
+        return np.array([0])  # a single round
     sleeps = [np.quantile(gaps, 0.95, method="lower")]
     if len(gaps) < 4 * MAX_GPUS_IN_HOST:  # too few rounds to show in a quantile
         sleeps.append(gaps.max())
