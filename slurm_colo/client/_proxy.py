@@ -85,12 +85,13 @@ class _ClientSide(_Side):
         super().__init__(observer)
         self._server = server
         self._clients = clients
+        self._connecting: asyncio.Task[None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._clients.add(self)
-        self.transport.pause_reading()
-        self._connecting = asyncio.create_task(self._connect())
+        # Before Python 3.11.4 a pause inside this call is forgotten.
+        asyncio.get_running_loop().call_soon(self._hold_until_connected)
 
     def data_received(self, data: bytes) -> None:
         if self.other:
@@ -99,8 +100,13 @@ class _ClientSide(_Side):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._clients.discard(self)
-        self._connecting.cancel()
+        if self._connecting:
+            self._connecting.cancel()
         super().connection_lost(exc)
+
+    def _hold_until_connected(self) -> None:
+        self.transport.pause_reading()
+        self._connecting = asyncio.create_task(self._connect())
 
     async def _connect(self) -> None:
         loop = asyncio.get_running_loop()

@@ -19,7 +19,7 @@ class GpuLoop:
     def __init__(self, settings: ControlSettings, before_pause: Callable[[], None]) -> None:
         self.controller = Controller(settings)
         self.trainers: dict[int, Pauser] = {}
-        self.slo_jobs: set[int] = set()
+        self.slo_uids: dict[int, int] = {}  # by job
         self.threads_pct: int | None = None  # the controller's advice
         self._before_pause = before_pause
         self._timer: asyncio.TimerHandle | None = None
@@ -39,13 +39,13 @@ class GpuLoop:
                 pauser.pause()
         else:
             self._resume()
-        if self.slo_jobs and self.trainers:
+        if self.slo_uids and self.trainers:
             self._wake_by(decision.next_s)
 
     def remove(self, job_id: int) -> None:
         self.controller.remove(job_id, time.monotonic())
         self.trainers.pop(job_id, None)
-        self.slo_jobs.discard(job_id)
+        self.slo_uids.pop(job_id, None)
         self._logged_s = {key: at_s for key, at_s in self._logged_s.items() if key[0] != job_id}
 
     def log_changes(self) -> None:

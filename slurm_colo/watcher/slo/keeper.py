@@ -55,10 +55,10 @@ class SloKeeper:
                 self._jobs.pop(job_id).close()
         for gpu_uuid in self._gpus.keys() - {tenant.gpu_uuid for tenant in tenants}:
             self._gpus.pop(gpu_uuid).close()
-        for job_id, tenant in current.items():
-            if job_id not in self._jobs:
-                self._jobs[job_id] = self._admit(tenant)
-            self._jobs[job_id].update(tenant)
+        for job_id in current.keys() - self._jobs.keys():
+            self._jobs[job_id] = self._admit(current[job_id])
+        for job_id, job in self._jobs.items():
+            job.update(current[job_id])
         for gpu in self._gpus.values():
             gpu.decide()
             gpu.log_changes()

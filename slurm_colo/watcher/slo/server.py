@@ -43,7 +43,7 @@ class Server(Job):
         self._fault: str | None = None  # why the latest scrape failed
         self._warning: str | None = None
         self._logged_s = -math.inf
-        gpu.slo_jobs.add(self.job_id)
+        gpu.slo_uids[self.job_id] = tenant.uid
         self._controller.add_slo(self.job_id, slo, time.monotonic())
         if tenant.options.metrics:
             self.start(self._scrape(tenant.options.metrics))

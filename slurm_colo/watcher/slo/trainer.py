@@ -27,7 +27,7 @@ class Trainer(Job):
         gpu.trainers[self.job_id] = self.pauser
         self._began_s = time.monotonic()
         self._launched_pct = tenant.threads_pct  # what its GPU processes were started with
-        self._told_controller: _Supervised | None = None
+        self._told_controller: tuple[_Supervised, bool] | None = None
         self._advised_pct: int | None = None
         self._supervisors: dict[Peer, _Supervised] = {}
         self._steppers: set[Peer] = set()
@@ -45,7 +45,7 @@ class Trainer(Job):
 
     def report(self) -> None:
         self._pass_on_threads()
-        if self._beside_slo != bool(self.gpu.slo_jobs):
+        if self._beside_slo != bool(self.gpu.slo_uids):
             self._beside_slo = not self._beside_slo
             for peer in self._steppers:
                 peer.send(f"beside {self._beside_slo:d}")
@@ -83,9 +83,10 @@ class Trainer(Job):
 
     def _tell_controller(self) -> None:
         state = max(self._supervisors.values(), default=_Supervised(self._launched_pct, False))
-        if state != self._told_controller:
-            self._told_controller = state
-            self.gpu.controller.set_trainer(self.job_id, *state, time.monotonic())
+        takes_turns = self.tenant.uid not in self.gpu.slo_uids.values()  # an MPS server per uid
+        if (state, takes_turns) != self._told_controller:
+            self._told_controller = state, takes_turns
+            self.gpu.controller.set_trainer(self.job_id, *state, time.monotonic(), takes_turns)
 
     def _pass_on_threads(self) -> None:
         if self.gpu.threads_pct is None and self._advised_pct is None:

@@ -1,0 +1,108 @@
+"""The CPU stand-in: a server and trainers share one core, as they would a GPU.
+
+Nothing is modelled. Requests go through `colo proxy`, and the watcher's own loop sends the signals.
+The load, the proxy and the watcher use the other cores, if there are any.
+"""
+
+import asyncio
+import importlib.util
+import math
+import os
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from slurm_colo.bench.slo.live_node import Node, running_node
+from slurm_colo.config.control import ControlSettings
+from slurm_colo.model import ColoError, Options, Role, Slo
+from slurm_colo.replay.serving.outcome import Outcome
+
+_JOBS = "slurm_colo.bench.slo.live_jobs"
+_WARM_UP_REQUESTS = 3  # not measured: control starts at a job's first completed request
+
+
+def run_live(
+    arrivals_s: Sequence[float],
+    duration_s: float,
+    service_ms: float,
+    *,
+    trainers: int,
+    slo: Slo | None,
+    settings: ControlSettings,
+    pytorch: bool = False,
+) -> Outcome:
+    """One run in real time. Training speed is the trainers' CPU time in each second."""
+    if pytorch and not importlib.util.find_spec("torch"):
+        raise ColoError("PyTorch is not installed; run `pip install torch` in this environment")
+    cpus = os.sched_getaffinity(0)
+    job_arguments = max(cpus), service_ms, "pytorch" if pytorch else "spin"
+
+    async def run() -> Outcome:
+        async with running_node(settings) as node:
+            trial = _Trial(node)
+            await trial.start_jobs(slo, trainers, job_arguments)
+            return await trial.measure(arrivals_s, duration_s)
+
+    os.sched_setaffinity(0, cpus - {max(cpus)} or cpus)
+    try:
+        return asyncio.run(run())
+    finally:
+        os.sched_setaffinity(0, cpus)
+
+
+class _Trial:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._trainers: dict[int, psutil.Process] = {}
+        self._state: str | None = None
+
+    async def start_jobs(self, slo: Slo | None, trainers: int, arguments: Sequence[object]) -> None:
+        server, port = await self._node.start(_JOBS, "serve", *arguments)
+        proxy, self._port = await self._node.start_proxy(int(port))
+        self._server_id = self._node.add_job(Options(Role.INFER, slo=slo), server, proxy)
+        for _ in range(trainers):
+            child, _ = await self._node.start(_JOBS, "train", *arguments)
+            self._trainers[self._node.add_job(Options(), child)] = psutil.Process(child.pid)
+        for _ in range(_WARM_UP_REQUESTS):
+            await self._request(time.monotonic())
+
+    async def measure(self, arrivals_s: Sequence[float], duration_s: float) -> Outcome:
+        began_s, paused_before_s = time.monotonic(), self._paused_s()
+        async with asyncio.TaskGroup() as group:
+            speeds = group.create_task(self._sample(began_s, math.ceil(duration_s)))
+            requests = []
+            for arrival_s in arrivals_s:  # open loop: no request waits for another's answer
+                await asyncio.sleep(began_s + arrival_s - time.monotonic())
+                requests.append(group.create_task(self._request(began_s + arrival_s)))
+        paused_pct = 100 * (self._paused_s() - paused_before_s) / (time.monotonic() - began_s)
+        latencies_ms = [request.result() for request in requests]
+        return Outcome(arrivals_s, latencies_ms, speeds.result(), self._state, paused_pct)
+
+    async def _request(self, due_s: float) -> float:
+        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
+        writer.write(b"POST /infer HTTP/1.1\r\nHost: stand-in\r\nContent-Length: 0\r\n\r\n")
+        status = await reader.readline()
+        latency_ms = (time.monotonic() - due_s) * 1000
+        writer.close()
+        if b" 204 " not in status:
+            raise ColoError(f"the stand-in's server answered {status!r}; try a lighter load")
+        return latency_ms
+
+    async def _sample(self, began_s: float, seconds: int) -> list[float]:
+        speeds, used_s = [], self._trained_s()
+        for second in range(seconds):
+            await asyncio.sleep(began_s + second + 1 - time.monotonic())
+            before_s, used_s = used_s, self._trained_s()
+            speeds.append(used_s - before_s)
+            self._node.sync()
+            status = self._node.keeper.slo(self._server_id)
+            if status and self._state != "unattainable":
+                self._state = status.state
+        return speeds
+
+    def _trained_s(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self._trainers.values())
+
+    def _paused_s(self) -> float:
+        return max(map(self._node.keeper.paused_s, self._trainers), default=0.0)
