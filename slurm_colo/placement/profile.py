@@ -3,22 +3,27 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from slurm_colo.model import Run, format_size
-from slurm_colo.placement.arrays import Floats
+from slurm_colo.placement.arrays import Floats, Ints
 
 MAX_RUNS = 32
-POINTS = 128
+POINTS = 64
+DAY_BINS = 48
 WARMUP_S = 300.0
 
 _RECENCY = 0.9  # a run's weight against the next newer one's
+_SHAPE_RUNS = 4
+_DAY_S = 86400
+_LONG_RUN_S = 6 * 3600  # anything shorter says nothing about the time of day
 _MEMORY_MARGIN = 1.1
 _SIMILAR_MEMORY_MARGIN = 1.3
 _SIMILAR_LOAD_MARGIN = 1.2
 _OUT_OF_MEMORY_GROWTH = 1.5
-_CONTEXT_MIB = 256  # a margin in percent is too thin for a small job
+_LEAST_MARGIN_MIB = 256  # a margin in percent is too thin for a small job
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -26,18 +31,19 @@ class Load:
     """How busy a job keeps a GPU. All but `first` and `peak` leave the warm-up out."""
 
     mean: float
+    first: float
+    peak: float
+    p80: float
     variance: float = 0.0  # over time, within a run
-    doubt: float = 0.0  # the variance of the mean from run to run
-    first: float = 0.0
-    peak: float = 0.0
-    p80: float = 0.0
+    doubt: float = 0.0  # how far above `mean` a whole run's mean may turn out, squared
     warmup_s: float = 0.0
     step_s: float = 1.0
     shape: Floats | None = None  # POINTS means from the start, a step apart; NaN where unknown
+    daily: Floats | None = None  # by time of day; the dot product of two is their covariance
 
     @classmethod
-    def flat(cls, level: float, doubt: float = 0.0) -> "Load":
-        return cls(level, doubt=doubt, first=level, peak=level, p80=level)
+    def flat(cls, level: float) -> Self:
+        return cls(level, level, level, level)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -52,93 +58,129 @@ class Digest:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Profile:
-    runs: int
     durations_s: Floats  # newest first
     load: Load | None  # None: no run's load could be attributed
     peak_mem_mib: int | None
     memory_mib: int | None  # what to reserve
-    note: str | None = None  # why it is more than usual
+    note: str | None  # why that is more than usual
 
 
 def build_profile(runs: Iterable[Run], *, similar: bool = False) -> Profile | None:
-    """Sum up runs, given in any order. `similar`: they had other arguments, so widen the margins."""
+    """Sum up runs, given in any order. `similar`: their arguments differ, so widen the margins."""
     newest = sorted(runs, key=lambda run: run.started_s, reverse=True)[:MAX_RUNS]
-    return combine([digest(run) for run in newest], similar=similar) if newest else None
-
-
-def samples_of(run: Run) -> Floats:
-    """A run's load, with NaN where it is unknown."""
-    return np.array(run.util_pct, dtype=float) / 100
-
-
-def digest(run: Run) -> Digest:
-    return Digest(run.duration_s, _load_of(run), run.peak_mem_mib, run.out_of_memory_mib)
+    digests = [
+        Digest(
+            run.duration_s,
+            summarize(samples_of(run), run.interval_s, run.started_s),
+            run.peak_mem_mib,
+            run.out_of_memory_mib,
+        )
+        for run in newest
+    ]
+    return combine(digests, similar=similar) if digests else None
 
 
 def combine(digests: Sequence[Digest], *, similar: bool = False) -> Profile:
     """Make a profile of one or more runs, newest first."""
     loads = [each.load for each in digests if each.load]
     load = _blend(loads, _SIMILAR_LOAD_MARGIN if similar else 1.0) if loads else None
-    peak_mib = max((d.peak_mem_mib for d in digests if d.peak_mem_mib is not None), default=None)
-    memory_mib = None if peak_mib is None else with_margin(peak_mib, similar=similar)
+    # A peak of zero means that no sample caught the job on the GPU.
+    peak_mib = max(each.peak_mem_mib or 0 for each in digests) or None
+    memory_mib = with_margin(peak_mib, similar=similar) if peak_mib else None
     note = None
     lacked_mib = max(each.out_of_memory_mib or 0 for each in digests)
-    if lacked_mib and lacked_mib * _OUT_OF_MEMORY_GROWTH > (memory_mib or 0):
-        memory_mib = math.ceil(lacked_mib * _OUT_OF_MEMORY_GROWTH)
+    if lacked_mib:
+        memory_mib = max(memory_mib or 0, math.ceil(lacked_mib * _OUT_OF_MEMORY_GROWTH))
         note = f"an earlier run ran out of GPU memory with {format_size(lacked_mib)} while sharing"
     durations_s = np.array([each.duration_s for each in digests])
-    return Profile(len(digests), durations_s, load, peak_mib, memory_mib, note)
+    return Profile(durations_s, load, peak_mib, memory_mib, note)
 
 
 def with_margin(peak_mib: int, *, similar: bool = False) -> int:
     """What to reserve for a sampled peak, which misses spikes."""
     margin = _SIMILAR_MEMORY_MARGIN if similar else _MEMORY_MARGIN
-    return max(math.ceil(peak_mib * margin), peak_mib + _CONTEXT_MIB)
+    return max(round(peak_mib * margin), peak_mib + _LEAST_MARGIN_MIB)
 
 
-def _load_of(run: Run) -> Load | None:
-    samples = samples_of(run)
+def samples_of(run: Run) -> Floats:
+    """A run's load, with NaN where it is unknown."""
+    return np.array(run.util_pct, dtype=np.float64) / 100
+
+
+def steady_part(samples: int, interval_s: float) -> slice:
+    """A run without its warm-up and last sample, by which any two runs would look correlated."""
+    return slice(math.ceil(min(WARMUP_S / interval_s, samples / 4)), samples - 1)
+
+
+def summarize(samples: Floats, interval_s: float, started_s: float) -> Load | None:
+    """One run's load, or None if no sample is known."""
     known = samples[~np.isnan(samples)]
     if not known.size:
         return None
-    warmup = math.ceil(min(WARMUP_S / run.interval_s, samples.size / 4))
-    # Every run starts and ends idle, which would make any two look correlated.
-    samples[:warmup] = samples[-1] = np.nan
-    steady = samples[~np.isnan(samples)]
-    if not steady.size:
-        steady = known
+    part = steady_part(samples.size, interval_s)
+    at = np.flatnonzero(~np.isnan(samples[part])) + part.start
+    steady = samples[at] if at.size else known
     stride = math.ceil(samples.size / POINTS)
+    daily = None
+    if at.size * interval_s >= _LONG_RUN_S:
+        bins = ((started_s + at * interval_s) * DAY_BINS // _DAY_S % DAY_BINS).astype(np.intp)
+        swing = _bin_means(bins, steady - steady.mean(), DAY_BINS)
+        daily = np.nan_to_num(swing) / math.sqrt(np.count_nonzero(~np.isnan(swing)))
     return Load(
         mean=float(steady.mean()),
-        variance=float(steady.var()),
         first=float(known[0]),
         peak=float(known.max()),
-        p80=float(np.quantile(steady, 0.8)),
-        warmup_s=warmup * run.interval_s,
-        step_s=stride * run.interval_s,
-        shape=_bin_means(np.arange(samples.size) // stride, samples, POINTS),
+        p80=float(np.sort(steady)[int(0.8 * steady.size)]),
+        variance=float(steady.var()),
+        warmup_s=part.start * interval_s,
+        step_s=stride * interval_s,
+        shape=_bin_means(at // stride, samples[at], POINTS),
+        daily=daily,
     )
 
 
-def _bin_means(bins: np.ndarray, values: Floats, size: int) -> Floats:
-    known = ~np.isnan(values)
-    counts = np.bincount(bins[known], minlength=size)
-    return np.bincount(bins[known], values[known], size) / np.where(counts, counts, np.nan)
+def _bin_means(bins: Ints, values: Floats, size: int) -> Floats:
+    counts = np.bincount(bins, minlength=size)
+    return np.bincount(bins, values, size) / np.where(counts, counts, np.nan)
+
+
+def _recency(count: int) -> Floats:
+    weights = _RECENCY ** np.arange(count)
+    return np.asarray(weights / weights.sum())
 
 
 def _blend(loads: Sequence[Load], margin: float) -> Load:
-    weights = _RECENCY ** np.arange(len(loads))
-    weights /= weights.sum()
+    weights = _recency(len(loads))
     table = np.array([(x.mean, x.variance, x.first, x.p80, x.warmup_s) for x in loads])
     mean, variance, first, p80, warmup_s = (weights @ table).tolist()
+    days = [each.daily for each in loads if each.daily is not None]
     return Load(
         mean=min(1.0, mean * margin),
-        variance=variance,
-        doubt=float(weights @ (table[:, 0] - mean) ** 2),
         first=min(1.0, first * margin),
         peak=min(1.0, max(each.peak for each in loads) * margin),
         p80=min(1.0, p80 * margin),
+        variance=variance,
+        doubt=2 * float(weights @ np.maximum(table[:, 0] - mean, 0) ** 2),
         warmup_s=warmup_s,
         step_s=loads[0].step_s,
-        shape=loads[0].shape,
+        shape=None if _is_flat(mean, variance) else _blend_shapes(loads[:_SHAPE_RUNS]),
+        daily=_recency(len(days)) @ np.array(days) if days else None,
     )
+
+
+def _is_flat(mean: float, variance: float) -> bool:
+    """Pearson's coefficient would blow sampling noise up into a correlation."""
+    return math.sqrt(variance) < min(max(mean / 4, 0.01), 0.08)
+
+
+def _blend_shapes(loads: Sequence[Load]) -> Floats:
+    """Average the shapes on the newest one's steps."""
+    shapes = np.full((len(loads), POINTS + 1), np.nan)
+    shapes[:, :POINTS] = [each.shape for each in loads]
+    scale = np.array([[loads[0].step_s / each.step_s] for each in loads])
+    at = np.minimum((np.arange(POINTS) + 0.5) * scale, POINTS).astype(np.intp)
+    values = shapes[np.arange(len(loads))[:, None], at]
+    known, weights = ~np.isnan(values), _recency(len(loads))
+    total = weights @ known
+    blended: Floats = weights @ np.where(known, values, 0) / np.where(total, total, np.nan)
+    return blended

@@ -1,94 +1,151 @@
-"""The running jobs, one row for each on each of its GPUs, in columns that numpy can sum."""
+"""The running jobs, a row for each on each of its GPUs, in columns that numpy can sum."""
 
 import numpy as np
 
-from slurm_colo.placement.arrays import Floats, Ints
+from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.placement.demand import Demand
-from slurm_colo.placement.profile import POINTS, WARMUP_S
+from slurm_colo.placement.profile import DAY_BINS, POINTS, WARMUP_S
 
-_PRIOR_SAMPLES = 8  # a profile weighs as much as this many of the job's own samples
+QUANTILES = 8
 
-_COLUMNS = {
-    "gpu": np.intp,  # -1 in a free row
-    "inference": bool,
-    "has_slo": bool,
-    "load_known": bool,
-    "slowdown": float,
-    "slowdown_beside_inference": float,
-    "elapsed_s": float,
-    # From the profile
-    "prior_mean": float,
-    "prior_variance": float,
-    "prior_doubt": float,
-    "first": float,
-    "peak": float,
-    "p80": float,
-    "warmup_s": float,
-    "step_s": float,
-    # Of its own samples after the warm-up
-    "count": float,
-    "sum": float,
-    "sum_squares": float,
-}
+_PRIOR_SAMPLES = 20  # a profile weighs as much as this many of the job's own samples
+_GUESS_SAMPLES = 8  # with no profile, this many replace the guess entirely
+_UNKNOWN_DURATION_S = 3600.0
+_RANKS = (np.arange(QUANTILES) + 0.5) / QUANTILES
+
+
+def typical_durations_s(demand: Demand) -> Floats:
+    """QUANTILES equally likely durations, shortest first."""
+    if demand.durations_s is None:
+        return -_UNKNOWN_DURATION_S * np.log1p(-_RANKS)
+    return np.sort(demand.durations_s)[(_RANKS * demand.durations_s.size).astype(np.intp)]
 
 
 class Tenants:
+    """The public columns are estimates: a job's profile at first, then more and more itself."""
+
+    gpu: Ints  # -1 in a free row
+    inference: Mask
+    has_slo: Mask
+    slowdown: Floats
+    slowdown_beside_inference: Floats
+    elapsed_s: Floats
+    first: Floats
+    last: Floats
+    step_s: Floats
+    swing: Floats  # the profile's shape less its mean, and a last column of NaN for after its end
+    daily: Floats
+    durations_s: Floats
+    # Valid after refresh()
+    guessed: Floats  # how much of `mean` is only the assumption that an unknown job is fully busy
+    mean: Floats
+    variance: Floats
+    doubt: Floats
+    peak: Floats
+    p80: Floats
+    autocovariance: Floats
+    remaining_s: Floats
+
     def __init__(self, min_run_s: float) -> None:
-        self.table = np.zeros(0, dtype=list(_COLUMNS.items()))
-        self.shapes = np.zeros((0, POINTS + 1))
+        self._unknown_warmup_s = min(WARMUP_S, min_run_s)
         self._free: list[int] = []
-        self._warmup_s = min(WARMUP_S, min_run_s)
+        self._stale = False
+        self.gpu = np.zeros(0, np.intp)
+        self.inference, self.has_slo, self._unknown = np.zeros((3, 0), bool)
+        self.slowdown, self.slowdown_beside_inference, self.elapsed_s = np.zeros((3, 0))
+        self.first, self.last, self.step_s, self._warmup_s = np.zeros((4, 0))
+        self.guessed, self.autocovariance, self.remaining_s = np.zeros((3, 0))
+        self.mean, self.variance, self.doubt, self.peak, self.p80 = np.zeros((5, 0))
+        self.swing, self.daily = np.zeros((0, POINTS + 1)), np.zeros((0, DAY_BINS))
+        self.durations_s = np.zeros((0, QUANTILES))
+        self._prior = np.zeros((0, 5))
+        self._count, self._sum, self._squares, self._jumps, self._highest = np.zeros((5, 0))
 
     def add(self, gpu: int, demand: Demand) -> int:
         if not self._free:
             self._grow()
         row, load = self._free.pop(), demand.load
-        self.table[row] = (
-            gpu, demand.inference, demand.has_slo, demand.load_known,
-            demand.slowdown_beside_training, demand.slowdown_beside_inference, 0,
-            load.mean, load.variance, load.doubt, load.first, load.peak, load.p80,
-            load.warmup_s or self._warmup_s, load.step_s, 0, 0, 0,
-        )  # fmt: skip
-        self.shapes[row] = np.nan
+        self.gpu[row] = gpu
+        self.inference[row], self.has_slo[row] = demand.inference, demand.has_slo
+        self.slowdown[row] = demand.slowdown_beside_training
+        self.slowdown_beside_inference[row] = demand.slowdown_beside_inference
+        self.guessed[row] = self._unknown[row] = not demand.load_known
+        self._prior[row] = prior = load.mean, load.variance, load.doubt, load.peak, load.p80
+        self.mean[row], self.variance[row], self.doubt[row], self.peak[row], self.p80[row] = prior
+        self.first[row], self.last[row], self.step_s[row] = load.first, load.mean, load.step_s
+        self._warmup_s[row] = load.warmup_s or self._unknown_warmup_s
+        self.swing[row] = np.nan
         if load.shape is not None:
-            self.shapes[row, :POINTS] = load.shape
+            self.swing[row, :POINTS] = load.shape - load.mean
+        self.daily[row] = 0 if load.daily is None else load.daily
+        self.durations_s[row] = durations_s = typical_durations_s(demand)
+        self.remaining_s[row] = durations_s.sum() / QUANTILES
+        self.elapsed_s[row] = self.autocovariance[row] = self._highest[row] = 0
+        self._count[row] = self._sum[row] = self._squares[row] = self._jumps[row] = 0
         return row
 
     def remove(self, row: int) -> None:
-        self.table["gpu"][row] = -1
+        self.gpu[row] = -1
         self._free.append(row)
 
-    def observe(self, row: int, samples: Floats, interval_s: float) -> None:
-        tenant = self.table[row]
-        steady = samples[int(tenant["warmup_s"] / interval_s) :]
+    def catch_up(self, row: int, samples: Floats, interval_s: float) -> None:
+        """Take in all the samples so far of a tenant just added. NaN is unknown."""
+        self._stale = True
+        self.elapsed_s[row] = samples.size * interval_s
+        steady = samples[int(self._warmup_s[row] / interval_s) :]
         steady = steady[~np.isnan(steady)]
-        tenant["count"], tenant["sum"] = steady.size, steady.sum()
-        tenant["sum_squares"] = steady @ steady
-        tenant["elapsed_s"] = samples.size * interval_s
+        if steady.size:
+            jumps = np.diff(steady, prepend=self.last[row])
+            self._count[row], self._sum[row] = steady.size, steady.sum()
+            self._squares[row], self._jumps[row] = steady @ steady, jumps @ jumps
+            self._highest[row], self.last[row] = steady.max(), steady[-1]
 
-    def trust(self, rows: Ints) -> Floats:
-        count = self.table["count"][rows]
-        return np.where(
-            self.table["load_known"][rows],
-            count / (count + _PRIOR_SAMPLES),
-            np.minimum(1, count / _PRIOR_SAMPLES),
-        )
+    def advance(self, rows: Ints, samples: Floats, interval_s: float) -> None:
+        """Take in one more sample for each of `rows`."""
+        self._stale = True
+        self.elapsed_s[rows] = elapsed_s = self.elapsed_s[rows] + interval_s
+        steady = (elapsed_s > self._warmup_s[rows]) & ~np.isnan(samples)
+        rows, samples = rows[steady], samples[steady]
+        self._count[rows] += 1
+        self._sum[rows] += samples
+        self._squares[rows] += samples * samples
+        self._jumps[rows] += (samples - self.last[rows]) ** 2
+        self._highest[rows] = np.maximum(self._highest[rows], samples)
+        self.last[rows] = samples
 
-    def moments(self, rows: Ints) -> tuple[Floats, Floats, Floats]:
-        table, trust = self.table[rows], self.trust(rows)
-        count = np.maximum(table["count"], 1)
-        mean = table["sum"] / count
-        variance = np.maximum(table["sum_squares"] / count - mean**2, 0)
-        return (
-            trust * mean + (1 - trust) * table["prior_mean"],
-            trust * variance + (1 - trust) * table["prior_variance"],
-            (1 - trust) * table["prior_doubt"],
+    def refresh(self) -> None:
+        """Bring the estimates up to date with the samples."""
+        if not self._stale:
+            return
+        self._stale = False
+        count = np.maximum(self._count, 1)
+        mean = self._sum / count
+        variance = np.maximum(self._squares / count - mean * mean, 0)
+        trust = self._count / np.where(
+            self._unknown, np.maximum(count, _GUESS_SAMPLES), count + _PRIOR_SAMPLES
         )
+        p80 = np.minimum(mean + 0.84 * np.sqrt(variance), self._highest)
+        own = np.array([mean, variance, np.zeros_like(mean), self._highest, p80])
+        blend = trust * own + (1 - trust) * self._prior.T
+        self.mean, self.variance, self.doubt, peak, self.p80 = blend
+        self.peak = np.maximum(peak, self._highest)
+        self.guessed = self._unknown * (1 - trust)
+        self.autocovariance = variance - self._jumps / (2 * count)
+        self.remaining_s = self._expected_remaining_s()
+
+    def _expected_remaining_s(self) -> Floats:
+        """The mean over the earlier runs that lasted longer than this one has so far."""
+        left_s = np.maximum(self.durations_s - self.elapsed_s[:, None], 0)
+        ones = np.ones(QUANTILES)
+        longer = np.sign(left_s) @ ones
+        return np.where(longer, left_s @ ones / np.maximum(longer, 1), self.elapsed_s / 4)
 
     def _grow(self) -> None:
-        size = len(self.table)
-        more = max(size // 2, 16)
-        self.table = np.concatenate([self.table, np.zeros(more, self.table.dtype)])
-        self.table["gpu"][size:] = -1
-        self.shapes = np.concatenate([self.shapes, np.zeros((more, POINTS + 1))])
+        size = len(self.gpu)
+        more = max(size // 4, 16)
+        for name, column in vars(self).items():
+            if isinstance(column, np.ndarray):
+                padding = np.zeros((more, *column.shape[1:]), column.dtype)
+                setattr(self, name, np.concatenate([column, padding]))
+        self.gpu[size:] = -1
         self._free = list(range(size + more - 1, size - 1, -1))

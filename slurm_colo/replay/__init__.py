@@ -1,1 +1,1 @@
-"""Workloads replayed through the placement policies."""
+"""Replays a workload through the placement policies, to say how many GPUs each needs."""

@@ -1,0 +1,141 @@
+"""`colo plan`."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+from rich.console import Console
+from rich.progress import Progress
+
+from slurm_colo import config
+from slurm_colo.cli.common import size_mib
+from slurm_colo.config import PlacementSettings
+from slurm_colo.config.placement import POLICY_NAMES, PolicyName
+from slurm_colo.history.export import is_export, read_export
+from slurm_colo.history.remote import fetch_runs
+from slurm_colo.model import ColoError, printable
+from slurm_colo.replay.engine import Cluster, replay
+from slurm_colo.replay.folder import read_folder
+from slurm_colo.replay.outcome import Outcome
+from slurm_colo.replay.plan import Plan, format_table
+from slurm_colo.replay.recorded import from_runs
+from slurm_colo.replay.report import render
+from slurm_colo.replay.workload import Workload
+
+_OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+@click.command("plan")
+@click.argument(
+    "source", metavar="[WORKLOAD]", required=False, type=click.Path(exists=True, path_type=Path)
+)
+@click.option("--gpu-mem", type=size_mib, default="80G", metavar="SIZE", help="Memory of each GPU.")
+@click.option(
+    "--policy",
+    "policies",
+    type=click.Choice(POLICY_NAMES),
+    multiple=True,
+    help="Replay this policy, not all. May be repeated.",
+)
+@click.option(
+    "--gpus",
+    type=click.IntRange(1, 10**6),
+    metavar="N",
+    help="Fix the cluster's size and report waiting.",
+)
+@click.option(
+    "--gpu-price", type=float, metavar="AMOUNT", help="Price of one GPU, for capital cost."
+)
+@click.option("--report", type=_OUTPUT, help="Write one HTML page with plots.")
+@click.option("--placements", type=_OUTPUT, help="Write job_id,gpu,start_s for the one --policy.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(
+    source: Path | None,
+    gpu_mem: int,
+    policies: Sequence[PolicyName],
+    gpus: int | None,
+    gpu_price: float | None,
+    report: Path | None,
+    placements: Path | None,
+    as_json: bool,
+) -> None:
+    """Say how many GPUs a workload needs under each placement policy.
+
+    WORKLOAD is a folder with jobs.csv and runs.csv, or a file from `colo history export`.
+    Without it, the site's own recorded history is replayed.
+    """
+    policies = [name for name in POLICY_NAMES if name in policies or not policies]
+    if placements and len(policies) != 1:
+        raise ColoError("--placements is for one policy; name it, as in --policy joint")
+    if gpu_price is not None and not 0 <= gpu_price < math.inf:
+        raise ColoError(f"--gpu-price is {gpu_price:g}; write an amount such as 25000")
+    for path in report, placements:
+        if path and not (path.exists() or os.access(path.parent, os.W_OK)):
+            raise ColoError(f"cannot write {path}; name a file in a folder that you can write to")
+
+    settings, workload = _site_settings(), _read(source, gpu_mem)
+    cluster = Cluster(gpu_mem, gpus)
+    outcomes = _replay_all(workload, cluster, settings, policies)
+    name = source.resolve().name if source else "the site's history"
+    plan = Plan(name, workload, cluster, outcomes, gpu_price)
+
+    if as_json:
+        click.echo(json.dumps(plan.as_json(), indent=2))
+    else:
+        click.echo(f"{plan.subject}\n\n{format_table(plan.table())}")
+    if placements:
+        _write(placements, plan.placements_csv(policies[0]))
+    if report:
+        _write(report, render(plan, settings.policy))
+
+
+def _site_settings() -> PlacementSettings:
+    """Planning needs no cluster, so where there is none the defaults serve."""
+    if os.environ.get("COLO_CONFIG") or config.DEFAULT_PATH.exists():
+        return config.load_settings().placement
+    return PlacementSettings()
+
+
+def _read(source: Path | None, gpu_mem_mib: int) -> Workload:
+    if source is None:
+        try:
+            runs = fetch_runs(config.load_settings(), all_users=True)
+        except ColoError as error:
+            raise ColoError(
+                f"{error}. To plan without a cluster, name a workload folder"
+            ) from error
+        return from_runs(runs, gpu_mem_mib)
+    if source.is_dir():
+        return read_folder(source, gpu_mem_mib)
+    if not is_export(source):
+        raise ColoError(
+            f"{source} is not a history export; name one, or the folder that holds jobs.csv"
+        )
+    return from_runs(read_export(source), gpu_mem_mib)
+
+
+def _replay_all(
+    workload: Workload, cluster: Cluster, site: PlacementSettings, policies: Sequence[PolicyName]
+) -> dict[str, Outcome]:
+    console = Console(stderr=True)
+    outcomes: dict[str, Outcome] = {}
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=len(workload.jobs) * len(policies))
+        for policy in policies:
+            progress.update(task, description=f"Replaying {policy}")
+            settings = replace(site, policy=policy)
+            outcomes[policy] = replay(workload, settings, cluster, partial(progress.advance, task))
+    return outcomes
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ColoError(f"cannot write {path} ({error.strerror}); name another file") from error
+    click.echo(f"Wrote {printable(str(path))}", err=True)

@@ -1,0 +1,105 @@
+"""What a policy is shown, and what it answers."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from slurm_colo.placement.arrays import Floats, Ints, Mask
+from slurm_colo.placement.profile import POINTS, Load
+from slurm_colo.placement.tenants import Tenants
+
+_LEAST_OVERLAP = 4  # points; any two are perfectly correlated
+_LEAST_VARIANCE = 1e-8
+_MIDDLES = np.arange(POINTS) + 0.5
+
+
+class Verdict(NamedTuple):
+    """The job takes the admitted GPU of least cost. If there is none, the cheapest says why."""
+
+    admitted: Mask
+    cost: Floats
+    explain: Callable[[int], str]
+
+
+class Candidates:
+    """GPUs in use that have the memory for a job. Results hold one value for each, in order."""
+
+    def __init__(self, tenants: Tenants, gpus: Ints, spare: Floats, rows: Ints, at: Ints) -> None:
+        self.tenants = tenants
+        self.gpus = gpus
+        self.spare = spare  # the share of its memory that would be left
+        self._rows = rows
+        self._at = at  # where each row's GPU stands in `gpus`
+
+    @classmethod
+    def of(cls, tenants: Tenants, wanted: Mask, spare: Floats) -> Self:
+        gpus = wanted.nonzero()[0]
+        place = np.full(wanted.size + 1, -1)  # free rows, with GPU -1, land on the extra one
+        place[gpus] = np.arange(gpus.size)
+        at = place[tenants.gpu]
+        rows = (at >= 0).nonzero()[0]
+        return cls(tenants, gpus, spare[gpus], rows, at[rows])
+
+    def only(self, wanted: Mask) -> Self:
+        kept = wanted[self._at]
+        at = (wanted.cumsum() - 1)[self._at[kept]]
+        return type(self)(self.tenants, self.gpus[wanted], self.spare[wanted], self._rows[kept], at)
+
+    def total(self, column: Floats | Mask) -> Floats:
+        return np.bincount(self._at, column[self._rows], self.gpus.size).astype(float, copy=False)
+
+    def product(self, column: Floats) -> Floats:
+        return self._fold(np.multiply, column, 1.0)
+
+    def least(self, column: Floats) -> Floats:
+        return self._fold(np.minimum, column, np.inf)
+
+    def most(self, column: Floats) -> Floats:
+        return self._fold(np.maximum, column, -np.inf)
+
+    def daily_covariance(self, load: Load) -> Floats:
+        """Between the job and the tenants' sum, from their swings with the time of day."""
+        if load.daily is None:
+            return np.zeros(self.gpus.size)
+        return self.total(self.tenants.daily @ load.daily)
+
+    def correlation(self, load: Load) -> Floats:
+        """Pearson's, between the job and the tenants' sum from now on, cut to the shorter.
+
+        NaN where either is flat or they hardly overlap.
+        """
+        if load.shape is None:
+            return np.full(self.gpus.size, np.nan)
+        points = (~np.isnan(load.shape)).nonzero()[0]
+        ours = load.shape[points] - load.mean
+        theirs, known = self._swing_at(_MIDDLES[points] * load.step_s)
+        ones = np.ones(points.size)
+        count = np.maximum(known @ ones, 1)
+        our_mean, their_mean = known @ ours / count, theirs @ ones / count
+        our_variance = known @ ours**2 / count - our_mean**2
+        their_variance = theirs**2 @ ones / count - their_mean**2
+        defined = (count >= _LEAST_OVERLAP) & (
+            np.minimum(our_variance, their_variance) > _LEAST_VARIANCE
+        )
+        scale = np.sqrt(np.where(defined, our_variance * their_variance, np.nan))
+        pearson: Floats = (theirs @ ours / count - our_mean * their_mean) / scale
+        return pearson.clip(-1, 1)
+
+    def _fold(self, operation: np.ufunc, column: Floats, start: float) -> Floats:
+        result = np.full(self.gpus.size, start)
+        operation.at(result, self._at, column[self._rows])
+        return result
+
+    def _swing_at(self, times_s: Floats) -> tuple[Floats, Floats]:
+        """The tenants' summed swing at these times from now, and 1 where any of it is known."""
+        tenants, rows = self.tenants, self._rows[:, None]
+        steps = (tenants.elapsed_s[rows] + times_s) / tenants.step_s[rows]
+        swing = tenants.swing[rows, np.minimum(steps, POINTS).astype(np.intp)]
+        known = ~np.isnan(swing)
+        cells = (self._at[:, None] * times_s.size + np.arange(times_s.size))[known]
+        size = self.gpus.size, times_s.size
+        covered = np.zeros(size)
+        covered.ravel()[cells] = 1
+        summed = np.bincount(cells, swing[known], covered.size).astype(float, copy=False)
+        return summed.reshape(size), covered

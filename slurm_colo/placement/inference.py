@@ -1,0 +1,75 @@
+"""Sharing with inference, which follows the same rules under every policy."""
+
+import numpy as np
+
+from slurm_colo.config import PlacementSettings
+from slurm_colo.placement.arrays import Floats, Mask
+from slurm_colo.placement.candidates import Candidates, Verdict
+from slurm_colo.placement.demand import Demand
+
+# Counting a server as fully busy until it has been observed would keep all training from it. The
+# controller protects the SLO whatever we guess, so a wrong guess costs only the trainer's time.
+_UNKNOWN_SERVER_LOAD = 0.5
+_ROUNDING = 1e-9
+
+
+def involved(gpus: Candidates, demand: Demand) -> Mask:
+    """Where inference would share, so that these rules decide and not the policy."""
+    return (gpus.total(gpus.tenants.inference) > 0) | demand.inference
+
+
+def judge(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verdict:
+    tenants, load = gpus.tenants, demand.load
+    serving, training = tenants.inference, ~tenants.inference
+    serves, trains = demand.inference, not demand.inference
+
+    # Nothing can be paused between servers, so their load must leave room for bursts.
+    second_server = (gpus.total(serving) > 0) & serves
+    served = gpus.total(tenants.mean * serving) + load.mean * serves
+    swing = gpus.total((tenants.variance + tenants.doubt) * serving) + load.variance + load.doubt
+    burst = served + np.sqrt(np.maximum(swing + 2 * gpus.daily_covariance(load), 0))
+    crowded = second_server & (burst > settings.inference_load_pct / 100 + _ROUNDING)
+
+    # Training gets what the servers leave.
+    trained = gpus.total(tenants.mean * training) + load.mean * trains
+    guessed = gpus.total(tenants.guessed * tenants.has_slo) + (
+        demand.has_slo and not demand.load_known
+    )
+    left = 1 - served + guessed * (1 - _UNKNOWN_SERVER_LOAD)
+    slowdown = np.maximum(trained / np.maximum(left, 0.01), 1)
+    budget = _tightest(gpus, training, tenants.slowdown_beside_inference)
+    if trains:
+        budget = np.minimum(budget, demand.slowdown_beside_inference)
+    starved = slowdown > budget + _ROUNDING
+
+    # No controller stands between two trainers, or guards a server that has no SLO.
+    among_trainers = np.minimum(
+        _tightest(gpus, training, tenants.slowdown), demand.slowdown_beside_training
+    )
+    rivals = (gpus.total(training) > 0) & trains & (trained > among_trainers + _ROUNDING)
+    unguarded = _tightest(gpus, serving & ~tenants.has_slo, tenants.slowdown)
+    if serves and not demand.has_slo:
+        unguarded = np.minimum(unguarded, demand.slowdown_beside_training)
+    exposed = served + trained > unguarded + _ROUNDING
+
+    def explain(index: int) -> str:
+        if second_server[index] and (crowded[index] or not trained[index]):
+            relation = "over" if crowded[index] else "within"
+            limit = settings.inference_load_pct
+            return f"inference loads would reach {burst[index]:.0%}, {relation} {limit:g}%"
+        if exposed[index]:
+            total = served[index] + trained[index]
+            return f"loads sum to {total:.0%}, and inference without --colo-slo is not protected"
+        if rivals[index]:
+            return f"training loads sum to {trained[index]:.0%}"
+        relation = "over" if starved[index] else "within"
+        return (
+            f"inference leaves {max(left[index], 0):.0%} of the GPU, "
+            f"slowing training {slowdown[index]:.2f} times, {relation} {budget[index]:g}"
+        )
+
+    return Verdict(~(crowded | starved | rivals | exposed), slowdown + served, explain)
+
+
+def _tightest(gpus: Candidates, among: Mask, budgets: Floats) -> Floats:
+    return gpus.least(np.where(among, budgets, np.inf))

@@ -1,0 +1,55 @@
+"""Our policy: admit by the slowdown that the summed demand causes, then waste the least GPU."""
+
+import numpy as np
+
+from slurm_colo.config import PlacementSettings
+from slurm_colo.placement.arrays import Floats
+from slurm_colo.placement.candidates import Candidates, Verdict
+from slurm_colo.placement.demand import Demand
+from slurm_colo.placement.tenants import typical_durations_s
+
+# Chosen on drawn mixes (replay/mixes.py). Halving or doubling one moves GPU-hours by under 0.5%.
+_DOUBT_MARGIN = 0.2
+_SPARE_MEMORY_COST = 0.6
+_IDLE_COST = 0.7
+
+
+def joint(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verdict:
+    tenants, load = gpus.tenants, demand.load
+    mean = gpus.total(tenants.mean) + load.mean
+    # Correlation counts only where the time of day aligns the jobs. Training phases drift apart.
+    covariance = gpus.daily_covariance(load)
+    slowdown = expected_slowdown(
+        mean + _DOUBT_MARGIN * np.sqrt(gpus.total(tenants.doubt) + load.doubt),
+        gpus.total(tenants.variance) + load.variance + 2 * covariance,
+        gpus.product(1 - tenants.mean) * (1 - load.mean) + np.maximum(covariance, 0),
+    )
+    budget = np.minimum(gpus.least(tenants.slowdown), demand.slowdown_beside_training)
+    admitted = slowdown <= budget + 1e-9
+
+    # A job that outlasts its neighbours keeps the GPU open alone.
+    durations_s = typical_durations_s(demand)
+    accompanied_s = np.minimum(gpus.most(tenants.remaining_s), durations_s[:, None]).sum(axis=0)
+    alone = 1 - accompanied_s / max(durations_s.sum(), 1)
+    waste = alone + _SPARE_MEMORY_COST * gpus.spare + _IDLE_COST * np.maximum(1 - mean, 0)
+
+    def explain(index: int) -> str:
+        relation = "within" if admitted[index] else "over"
+        return (
+            f"loads sum to {mean[index]:.0%}, for an expected slowdown of "
+            f"{slowdown[index]:.2f}, {relation} {budget[index]:g}"
+        )
+
+    return Verdict(admitted, np.where(admitted, waste, slowdown), explain)
+
+
+def expected_slowdown(mean: Floats, variance: Floats, most_idle: Floats) -> Floats:
+    """E[max(1, S)] for a summed demand S, which is its mean plus the capacity it leaves idle.
+
+    The idle part is a hyperbola: exact for a steady S, equal to a normal S's at a mean of 1, and
+    above it elsewhere. Loads lie between 0 and 1, so it cannot exceed `most_idle`, the chance that
+    all are idle at once if each were only ever fully on or off.
+    """
+    short = 1 - mean
+    idle = (short + np.sqrt(short * short + 2 / np.pi * np.maximum(variance, 0))) / 2
+    return np.maximum(mean + np.minimum(idle, most_idle), 1)

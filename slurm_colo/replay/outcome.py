@@ -1,0 +1,33 @@
+"""What became of a workload under one policy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from slurm_colo.placement.arrays import Floats, Ints, Mask
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Outcome:
+    times_s: Floats
+    in_use: Ints  # GPUs with a job, from each of those times on
+    # For each job:
+    gpus: list[list[int]]
+    start_s: Floats
+    wait_s: Floats
+    slowdown: Floats  # submit to end, over its time alone
+    late: Mask
+    shared: Mask
+    correlations: Floats  # of the decisions to share, where it is defined
+
+    @property
+    def gpu_hours(self) -> float:
+        return float(self.in_use[:-1] @ np.diff(self.times_s)) / 3600
+
+    @property
+    def peak_gpus(self) -> int:
+        return int(self.in_use.max())
+
+    @property
+    def late_pct(self) -> float:
+        return 100 * float(self.late.mean())

@@ -1,0 +1,96 @@
+"""Reads CSV files as people save them, and names the file and line of any fault."""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from slurm_colo.model import ColoError
+
+_UNKNOWN = {"", "n/a", "[n/a]", "na", "nan", "null", "none"}
+
+
+class Table:
+    """Iterate for the rows' values in the order of `columns`, then `optional` ("" if absent)."""
+
+    def __init__(self, path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> None:
+        self._path, self._columns, self._optional = path, columns, optional
+        self._line = 0
+        self._decimal_comma = False
+
+    def __iter__(self) -> Iterator[list[str]]:
+        try:
+            with self._path.open("rb") as file:
+                yield from self._rows(_text(file))
+        except (OSError, EOFError, zlib.error) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise ColoError(f"cannot read {self._path} ({cause}); check the file") from error
+        except (csv.Error, UnicodeError) as error:
+            raise self.fault(f"this is not CSV text ({error})", "save it as UTF-8 CSV") from error
+
+    def fault(self, cause: str, step: str) -> ColoError:
+        return ColoError(f"{self._path}, line {max(self._line, 1)}: {cause}; {step}")
+
+    def number(self, column: str, text: str, low: float, high: float) -> float:
+        try:
+            value = float(text.replace(",", ".") if self._decimal_comma else text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise self.fault(
+                f"{column} is {text[:40]!r}", f"write a number from {low:g} to {high:.0f}"
+            )
+        return value
+
+    def number_or_nan(self, column: str, text: str, low: float, high: float) -> float:
+        return math.nan if text.lower() in _UNKNOWN else self.number(column, text, low, high)
+
+    def _rows(self, lines: Iterator[str]) -> Iterator[list[str]]:
+        skipped, head = 0, ""
+        for head in lines:
+            if head.strip() and not head.lower().startswith(("#", "sep=")):
+                break
+            skipped += 1
+        delimiter = max(",;\t|", key=head.count)
+        self._decimal_comma = delimiter != ","
+        reader = csv.reader(
+            itertools.chain([head], lines), delimiter=delimiter, skipinitialspace=True
+        )
+        self._line = skipped + bool(head)
+        header = [name.strip().lower() for name in next(reader, [])]
+        places = self._places(header)
+        width = max(place for place in places if place is not None) + 1
+        for row in reader:
+            self._line = skipped + reader.line_num
+            if not "".join(row).strip():
+                continue
+            if len(row) < width or "".join(row[len(header) :]).strip():
+                raise self.fault(
+                    f"{len(row)} values under a header of {len(header)}", "mend or remove the line"
+                )
+            yield ["" if place is None else row[place].strip() for place in places]
+
+    def _places(self, header: list[str]) -> list[int | None]:
+        wanted = [*self._columns, *self._optional]
+        for name in wanted:
+            if header.count(name) > 1:
+                raise self.fault(f"two columns are named {name}", "remove one")
+        if missing := [name for name in self._columns if name not in header]:
+            raise self.fault(
+                f"no column named {missing[0]}",
+                f"the first line must name {', '.join(self._columns)}",
+            )
+        return [header.index(name) if name in header else None for name in wanted]
+
+
+def _text(file: io.BufferedReader) -> io.TextIOWrapper:
+    raw = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Escapes keep names in a legacy encoding distinct, and equal from file to file.
+    encoding = "utf-16" if utf16 else "utf-8-sig"
+    return io.TextIOWrapper(raw, encoding, "backslashreplace", newline="")

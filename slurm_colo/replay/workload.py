@@ -1,0 +1,64 @@
+"""A workload. What a policy may know of a job is kept apart from what the job will do."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from slurm_colo.model import Options
+from slurm_colo.placement.arrays import Floats
+
+
+class Program(NamedTuple):
+    """The history's key. Until these arguments have run, the name's other runs stand in."""
+
+    name: str
+    arguments: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Trace:
+    """What a run does alone: its load, 0 to 1, at each step."""
+
+    load: Floats
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """All that is known of a job when it is submitted."""
+
+    job_id: str
+    program: Program
+    submit_s: float
+    gpus: int
+    options: Options
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    request: Request
+    trace: Trace
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    step_s: float
+    jobs: list[Job]  # in order of submission
+    history: list[tuple[Program, Trace]]  # earlier runs, oldest first
+
+    def bound_gpu_hours(self, gpu_mem_mib: int) -> float:
+        """No placement can do with less than all the work, or all the memory held over time."""
+        work = sum(job.request.gpus * float(job.trace.load.sum()) for job in self.jobs)
+        memory = sum(
+            job.request.gpus * job.trace.load.size * (job.request.options.mem_mib or gpu_mem_mib)
+            for job in self.jobs
+        )
+        return max(work, memory / gpu_mem_mib) * self.step_s / 3600
+
+
+def resample(times_s: Floats, loads: Floats, end_s: float, step_s: float) -> Trace:
+    """Put samples on steps. Unknown ones (NaN) get the run's mean, or if all are, full load."""
+    known = ~np.isnan(loads)
+    loads = np.where(known, loads, loads[known].mean() if known.any() else 1.0)
+    middles_s = (np.arange(max(round(end_s / step_s), 1)) + 0.5) * step_s
+    return Trace(loads[np.searchsorted(times_s, middles_s, side="right") - 1])
