@@ -20,7 +20,7 @@ from slurm_colo.history.export import is_export, read_export
 from slurm_colo.history.remote import fetch_runs
 from slurm_colo.model import ColoError, printable
 from slurm_colo.replay.engine import Cluster, replay
-from slurm_colo.replay.folder import read_folder
+from slurm_colo.replay.folder import find_files, read_folder
 from slurm_colo.replay.outcome import Outcome
 from slurm_colo.replay.plan import Plan, format_table
 from slurm_colo.replay.recorded import from_runs
@@ -74,9 +74,8 @@ def command(
         raise ColoError("--placements is for one policy; name it, as in --policy joint")
     if gpu_price is not None and not 0 <= gpu_price < math.inf:
         raise ColoError(f"--gpu-price is {gpu_price:g}; write an amount such as 25000")
-    for path in report, placements:
-        if path and not (path.exists() or os.access(path.parent, os.W_OK)):
-            raise ColoError(f"cannot write {path}; name a file in a folder that you can write to")
+    for path in filter(None, (report, placements)):
+        _check_output(path, source)
 
     settings, workload = _site_settings(), _read(source, gpu_mem)
     cluster = Cluster(gpu_mem, gpus)
@@ -92,6 +91,15 @@ def command(
         _write(placements, plan.placements_csv(policies[0]))
     if report:
         _write(report, render(plan, settings.policy))
+
+
+def _check_output(path: Path, source: Path | None) -> None:
+    if not (path.exists() or (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
+        raise ColoError(f"cannot write {path}; name a file in a folder that you can write to")
+    if source and path.exists():
+        inputs = filter(None, find_files(source)) if source.is_dir() else [source]
+        if any(map(path.samefile, inputs)):
+            raise ColoError(f"writing {path} would overwrite the workload; name another file")
 
 
 def _site_settings() -> PlacementSettings:

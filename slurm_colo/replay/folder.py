@@ -19,7 +19,7 @@ _SPARSEST = 100  # steps for each sample of a run
 
 
 def read_folder(folder: Path, gpu_mem_mib: int) -> Workload:
-    runs, jobs, history = (_find(folder, name) for name in ("runs", "jobs", "history"))
+    runs, jobs, history = find_files(folder)
     if not (runs and jobs):
         raise ColoError(
             f"{folder} has no {'jobs' if runs else 'runs'}.csv; "
@@ -33,9 +33,13 @@ def read_folder(folder: Path, gpu_mem_mib: int) -> Workload:
     )
 
 
-def _find(folder: Path, name: str) -> Path | None:
-    found = [path for end in (".csv", ".csv.gz") if (path := folder / f"{name}{end}").exists()]
-    return found[0] if found else None
+def find_files(folder: Path) -> list[Path | None]:
+    """The runs, the jobs and the history."""
+    files = []
+    for name in "runs", "jobs", "history":
+        found = [path for end in (".csv", ".csv.gz") if (path := folder / f"{name}{end}").exists()]
+        files.append(found[0] if found else None)
+    return files
 
 
 def _read_runs(path: Path) -> tuple[float, dict[str, Trace], dict[str, float]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from slurm_colo.model import ColoError
 
+_TITLE_LINES = 20
 _UNKNOWN = {"", "n/a", "[n/a]", "na", "nan", "null", "none"}
 
 
@@ -20,7 +21,7 @@ class Table:
 
     def __init__(self, path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> None:
         self._path, self._columns, self._optional = path, columns, optional
-        self._line = 0
+        self._line = 1
         self._decimal_comma = False
 
     def __iter__(self) -> Iterator[list[str]]:
@@ -34,7 +35,7 @@ class Table:
             raise self.fault(f"this is not CSV text ({error})", "save it as UTF-8 CSV") from error
 
     def fault(self, cause: str, step: str) -> ColoError:
-        return ColoError(f"{self._path}, line {max(self._line, 1)}: {cause}; {step}")
+        return ColoError(f"{self._path}, line {self._line}: {cause}; {step}")
 
     def number(self, column: str, text: str, low: float, high: float) -> float:
         try:
@@ -51,17 +52,17 @@ class Table:
         return math.nan if text.lower() in _UNKNOWN else self.number(column, text, low, high)
 
     def _rows(self, lines: Iterator[str]) -> Iterator[list[str]]:
-        skipped, head = 0, ""
-        for head in lines:
-            if head.strip() and not head.lower().startswith(("#", "sep=")):
-                break
-            skipped += 1
+        # A title, a comment or Excel's "sep=;" may stand above the header.
+        top = list(itertools.islice(lines, _TITLE_LINES))
+        named = [sum(name in line.lower() for name in self._columns) for line in top] or [0]
+        skipped = named.index(max(named))
+        head = top[skipped] if top else ""
         delimiter = max(",;\t|", key=head.count)
         self._decimal_comma = delimiter != ","
         reader = csv.reader(
-            itertools.chain([head], lines), delimiter=delimiter, skipinitialspace=True
+            itertools.chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=True
         )
-        self._line = skipped + bool(head)
+        self._line = skipped + 1
         header = [name.strip().lower() for name in next(reader, [])]
         places = self._places(header)
         width = max(place for place in places if place is not None) + 1
