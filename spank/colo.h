@@ -11,6 +11,7 @@
 #pragma GCC visibility push(hidden)
 
 /* options.c */
+void options_forget_inherited(void);
 int options_register(spank_t spank);
 int options_submit(spank_t spank);
 bool options_colo(void);

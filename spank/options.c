@@ -96,6 +96,20 @@ static int take(int option, const char *text, int remote)
 	return -1;
 }
 
+/* Slurm passes options down in the environment, which would make a job's own jobs --colo too. */
+void options_forget_inherited(void)
+{
+	static const char prefix[] = "SLURM_SPANK_";
+	char name[96];
+
+	for (int i = 0; i < COUNT; i++) {
+		snprintf(name, sizeof(name), "%s_SLURM_SPANK_OPTION_colo_colo%s%s", prefix,
+			 i == ROLE ? "" : "_", i == ROLE ? "" : rules[i].key);
+		unsetenv(name);
+		unsetenv(name + strlen(prefix));
+	}
+}
+
 int options_register(spank_t spank)
 {
 	for (int i = 0; i < COUNT; i++) {

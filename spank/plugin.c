@@ -36,6 +36,7 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 	switch (spank_context()) {
 	case S_CTX_ALLOCATOR:
 		find_wrapper();
+		options_forget_inherited();
 		return options_register(spank);
 	case S_CTX_LOCAL:
 		return options_register(spank);
@@ -54,7 +55,9 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 		return 0;
 	if (options_colo() && wrapper_fd >= 0 && write(wrapper_fd, "c", 1) != 1)
 		slurm_debug("colo: the sbatch wrapper is gone");
-	return options_submit(spank);
+	if (options_submit(spank) != 0)
+		exit(EXIT_FAILURE); /* Slurm would submit all the same, as the plugin is "optional" */
+	return 0;
 }
 
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)

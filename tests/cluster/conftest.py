@@ -13,6 +13,7 @@ import pytest
 
 from slurm_colo.sandbox import supervisor
 from slurm_colo.sandbox.lifecycle import Sandbox, wait_for
+from slurm_colo.sandbox.traffic import Traffic, free_port
 
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"}
 
@@ -196,3 +197,24 @@ def cluster(sandbox, tmp_path):
     cluster = Cluster(sandbox, tmp_path)
     yield cluster
     cluster.drain()
+
+
+@pytest.fixture
+def paused_trainer(cluster):
+    """The process of a trainer on n1 that is held back for an SLO, scraped, that it endangers."""
+    port = free_port()
+    server = cluster.submit(
+        f"--colo --colo-mem=4G --colo-slo=p99:45ms --colo-metrics={port} -w n1",
+        f"colo emulate serve --port {port} --service-ms 40",
+    )
+    trainer = cluster.submit(
+        "--colo --colo-mem=8G --colo-util=100 --colo-slowdown=50 -w n1",
+        "trap 'echo handled' TERM; colo emulate train --util 100 --mem 4G --seconds 300",
+    )
+    assert server.gpu() == trainer.gpu()
+    trainer.wait_log("training on")
+    with Traffic(port, rate_hz=10):
+        process = trainer.process()
+        process.job = trainer
+        cluster.wait(lambda: _stopped(process), "training to be paused")
+        yield process

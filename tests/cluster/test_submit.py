@@ -1,0 +1,122 @@
+"""Submitting: what is refused, what the wrapper prints, and requests as people write them."""
+
+import re
+
+import pytest
+
+SMALL = "--colo --colo-mem=4G --colo-util=10"
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ("--colo=both", "--colo=train or --colo=infer"),
+        ("--colo --colo-mem=12", "such as --colo-mem=12G"),
+        ("--colo --colo-mem=0G", "such as --colo-mem=12G"),
+        ("--colo --colo-mem=96G", "exceeds the pool's largest GPU (80G); lower it or drop --colo"),
+        ("--colo --colo-util=101", "from 0 to 100"),
+        ("--colo --colo-util=nan", "from 0 to 100"),
+        ("--colo --colo-threads=0", "from 1 to 100"),
+        ("--colo --colo-slowdown=0.5", "1 or more"),
+        ("--colo --colo-mem=4G --colo-slo=200ms", "such as --colo-slo=p99:200ms"),
+        ("--colo --colo-mem=4G --colo-slo=p100:1s", "such as --colo-slo=p99:200ms"),
+        ("--colo --colo-mem=4G --colo-slo=p99:1s --colo-metrics=70000", "PORT[/path]"),
+        ("--colo --colo-profile=", "such as --colo-profile=resnet50"),
+        ("--colo=train --colo-slo=p99:1s", "write --colo=infer"),
+        ("--colo=infer", "such as --colo-mem=20G"),
+        ("--colo --colo-metrics=8000", "add one, such as --colo-slo"),
+        ("--colo-mem=4G", "add --colo"),
+        ("--colo --exclusive", "drop it or drop --colo"),
+        ("--colo --gres=gpu:h100:1", "ask for a100"),
+        ("--colo --gres=shard:10", "the dispatcher assigns the shards"),
+        ("--partition=colo --gres=gpu:1", "add --colo or choose another partition"),
+    ],
+)
+def test_a_bad_request_is_refused_with_the_way_out(cluster, options, advice):
+    done = cluster.run("sbatch", *options.split(), "--wrap", "true")
+    assert (done.returncode != 0, done.stdout) == (True, "")
+    assert advice in done.stderr
+    assert cluster.out("squeue", "-h") == ""
+
+
+def test_the_wrapper_keeps_stdout_and_exit_status(cluster):
+    def sbatch(*options):
+        return cluster.run("sbatch", *SMALL.split(), *options, "--wrap", "exit 3")
+
+    plain, parsable, waited, quiet = sbatch(), sbatch("--parsable"), sbatch("--wait"), sbatch("-Q")
+    assert re.fullmatch(r"Submitted batch job \d+\n", plain.stdout)
+    assert re.fullmatch(r"\d+\n", parsable.stdout)
+    assert parsable.stderr.startswith(f"job {parsable.stdout.strip()} ")
+    assert [done.returncode for done in (plain, parsable, waited, quiet)] == [0, 0, 3, 0]
+    assert (quiet.stdout, quiet.stderr) == ("", "")
+
+
+def test_a_job_is_correct_without_the_wrapper(cluster):
+    real = "$(dirname $(command -v scontrol))/sbatch"
+    done = cluster.run("sh", "-c", f"{real} --parsable {SMALL} --wrap 'sleep 300'")
+    assert done.stderr == ""
+    assert cluster.job(done.stdout.strip()).gpu()[0] in ("n1", "n2")
+
+
+def test_every_form_of_gpu_request(cluster):
+    forms = {
+        "--gres=gpu": {},
+        "--gres=gpu:a100:1 --partition=gpu": {"Partition": "colo"},
+        "--gpus=1 --cpus-per-gpu=3": {"NumCPUs": "3"},
+        "-G a100:1 --mem-per-gpu=6G": {"MinMemoryNode": "6G"},
+        "--gpus-per-node=1 -c 2 --gres-flags=enforce-binding": {"NumCPUs": "2"},
+        "--gpus-per-task=1 -n 1 -c 2 --gpu-bind=closest": {"NumCPUs": "2"},
+        "--gpus-per-socket=1 --sockets-per-node=1": {},
+        "--gpus=1 --ntasks-per-gpu=2": {"NumTasks": "2"},
+    }
+    jobs = {
+        form: cluster.submit(f"{SMALL} {form}", "srun printenv CUDA_VISIBLE_DEVICES; sleep 300")
+        for form in forms
+    }
+    for form, job in jobs.items():
+        assert re.fullmatch(r"shard:g\d:5", job.wait_running().field("JOB_GRES")), form
+        assert {name: job.field(name) for name in forms[form]} == forms[form], form
+        assert job.wait_log(r"(?m)^(GPU-|srun: error).*")[1] == "GPU-", form
+
+
+def test_node_choices_are_honoured_or_explained(cluster):
+    assert cluster.submit(f"{SMALL} -w n2", "sleep 300").gpu()[0] == "n2"
+    assert cluster.submit(f"{SMALL} -x n2 -C a100", "sleep 300").gpu()[0] == "n1"
+
+
+def test_a_job_is_bound_only_when_it_may_start(cluster):
+    first = cluster.submit(f"{SMALL} --hold", "true")
+    second = cluster.submit(f"{SMALL} --dependency=afterok:{first.id}", "true")
+    later = cluster.submit(f"{SMALL} --begin=now+1hour", "true")
+    hog = cluster.submit(f"{SMALL} -w n1 -c 32", "sleep 300").wait_running()
+    starved = cluster.submit(f"{SMALL} -w n1", "true")
+    for job, reason in ((first, "held"), (second, "depends"), (later, "begin"), (starved, "CPUs")):
+        job.wait_reason(reason)
+        assert job.field("TresPerNode") is None
+    cluster.out("scontrol", "release", first.id)
+    hog.cancel()
+    assert [job.wait_ended() for job in (first, second, starved)] == ["COMPLETED"] * 3
+    assert later.field("JobState") == "PENDING"
+
+
+def test_an_array_keeps_its_limit(cluster):
+    array = cluster.submit(f"{SMALL} --array=1-3%2", "sleep 300")
+    tasks = [cluster.job(f"{array.id}_{task}") for task in (1, 2, 3)]
+    assert tasks[0].gpu() == tasks[1].gpu()
+    tasks[2].wait_reason("2 at a time")
+    tasks[0].cancel()
+    tasks[2].wait_running()
+
+
+def test_a_parked_job_cannot_be_started_by_hand(cluster):
+    job = cluster.submit(f"{SMALL} --hold", "true")
+    for change in ("StartTime=now", "Gres=shard:g0:50", "ReqNodeList=n1", "Partition=gpu"):
+        assert cluster.run("scontrol", "update", f"JobId={job.id}", change).returncode, change
+    cluster.out("scontrol", "update", f"JobId={job.id}", "JobName=renamed", "TimeLimit=5")
+
+
+@pytest.mark.parametrize("options", ["--gres=gpu:2", "--gpus-per-task=1 -n 2"])
+def test_a_job_of_several_gpus_runs_unshared(cluster, options):
+    job = cluster.submit(f"--colo {options}", "sleep 300")
+    assert "multi-GPU jobs do not share" in job.stderr
+    assert job.gpu() == ("n3", "0-1")
