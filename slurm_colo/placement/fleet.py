@@ -198,5 +198,6 @@ class Fleet:
                 return int(group.gpus[best]), explain(best), shown
             reason = explain(int(cost.argmin()))
         if not demand.load_known:
-            reason += " (with no history or --colo-util it counts as 100% busy)"
+            guess = "its load is a guess" if demand.has_slo else "it counts as 100% busy"
+            reason += f" (with no history or --colo-util {guess})"
         return None, reason, None

@@ -17,6 +17,7 @@ WARMUP_S = 300.0
 
 _RECENCY = 0.9  # a run's weight against the next newer one's
 _SHAPE_RUNS = 4
+_EXIT_SAMPLES = 3
 _DAY_S = 86400
 _LONG_RUN_S = 6 * 3600  # anything shorter says nothing about the time of day
 _MEMORY_MARGIN = 1.1
@@ -107,9 +108,16 @@ def samples_of(run: Run) -> Floats:
     return np.array(run.util_pct, dtype=np.float64) / 100
 
 
-def steady_part(samples: int, interval_s: float) -> slice:
-    """A run without its warm-up and last sample, by which any two runs would look correlated."""
-    return slice(math.ceil(min(WARMUP_S / interval_s, samples / 4)), samples - 1)
+def steady_part(samples: Floats, interval_s: float) -> slice:
+    """A run without its warm-up and its exit, by which any two runs would look correlated.
+
+    The warm-up is five minutes. In a short run it is the first quarter, or up to half if the GPU
+    is first used that late.
+    """
+    size, busy = samples.size, np.flatnonzero(samples > 0)
+    first, last = (int(busy[0]), int(busy[-1])) if busy.size else (0, size - 1)
+    warmup = min(WARMUP_S / interval_s, size / 2, max(size / 4, first + 1))
+    return slice(math.ceil(warmup), max(last, size - _EXIT_SAMPLES))
 
 
 def summarize(samples: Floats, interval_s: float, started_s: float) -> Load | None:
@@ -117,7 +125,7 @@ def summarize(samples: Floats, interval_s: float, started_s: float) -> Load | No
     known = samples[~np.isnan(samples)]
     if not known.size:
         return None
-    part = steady_part(samples.size, interval_s)
+    part = steady_part(samples, interval_s)
     at = np.flatnonzero(~np.isnan(samples[part])) + part.start
     steady = samples[at] if at.size else known
     stride = math.ceil(samples.size / POINTS)

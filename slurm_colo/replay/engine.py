@@ -156,7 +156,7 @@ class _Replay:
             return self._digests[trace]
         samples = trace.load
         if self._cluster.shift_seed is not None:
-            samples, part = samples.copy(), steady_part(samples.size, self._step_s)
+            samples, part = samples.copy(), steady_part(samples, self._step_s)
             samples[part] = np.roll(samples[part], self._random.integers(samples.size))
         load = summarize(samples, self._step_s, started_s)
         digest = Digest(samples.size * self._step_s, load, None, None)

@@ -72,8 +72,10 @@ def _read_runs(path: Path) -> tuple[float, dict[str, Trace], dict[str, float]]:
     return step_s, traces, peaks_mib
 
 
-def _program(name: str, memory_mib: float | None) -> Program:
+def _program(table: Table, name: str, memory_mib: float | None) -> Program:
     """The files give no arguments, so memory use is what tells a program's set-ups apart."""
+    if not name:
+        raise table.fault("name is empty", "write the name of the program that ran")
     return Program(name, str(round(math.log(memory_mib, _SAME_MEMORY))) if memory_mib else "")
 
 
@@ -81,7 +83,9 @@ def _read_history(
     path: Path, traces: dict[str, Trace], peaks_mib: dict[str, float]
 ) -> list[tuple[Program, Trace]]:
     table = Table(path, ["name", "run"])
-    return [(_program(name, peaks_mib[run]), _trace(table, traces, run)) for name, run in table]
+    return [
+        (_program(table, name, peaks_mib[run]), _trace(table, traces, run)) for name, run in table
+    ]
 
 
 def _read_jobs(path: Path, traces: dict[str, Trace], gpu_mem_mib: int) -> list[Job]:
@@ -98,7 +102,9 @@ def _read_jobs(path: Path, traces: dict[str, Trace], gpu_mem_mib: int) -> list[J
         if not count.is_integer():
             raise table.fault(f"gpus is {gpus!r}", "write a whole number")
         submit_s = table.number("submit_s", submit, 0, _LATEST_S)
-        request = Request(job_id, _program(name, options.mem_mib), submit_s, int(count), options)
+        request = Request(
+            job_id, _program(table, name, options.mem_mib), submit_s, int(count), options
+        )
         jobs[job_id] = Job(request, _trace(table, traces, run))
     if not jobs:
         raise table.fault("there are no jobs", "add a line for each")

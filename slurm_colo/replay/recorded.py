@@ -1,7 +1,6 @@
 """Makes a workload of the runs that a site has recorded."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +10,6 @@ from slurm_colo.placement.profile import samples_of, with_margin
 from slurm_colo.replay.workload import Job, Program, Request, Trace, Workload, resample
 
 _STEP_S = 15.0
-_SAME_START_S = 300  # a requeued job, or a reused id, starts anew later than this
 
 
 def from_runs(runs: Sequence[Run], gpu_mem_mib: int) -> Workload:
@@ -24,7 +22,7 @@ def from_runs(runs: Sequence[Run], gpu_mem_mib: int) -> Workload:
             "let the watchers record some, or name a workload folder"
         )
     step_s = min(max(statistics.median(run.interval_s for run in recorded), 1), _STEP_S)
-    jobs = [_job(parts, step_s, gpu_mem_mib, recorded[0].started_s) for parts in _by_job(recorded)]
+    jobs = [_job(run, step_s, gpu_mem_mib, recorded[0].started_s) for run in recorded]
     history = [
         (_program(run), _trace(run, step_s))
         for run in runs
@@ -33,33 +31,16 @@ def from_runs(runs: Sequence[Run], gpu_mem_mib: int) -> Workload:
     return Workload(step_s, jobs, history)
 
 
-def _by_job(runs: list[Run]) -> list[list[Run]]:
-    """A job of several GPUs was recorded once on each."""
-    jobs: list[list[Run]] = []
-    latest: dict[tuple[int, str], list[Run]] = defaultdict(list)
-    for run in runs:
-        key = run.key.uid, run.job_id or run.run_id
-        parts = latest[key]
-        if not (parts and run.gpus > 1 and run.started_s - parts[0].started_s < _SAME_START_S):
-            parts = latest[key] = []
-            jobs.append(parts)
-        parts.append(run)
-    return jobs
-
-
-def _job(parts: list[Run], step_s: float, gpu_mem_mib: int, origin_s: float) -> Job:
-    run = parts[0]
-    job_id = run.job_id or run.run_id
-    peak_mib = max(part.peak_mem_mib or 0 for part in parts)
+def _job(run: Run, step_s: float, gpu_mem_mib: int, origin_s: float) -> Job:
+    job_id, peak_mib = run.job_id or run.run_id, run.peak_mem_mib or 0
     if peak_mib > gpu_mem_mib:
         raise ColoError(
             f"job {printable(job_id)} used {format_size(peak_mib)} and a GPU has "
             f"{format_size(gpu_mem_mib)}; raise --gpu-mem"
         )
     options = Options(mem_mib=min(with_margin(peak_mib), gpu_mem_mib) if peak_mib else None)
-    busiest = max((_trace(part, step_s) for part in parts), key=lambda trace: trace.load.sum())
-    gpus = max(len(parts), run.gpus)
-    return Job(Request(job_id, _program(run), run.started_s - origin_s, gpus, options), busiest)
+    request = Request(job_id, _program(run), run.started_s - origin_s, run.gpus, options)
+    return Job(request, _trace(run, step_s))
 
 
 def _program(run: Run) -> Program:

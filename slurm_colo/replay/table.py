@@ -6,6 +6,7 @@ import gzip
 import io
 import itertools
 import math
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,11 @@ from pathlib import Path
 from slurm_colo.model import ColoError
 
 _TITLE_LINES = 20
+# Where commas don't separate columns, 4,096 or 4.096 may mean four thousand or four.
+_AMBIGUOUS = {
+    delimiter: re.compile(rf"[1-9]\d{{0,2}}[{marks}]\d{{3}}")
+    for delimiter, marks in {";": ".,", "\t": ",", "|": ","}.items()
+}
 _UNKNOWN = {"", "n/a", "[n/a]", "na", "nan", "null", "none"}
 
 
@@ -22,7 +28,7 @@ class Table:
     def __init__(self, path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> None:
         self._path, self._columns, self._optional = path, columns, optional
         self._line = 1
-        self._decimal_comma = False
+        self._ambiguous: re.Pattern[str] | None = None
 
     def __iter__(self) -> Iterator[list[str]]:
         try:
@@ -39,12 +45,17 @@ class Table:
 
     def number(self, column: str, text: str, low: float, high: float) -> float:
         try:
-            value = float(text.replace(",", ".") if self._decimal_comma else text)
+            value = float(text.replace(",", ".") if self._ambiguous else text)
         except ValueError:
             value = math.nan
         if not low <= value <= high:
             raise self.fault(
                 f"{column} is {text[:40]!r}", f"write a number from {low:g} to {high:.0f}"
+            )
+        if self._ambiguous and value * 1000 <= high and self._ambiguous.fullmatch(text):
+            raise self.fault(
+                f"{column} is {text!r}, which may be {value:g} or {value * 1000:.0f}",
+                "save the file with commas between columns and no thousands separators",
             )
         return value
 
@@ -54,16 +65,16 @@ class Table:
     def _rows(self, lines: Iterator[str]) -> Iterator[list[str]]:
         # A title, a comment or Excel's "sep=;" may stand above the header.
         top = list(itertools.islice(lines, _TITLE_LINES))
-        named = [sum(name in line.lower() for name in self._columns) for line in top] or [0]
+        named = [sum(name in _column_name(line) for name in self._columns) for line in top] or [0]
         skipped = named.index(max(named))
         head = top[skipped] if top else ""
         delimiter = max(",;\t|", key=head.count)
-        self._decimal_comma = delimiter != ","
+        self._ambiguous = _AMBIGUOUS.get(delimiter)
         reader = csv.reader(
             itertools.chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=True
         )
         self._line = skipped + 1
-        header = [name.strip().lower() for name in next(reader, [])]
+        header = [_column_name(name) for name in next(reader, [])]
         places = self._places(header)
         width = max(place for place in places if place is not None) + 1
         for row in reader:
@@ -87,6 +98,10 @@ class Table:
                 f"the first line must name {', '.join(self._columns)}",
             )
         return [header.index(name) if name in header else None for name in wanted]
+
+
+def _column_name(text: str) -> str:
+    return re.sub(r"[ -]", "_", text.strip().lower())
 
 
 def _text(file: io.BufferedReader) -> io.TextIOWrapper:

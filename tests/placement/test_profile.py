@@ -19,6 +19,11 @@ def test_warm_up_is_left_out_of_the_mean_at_any_time_scale(interval_s, warmup, s
     assert (load.first, load.mean, load.shape) == (0, pytest.approx(0.8), None)
 
 
+def test_a_slow_start_and_exit_do_not_make_a_short_steady_run_vary():
+    load = build_profile([run([0, 0, 0, 0, 12, 30, 31, 29, 30, 30, 9, 0, 0], interval_s=2)]).load
+    assert (load.mean, load.shape) == (pytest.approx(0.3), None)
+
+
 def test_unknown_samples_are_not_idle():
     assert build_profile([run([60, None] * 50)]).load.mean == pytest.approx(0.6)
 

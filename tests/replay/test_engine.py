@@ -121,8 +121,7 @@ def test_nothing_is_learned_while_sharing_when_blind():
 def test_recorded_runs_become_jobs():
     other = ProfileKey(7, "other.sh")
     runs = [
-        run([20] * 40, started_s=1000, job_id="5", gpus=2),
-        run([70] * 40, started_s=1001, job_id="5", gpus=2),
+        run([70] * 40, started_s=1000, job_id="5", gpus=2),
         run([None, 40] * 10, interval_s=30, started_s=9000, job_id="5", peak_mem_mib=None),
         run([None] * 4, started_s=9500, job_id="6"),
         run([10] * 40, source="import", key=other),

@@ -144,6 +144,8 @@ def test_unknown_samples_and_gaps_are_not_idle(folder):
         ("jobs", "\n2,", "\n1,", "line 3: job_id '1'"),
         ("jobs", ",4096,heavy", "", "line 4: 5 values under a header of 7"),
         ("jobs", JOBS.partition("\n")[2], "", "line 1: there are no jobs"),
+        ("jobs", "big", "", "line 4: name is empty"),
+        ("jobs", JOBS, JOBS.replace(",", ";").replace("4096", "4.096"), "line 2: gpu_mem_mib"),
         ("history", "light", "gone", "line 2: run 'gone'"),
         ("runs", "light,15,30.5", "light,15,130", "line 3: gpu_util_pct is '130'"),
         ("runs", "light,15,30.5", "light,15,30,5", "line 3: 5 values"),
