@@ -3,7 +3,7 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -21,7 +21,7 @@ class _Section(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SlurmSettings(_Section, frozen=True):
-    partition: str = "colo"
+    partition: str = "colo"  # "": observe only
     munge_socket: str | None = None
 
 
@@ -29,6 +29,7 @@ class DispatcherSettings(_Section, frozen=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535)] = 6830
     tick_s: Positive = 3.0
+    restore_after_s: Positive = 600.0
 
 
 class WatcherSettings(_Section, frozen=True):
@@ -39,6 +40,11 @@ class WatcherSettings(_Section, frozen=True):
     mps_control: str = "nvidia-cuda-mps-control"
 
 
+class AccessSettings(_Section, frozen=True):
+    share_with: Literal["anyone", "account", "user"] = "anyone"
+    slo_users: tuple[str, ...] | None = None  # names and @groups; None: everyone
+
+
 class Settings(_Section, frozen=True):
     slurm: SlurmSettings = field(default_factory=SlurmSettings)
     dispatcher: DispatcherSettings = field(default_factory=DispatcherSettings)
@@ -46,17 +52,37 @@ class Settings(_Section, frozen=True):
     history: HistorySettings = field(default_factory=HistorySettings)
     placement: PlacementSettings = field(default_factory=PlacementSettings)
     control: ControlSettings = field(default_factory=ControlSettings)
+    access: AccessSettings = field(default_factory=AccessSettings)
+
+
+def settings_path() -> Path:
+    """The file that COLO_CONFIG names, or else the site's."""
+    return Path(os.environ.get("COLO_CONFIG") or DEFAULT_PATH)
+
+
+def parse_settings(text: str, path: Path) -> Settings:
+    try:
+        table = tomllib.loads(text.removeprefix("\ufeff"))
+    except tomllib.TOMLDecodeError as error:
+        raise ColoError(
+            f'{path} is not TOML: {error}; write key = value, with text in "quotes"'
+        ) from error
+    try:
+        return msgspec.convert(table, Settings)
+    except msgspec.ValidationError as error:
+        from slurm_colo.config.faults import describe  # slow to import, and seldom needed
+
+        raise ColoError(f"{path}: {'; '.join(describe(table, Settings)) or error}") from error
 
 
 def load_settings() -> Settings:
-    """Read the file that COLO_CONFIG names, or else the site's."""
-    path = Path(os.environ.get("COLO_CONFIG") or DEFAULT_PATH)
+    path = settings_path()
     try:
-        return msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8-sig")), Settings)
+        return parse_settings(path.read_text(encoding="utf-8"), path)
     except OSError as error:
         raise ColoError(
             f"cannot read {path} ({error.strerror}); set COLO_CONFIG to the site's colo.toml, "
             "or try a private cluster with `colo sandbox up DIR`"
         ) from error
-    except (ValueError, msgspec.ValidationError) as error:
-        raise ColoError(f"{path}: {error}; docs/settings.md lists the settings") from error
+    except UnicodeDecodeError as error:
+        raise ColoError(f"{path} is not UTF-8 text; save it again as UTF-8") from error
