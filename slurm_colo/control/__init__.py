@@ -6,7 +6,8 @@ event may carry the slightly earlier time at which it happened.
 Say who is there:
 
     add_slo(job_id, slo, now_s)
-    set_trainer(job_id, threads_pct, can_restart, now_s)   again whenever either one changes
+    set_trainer(job_id, threads_pct, can_restart, now_s)   again whenever either one changes; add
+        takes_turns=True if it shares an MPS server with none of the GPU's SLO jobs
     remove(job_id, now_s)                                  either kind of job
 
 Say what happens. Calls for a job without an SLO are ignored, and `request` is any hashable:

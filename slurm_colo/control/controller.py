@@ -25,16 +25,23 @@ class Controller:
         self._make_law = law or _LAWS[settings.controller]
         self._training = Training(Limits(settings))
         self._services: dict[int, Service] = {}
-        self._trainers: dict[int, tuple[int, bool]] = {}
+        self._trainers: dict[int, tuple[int, bool, bool]] = {}
         self._now_s = -math.inf
 
     def add_slo(self, job_id: int, slo: Slo, now_s: float) -> None:
         law = self._make_law(job_id, slo, self._training)
         self._services[job_id] = Service(law, self._settings)
 
-    def set_trainer(self, job_id: int, threads_pct: int, can_restart: bool, now_s: float) -> None:
+    def set_trainer(
+        self,
+        job_id: int,
+        threads_pct: int,
+        can_restart: bool,
+        now_s: float,
+        takes_turns: bool = False,
+    ) -> None:
         """`threads_pct` is what its running processes have, whatever was advised since."""
-        self._trainers[job_id] = threads_pct, can_restart
+        self._trainers[job_id] = threads_pct, can_restart, takes_turns
         self._sum_up_trainers()
 
     def remove(self, job_id: int, now_s: float) -> None:
@@ -95,6 +102,7 @@ class Controller:
     def _sum_up_trainers(self) -> None:
         trainers = self._trainers.values()
         # Advice can only move those that restart, so they are the ones to steer by.
-        movable = [threads_pct for threads_pct, can_restart in trainers if can_restart]
+        movable = [threads_pct for threads_pct, can_restart, _ in trainers if can_restart]
         self._training.can_restart = bool(movable)
-        self._training.threads_pct = max(movable or [pct for pct, _ in trainers], default=None)
+        self._training.threads_pct = max(movable or [pct for pct, *_ in trainers], default=None)
+        self._training.takes_turns = all(takes_turns for *_, takes_turns in trainers)

@@ -17,6 +17,7 @@ class Training:
     limits: Limits
     threads_pct: int | None = None  # the largest in force; None without trainers
     can_restart: bool = False
+    takes_turns: bool = False  # under another MPS server, where fewer threads free nothing
     changes: deque[Change] = field(default_factory=lambda: deque(maxlen=256))
 
 
@@ -57,6 +58,10 @@ class Law:
     ) -> None:
         if old != new:
             self.training.changes.append(Change(now_s, self.job_id, setting, old, new, why))
+
+
+def clamp(value: float, low: float, high: float) -> float:
+    return low if value < low else high if value > high else value
 
 
 class Cycle:

@@ -136,8 +136,7 @@ class Service:
         if self._stale(now_s):
             return "stale"
         missed = self._latency_ms is not None and self._latency_ms > self._slo.target_ms
-        training = self.law.training
-        spent = self.law.spent or training.limits.exhausted or training.threads_pct is None
+        spent = self.law.spent or self.law.training.threads_pct is None
         if missed:
             self._hopeful_s = 0.0
             self._hopeless_s += passed_s * spent

@@ -22,6 +22,10 @@ class Case(Struct, frozen=True):
     queue_ms: int
     same_user: bool
 
+    def __str__(self) -> str:
+        load = f"{self.load_pct}% load" if self.load_pct else "LLM"
+        return f"{load}, {self.queue_ms} ms queued, {'one user' if self.same_user else 'two users'}"
+
 
 CASES = [
     Case(load_pct, queue_ms, same_user)
@@ -38,18 +42,9 @@ class Row(Struct, frozen=True):
     fixed_training_pct: float | None
     p99_ms: float
     training_pct: float
+    of_fixed_pct: float | None
     relief_ms: float | None
-    state: str | None
-
-    @property
-    def met(self) -> bool:
-        return self.p99_ms <= self.target_ms
-
-    @property
-    def of_fixed_pct(self) -> float | None:
-        if not self.fixed_training_pct:
-            return None
-        return 100 * self.training_pct / self.fixed_training_pct
+    verdict: str  # "met"; else "unattainable" if the controller said so; else "missed"
 
 
 def pairing(case: Case, requests: int, seed: int) -> tuple[Server, Trainer, float]:
@@ -71,6 +66,7 @@ def run_case(case: Case, requests: int, seed: int) -> Row:
     assert server.slo is not None
     best = Search(server, trainer, duration_s).everything().best
     [auto] = simulate([server], [trainer], duration_s)
+    failure = "unattainable" if auto.state == "unattainable" else "missed"
     return Row(
         case,
         server.slo.target_ms,
@@ -78,6 +74,7 @@ def run_case(case: Case, requests: int, seed: int) -> Row:
         100 * best[1].mean_training_speed if best else None,
         auto.latency_ms(99),
         100 * auto.mean_training_speed,
+        100 * auto.mean_training_speed / best[1].mean_training_speed if best else None,
         auto.relief_ms,
-        auto.state,
+        "met" if auto.meets(server.slo) else failure,
     )

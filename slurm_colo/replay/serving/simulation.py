@@ -178,8 +178,11 @@ class Simulation:
         training.wake()
 
     def _announce(self, training: Training) -> None:
-        job_id, can_restart = self._trainings[training], training.trainer.can_restart
-        self.controller.set_trainer(job_id, training.threads_pct, can_restart, self._gpu.now_s)
+        job_id, trainer = self._trainings[training], training.trainer
+        takes_turns = all(serving.server.user != trainer.user for serving in self._servings)
+        self.controller.set_trainer(
+            job_id, training.threads_pct, trainer.can_restart, self._gpu.now_s, takes_turns
+        )
 
     def _state(self, serving: Serving) -> str | None:
         if serving.server.slo is None:
@@ -187,5 +190,7 @@ class Simulation:
         return self.controller.status(self._servings[serving], self._gpu.now_s).state
 
     def _relief_ms(self, serving: Serving) -> float | None:
-        relief_s = serving.server.slo and self.controller.relief_s(self._servings[serving])
+        if serving.server.slo is None:
+            return None
+        relief_s = self.controller.relief_s(self._servings[serving])
         return None if relief_s is None else relief_s * 1000
