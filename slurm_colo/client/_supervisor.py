@@ -20,6 +20,7 @@ _AWAITED = {*_RELAYED, signal.SIGTERM, signal.SIGCHLD}
 _SI_KERNEL = 0x80
 _CAUGHT = re.compile(rb"\nSigCgt:\t([0-9a-f]+)")
 _ADVICE_WAIT_S = 1.0
+_LOOK_S = 5.0  # for a checkpoint handler, which a command may set late
 _TERM_WAIT_S = 20.0  # with the next, under Slurm's default KillWait of 30 s
 _MPS_WAIT_S = 8.0
 
@@ -137,9 +138,9 @@ class Supervisor:
         warned_pct, look_at_s = command.threads_pct, 0.0
         while command.poll() is None and not self._told_to_end:
             differs = self._wanted_pct != command.threads_pct
-            if time.monotonic() >= look_at_s or (differs and can_restart):
+            if time.monotonic() >= look_at_s or (differs and warned_pct != self._wanted_pct):
                 can_restart = bool(command.handlers(checkpoint))
-                look_at_s = time.monotonic() + 2
+                look_at_s = time.monotonic() + _LOOK_S
                 self._announce(command.threads_pct, can_restart)
             if differs and can_restart:
                 _say(f"restarting with {self._wanted_pct}% of threads; sending {checkpoint.name}")

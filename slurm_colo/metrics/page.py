@@ -12,7 +12,8 @@ from slurm_colo.model import ColoError
 MAX_SAMPLES = 4096
 _SLICE_BYTES = 1 << 14
 _SLICES_PER_TURN = 8
-_MAX_LINE_BYTES = 1024
+_MAX_HEAD_BYTES = 1024  # a sample's name and labels
+_LABELS = r'[ \t]*\{[^"}\n]*(?:"[^"\\\n]*(?:\\.[^"\\\n]*)*"[^"}\n]*)*\}'
 _NAME = re.compile(rb"\n([a-zA-Z_:][a-zA-Z0-9_:]{0,200})(?=[{ \t])")
 
 Labels = frozenset[tuple[str, str]]
@@ -25,14 +26,14 @@ class Series(NamedTuple):
 
 
 async def _slices(page: bytes) -> AsyncIterator[bytes]:
-    """Runs of whole lines, each line after a line break."""
+    """Runs of lines, each after a line break. Only an absurdly long line is cut."""
     page, start = b"\n" + page.removeprefix(b"\xef\xbb\xbf"), 0
     while start < len(page):
         for _ in range(_SLICES_PER_TURN):
             end = page.find(b"\n", start + _SLICE_BYTES)
             end = len(page) if end < 0 else end
             if start < end:
-                yield page[start:end]
+                yield page[start : min(end, start + 2 * _SLICE_BYTES)]
             start = end
         if start < len(page):
             await asyncio.sleep(0)
@@ -53,8 +54,7 @@ class Picker:
 
     def __init__(self, names: frozenset[str]) -> None:
         choices = "|".join(map(re.escape, sorted(names)))
-        labels = rf"[ \t]*\{{[^\n]{{0,{_MAX_LINE_BYTES}}}\}}"
-        self._line = re.compile(rf"\n((?:{choices})(?:{labels})?)[ \t]+([^\s{{]{{1,64}})".encode())
+        self._line = re.compile(rf"\n((?:{choices})(?:{_LABELS})?)[ \t]+([^\s{{]{{1,64}})".encode())
         self._known: dict[bytes, Series | None] = {}
 
     async def pick(self, page: bytes) -> dict[Series, float]:
@@ -66,6 +66,8 @@ class Picker:
                         f"the latency metric has over {MAX_SAMPLES} series; "
                         "give it fewer labels or use `colo proxy`"
                     )
+                if len(head) > _MAX_HEAD_BYTES:
+                    continue
                 if head in self._known:
                     series = known[head] = self._known[head]
                 else:

@@ -23,5 +23,5 @@ def script(monkeypatch):
     class Script(Scripted):
         pass
 
-    monkeypatch.setattr("slurm_colo.watcher.slo.gpu_loop.Controller", Script)
+    monkeypatch.setattr("slurm_colo.watcher.slo.keeper.Controller", Script)
     return Script

@@ -30,7 +30,8 @@ def until(condition, timeout_s=60):
 
 
 def stopped(process):
-    return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+    """Takes a process or a pid."""
+    return psutil.Process(getattr(process, "pid", process)).status() == psutil.STATUS_STOPPED
 
 
 def family(pid):

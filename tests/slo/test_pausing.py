@@ -16,14 +16,14 @@ from slurm_colo.watcher.slo.process import Hold, Process
 WATCHER = """
 import asyncio, os, sys, pathlib
 from slo.rig import *
-from slurm_colo.watcher.slo import gpu_loop, keeper
+from slurm_colo.watcher.slo import keeper
 
 class Host:
     job_of = staticmethod(lambda pid: 2)
     set_summary = staticmethod(lambda *_: None)
 
 async def main():
-    gpu_loop.Controller, keeper.HUNG_S = Scripted, float(sys.argv[3])
+    keeper.Controller, keeper.HUNG_S = Scripted, float(sys.argv[3])
     pids = frozenset({int(sys.argv[1])})
     async with SloKeeper(ControlSettings(), Host(), pathlib.Path(sys.argv[2])) as held:
         while line := await asyncio.to_thread(sys.stdin.readline):

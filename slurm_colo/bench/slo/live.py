@@ -13,13 +13,13 @@ from collections.abc import Sequence
 
 import psutil
 
+from slurm_colo.bench.slo.live_load import offer, warm_up
 from slurm_colo.bench.slo.live_node import Node, running_node
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.model import ColoError, Options, Role, Slo
 from slurm_colo.replay.serving.outcome import Outcome
 
 _JOBS = "slurm_colo.bench.slo.live_jobs"
-_WARM_UP_REQUESTS = 3  # not measured: control starts at a job's first completed request
 
 
 def run_live(
@@ -60,34 +60,19 @@ class _Trial:
     async def start_jobs(self, slo: Slo | None, trainers: int, arguments: Sequence[object]) -> None:
         server, port = await self._node.start(_JOBS, "serve", *arguments)
         proxy, self._port = await self._node.start_proxy(int(port))
-        self._server_id = self._node.add_job(Options(Role.INFER, slo=slo), server, proxy)
+        self._server_id = self._node.add_job(Options(Role.INFER, slo=slo), server.pid, proxy.pid)
         for _ in range(trainers):
             child, _ = await self._node.start(_JOBS, "train", *arguments)
-            self._trainers[self._node.add_job(Options(), child)] = psutil.Process(child.pid)
-        for _ in range(_WARM_UP_REQUESTS):
-            await self._request(time.monotonic())
+            self._trainers[self._node.add_job(Options(), child.pid)] = psutil.Process(child.pid)
+        await warm_up(self._port)
 
     async def measure(self, arrivals_s: Sequence[float], duration_s: float) -> Outcome:
         began_s, paused_before_s = time.monotonic(), self._paused_s()
-        async with asyncio.TaskGroup() as group:
-            speeds = group.create_task(self._sample(began_s, math.ceil(duration_s)))
-            requests = []
-            for arrival_s in arrivals_s:  # open loop: no request waits for another's answer
-                await asyncio.sleep(began_s + arrival_s - time.monotonic())
-                requests.append(group.create_task(self._request(began_s + arrival_s)))
+        latencies_ms, speeds = await asyncio.gather(
+            offer(self._port, arrivals_s), self._sample(began_s, math.ceil(duration_s))
+        )
         paused_pct = 100 * (self._paused_s() - paused_before_s) / (time.monotonic() - began_s)
-        latencies_ms = [request.result() for request in requests]
-        return Outcome(arrivals_s, latencies_ms, speeds.result(), self._state, paused_pct)
-
-    async def _request(self, due_s: float) -> float:
-        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
-        writer.write(b"POST /infer HTTP/1.1\r\nHost: stand-in\r\nContent-Length: 0\r\n\r\n")
-        status = await reader.readline()
-        latency_ms = (time.monotonic() - due_s) * 1000
-        writer.close()
-        if b" 204 " not in status:
-            raise ColoError(f"the stand-in's server answered {status!r}; try a lighter load")
-        return latency_ms
+        return Outcome(arrivals_s, latencies_ms, speeds, self._state, paused_pct)
 
     async def _sample(self, began_s: float, seconds: int) -> list[float]:
         speeds, used_s = [], self._trained_s()

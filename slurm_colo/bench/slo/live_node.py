@@ -12,6 +12,7 @@ from pathlib import Path
 
 from slurm_colo.client._link import SOCKET_VARIABLE
 from slurm_colo.config.control import ControlSettings
+from slurm_colo.control.controller import MakeLaw
 from slurm_colo.model import ColoError, Options
 from slurm_colo.watcher.slo.keeper import SloKeeper
 from slurm_colo.watcher.tenant import Tenant
@@ -22,8 +23,10 @@ Child = subprocess.Popen[bytes]
 class Node:
     """A watcher's Host whose jobs are the processes that it started."""
 
-    def __init__(self, settings: ControlSettings, socket_path: Path, stack: ExitStack) -> None:
-        self.keeper = SloKeeper(settings, self, socket_path)
+    def __init__(
+        self, settings: ControlSettings, law: MakeLaw | None, socket_path: Path, stack: ExitStack
+    ) -> None:
+        self.keeper = SloKeeper(settings, self, socket_path, law)
         self.socket_path = socket_path
         self._stack = stack
         self._tenants: list[Tenant] = []
@@ -49,8 +52,8 @@ class Node:
         child, line = await self.start("slurm_colo", "proxy", "--listen", 0, "--to", to_port)
         return child, int(re.findall(r":([0-9]+)", line)[0])
 
-    def add_job(self, options: Options, *children: Child) -> int:
-        job_id, pids = len(self._tenants) + 1, frozenset(child.pid for child in children)
+    def add_job(self, options: Options, *processes: int) -> int:
+        job_id, pids = len(self._tenants) + 1, frozenset(processes)
         self._tenants.append(Tenant(job_id, os.getuid(), "CPU", options, 100, pids, pids))
         self.sync()
         return job_id
@@ -75,9 +78,11 @@ class Node:
 
 
 @asynccontextmanager
-async def running_node(settings: ControlSettings) -> AsyncIterator[Node]:
+async def running_node(
+    settings: ControlSettings, law: MakeLaw | None = None
+) -> AsyncIterator[Node]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="colo-")))
-        node = Node(settings, folder / "job.sock", stack)
+        node = Node(settings, law, folder / "job.sock", stack)
         async with node.keeper:
             yield node

@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Callable
 
-from slurm_colo.config.control import ControlSettings
 from slurm_colo.control import Controller
 from slurm_colo.watcher.slo.pauser import Pauser
 
@@ -16,8 +15,8 @@ _LOG_EVERY_S = 10.0  # for each setting of each job
 
 
 class GpuLoop:
-    def __init__(self, settings: ControlSettings, before_pause: Callable[[], None]) -> None:
-        self.controller = Controller(settings)
+    def __init__(self, controller: Controller, before_pause: Callable[[], None]) -> None:
+        self.controller = controller
         self.trainers: dict[int, Pauser] = {}
         self.slo_uids: dict[int, int] = {}  # by job
         self.threads_pct: int | None = None  # the controller's advice

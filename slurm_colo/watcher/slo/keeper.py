@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from slurm_colo.config.control import ControlSettings
+from slurm_colo.control.controller import Controller, MakeLaw
 from slurm_colo.model import Role, SloStatus
 from slurm_colo.watcher.slo.failsafe import Watchdog
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
@@ -25,7 +26,11 @@ class SloKeeper:
     If the event loop stands still for HUNG_S during a pause, the process is killed.
     """
 
-    def __init__(self, settings: ControlSettings, host: Host, socket_path: Path) -> None:
+    def __init__(
+        self, settings: ControlSettings, host: Host, socket_path: Path, law: MakeLaw | None = None
+    ) -> None:
+        """`law` replaces the one in the settings, for benchmarks."""
+        self._law = law
         self._settings = settings
         self._host = host
         self._socket_path = socket_path
@@ -80,7 +85,8 @@ class SloKeeper:
 
     def _admit(self, tenant: Tenant) -> Job:
         if tenant.gpu_uuid not in self._gpus:
-            self._gpus[tenant.gpu_uuid] = GpuLoop(self._settings, self._start_patrol)
+            controller = Controller(self._settings, self._law)
+            self._gpus[tenant.gpu_uuid] = GpuLoop(controller, self._start_patrol)
         gpu = self._gpus[tenant.gpu_uuid]
         if tenant.options.slo:
             return Server(tenant, gpu, self._host, tenant.options.slo, self._settings)

@@ -1,0 +1,83 @@
+"""Which requests the proxy sees in a conversation, however its bytes are cut."""
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from slurm_colo.client._http import Observer
+
+POST = b"POST /infer HTTP/1.1\r\nContent-Length: 18\r\n\r\nGET / HTTP/1.1\r\n\r\n"
+OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nhi"
+CHUNKS = b"Transfer-Encoding: gzip, Chunked\r\n\r\n3;x=y\r\n0\r\n\r\n0\r\nTrailer: 1\r\n\r\n"
+EXCHANGES = [
+    (POST, OK, "end"),
+    (b"\r\nGET /a?b=/metrics HTTP/1.0\n\n", b"HTTP/1.0 200\nContent-Length: 0\n\n", "end"),
+    (b"PUT / HTTP/1.1\r\n" + CHUNKS, b"HTTP/1.1 200 OK\r\n" + CHUNKS, "end"),
+    (POST, b"HTTP/1.1 100 Continue\r\n\r\n" + OK, "end"),
+    (POST, b"HTTP/1.1 204 No Content\r\n\r\n", "end"),
+    (POST, b"HTTP/1.1 304 Not Modified\r\nContent-Length: 9\r\n\r\n", "end"),
+    (POST, b"HTTP/1.1 503 Busy\r\nContent-Length: 1\r\n\r\nx", "fail"),
+    (b"HEAD / HTTP/1.1\r\n\r\n", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n", None),
+    (b"GET /metrics?x HTTP/1.1\r\n\r\n", OK, None),
+    (b"GET /ignored HTTP/1.1\r\n\r\n", OK, None),
+]
+quick = settings(
+    deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+
+
+@pytest.fixture
+def observer(events):
+    return Observer(["/ignored"], lambda: events.append("lost"))
+
+
+@quick
+@given(st.lists(st.sampled_from(EXCHANGES), max_size=6), st.integers(1, 200))
+def test_pipelined_exchanges_cut_anywhere(events, exchanges, size):
+    events.clear()
+    observer = Observer(["/ignored"], pytest.fail)
+    for side, feed in enumerate([observer.from_client, observer.from_server]):
+        data = b"".join(exchange[side] for exchange in exchanges)
+        for at in range(0, len(data), size):
+            feed(data[at : at + size])
+    endings = [ending for *_, ending in exchanges if ending]
+    assert [e for e in events if e not in ("token", "itl")] == ["start"] * len(endings) + endings
+    assert not observer.busy
+
+
+@quick
+@given(st.lists(st.tuples(st.booleans(), st.sampled_from([POST, OK, CHUNKS]) | st.binary())))
+def test_every_start_gets_an_end_whatever_passes(events, pieces):
+    events.clear()
+    observer = Observer([], lambda: None)
+    for from_client, data in pieces:
+        (observer.from_client if from_client else observer.from_server)(data)
+    observer.close()
+    assert events.count("start") == events.count("end") + events.count("fail")
+
+
+def test_a_stream_that_ends_with_the_connection(observer, events):
+    observer.from_client(POST)
+    for data in (b"HTTP/1.0 200 OK\r\n\r\n", b"data: a\n\n", b"data: b\n\n"):
+        observer.from_server(data)
+    observer.server_finished()
+    assert events == ["start", "token", "itl", "end"]
+
+
+def test_a_truncated_answer_fails(observer, events):
+    observer.from_client(POST)
+    observer.from_server(OK[:-1])
+    observer.server_finished()
+    assert events == ["start", "fail"]
+
+
+def test_an_upgraded_connection_holds_no_request_open(observer, events):
+    observer.from_client(b"GET /ws HTTP/1.1\r\nUpgrade: websocket\r\n\r\n")
+    observer.from_server(b"HTTP/1.1 101 Switching Protocols\r\n\r\n\x81\x00")
+    observer.from_client(POST)
+    assert events == ["start", "fail"]
+
+
+def test_http2_is_noticed(observer, events):
+    observer.from_client(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+    assert events == ["lost"]

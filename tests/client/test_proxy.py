@@ -1,0 +1,143 @@
+"""A real `colo proxy` between two sockets that the test holds."""
+
+import os
+import random
+import re
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from click.testing import CliRunner
+
+from slurm_colo.cli.main import main
+
+POST = b"POST /infer HTTP/1.1\r\nhOsT:  odd\r\nContent-Length: 0\r\n\r\n"
+STREAM = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+DONE = b"HTTP/1.1 204 No Content\r\n\r\n"
+
+
+class Bench:
+    def __init__(self, stack, folder):
+        self.stack = stack
+        self.watcher = self.keep(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        self.watcher.bind(str(folder / "s"))
+        self.watcher.listen()
+        self.server = self.keep(socket.create_server(("127.0.0.1", 0)))
+        to = str(self.server.getsockname()[1])
+        self.proxy = subprocess.Popen(
+            [sys.executable, "-m", "slurm_colo", "proxy", "--listen", "0", "--to", to],
+            env=os.environ | {"COLO_SOCKET": "s"},
+            cwd=folder,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        stack.enter_context(self.proxy)
+        stack.callback(self.proxy.kill)
+        self.port = int(re.search(r":(\d+)", self.proxy.stderr.readline())[1])
+        self.link = None
+
+    def keep(self, connection):
+        connection.settimeout(60)
+        return self.stack.enter_context(connection)
+
+    def call(self, data):
+        client = self.keep(socket.create_connection(("127.0.0.1", self.port)))
+        client.sendall(data)
+        return client
+
+    def connect(self, data=POST):
+        client, server = self.call(data), self.keep(self.server.accept()[0])
+        assert receive(server, len(data)) == data
+        return client, server
+
+    def event(self):
+        self.link = self.link or self.keep(self.watcher.accept()[0])
+        return self.link.recv(999).split()[0].decode()
+
+
+def receive(connection, size=None):
+    with connection.makefile("rb") as stream:
+        return stream.read(size)
+
+
+def passes(source, sink, data):
+    source.sendall(data)
+    assert receive(sink, len(data)) == data
+
+
+@pytest.fixture
+def bench(tmp_path_factory):
+    with ExitStack() as stack:
+        yield Bench(stack, tmp_path_factory.mktemp("p"))
+
+
+def test_streams_at_once_keeps_alive_and_outlives_the_watcher(bench):
+    client, server = bench.connect()
+    assert bench.event() == "start"
+    passes(server, client, STREAM + b"1\r\na\r\n")
+    assert bench.event() == "token"
+    passes(server, client, b"0\r\n\r\n")
+    assert bench.event() == "end"
+    bench.link.close()
+    bench.watcher.close()
+    passes(client, server, POST)
+    passes(server, client, DONE)
+
+
+def test_any_bytes_pass_both_ways_and_each_direction_closes_alone(bench):
+    client, server = bench.connect(b"\x16\x03\x01\n")
+    data = random.Random(0).randbytes(16 << 20)
+    with ThreadPoolExecutor() as pool:
+        for source, sink in ((client, server), (server, client)):
+            received = pool.submit(receive, sink)
+            source.sendall(data)
+            source.shutdown(socket.SHUT_WR)
+            assert received.result() == data
+    assert "relayed but not counted" in bench.proxy.stderr.readline()
+
+
+def test_a_client_that_does_not_read_holds_the_server_back(bench):
+    _, server = bench.connect()
+    server.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
+    server.settimeout(0.3)
+    with pytest.raises(TimeoutError):
+        for _ in range(256):
+            server.sendall(bytes(1 << 20))
+
+
+def test_the_server_learns_that_the_client_left(bench):
+    client, server = bench.connect()
+    client.close()
+    assert server.recv(1) == b""
+    server.close()
+    assert [bench.event(), bench.event()] == ["start", "fail"]
+
+
+def test_a_server_that_is_not_up_is_a_502(bench):
+    bench.server.close()
+    assert re.match(rb"(?s)HTTP/1.1 502 .*correct --to\n$", bench.call(POST).recv(999))
+
+
+def test_open_requests_finish_after_sigterm(bench):
+    client, server = bench.connect()
+    bench.proxy.terminate()
+    passes(server, client, STREAM + b"1\r\na\r\n")
+    passes(server, client, b"0\r\n\r\n")
+    assert bench.proxy.wait(60) == 0
+
+
+def test_bad_addresses():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        for listen, to, message in [
+            (port, "1", "cannot listen on"),
+            (port, f"localhost:{port}", "give the proxy its own"),
+            (port, "http://localhost:80", "write 8000 or HOST:8000"),
+            ("99999", port, "not an address"),
+        ]:
+            done = CliRunner().invoke(main, ["proxy", "--listen", listen, "--to", to])
+            assert done.exit_code != 0
+            assert message in done.stderr
