@@ -4,6 +4,7 @@ import json
 import os
 import pwd
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -204,4 +205,7 @@ def _report(result: _Import, profile: str | None, new: int | None) -> None:
         f"Stored {count} run(s)" + (f", {count - new} there before." if new < count else ".")
     )
     if profile:
-        click.echo(f"Submit with: sbatch --colo --colo-profile={printable(profile)} ...")
+        options = f"--colo --colo-profile={printable(shlex.quote(profile))}"
+        if all(run.peak_mem_mib is None for run in result.runs):
+            options += " --colo-mem=SIZE"
+        click.echo(f"Submit with: sbatch {options} ...")

@@ -21,6 +21,7 @@ from slurm_colo.history.series import known_mean, thin
 from slurm_colo.model import ColoError, ProfileKey, Run, printable
 
 RECENT_RUNS = 20
+_MEASURED_RUNS = 5
 _UNKNOWN = 0xFFFF  # samples are stored as 16-bit hundredths of a percent
 _KEY_COLUMNS = ProfileKey.__struct_fields__
 _RUN_COLUMNS = tuple(name for name in Run.__struct_fields__ if name not in ("key", "util_pct"))
@@ -58,18 +59,29 @@ class Store:
                 )
 
     def lookup(self, key: ProfileKey, min_run_s: float) -> tuple[list[Run], bool]:
-        """Recent runs, newest last, and whether they had the same arguments."""
+        """Recent runs, newest last, and whether they all had the same arguments.
+
+        The load of a job that shares is often unknown. So that sharing doesn't wear its profile
+        away, the latest runs with a known load are always among them.
+        """
         values = {**asdict(key), "min_run_s": min_run_s}
+        same_script = (
+            "uid = :uid AND script = :script AND gpu_model IN (:gpu_model, '') AND "
+            "(duration_s >= :min_run_s OR source = 'import' OR out_of_memory_mib IS NOT NULL)"
+        )
+        tiers = (f"{same_script} AND arguments = :arguments", same_script)
+
+        def newest(condition: str, count: int) -> list[Run]:
+            found = (self._newest(f"{tier} AND {condition}", values, count) for tier in tiers)
+            return next(filter(None, found), [])
+
         with self._guard():
-            for same_arguments in ("AND arguments = :arguments", ""):
-                where = (
-                    f"uid = :uid AND script = :script {same_arguments} "
-                    "AND gpu_model IN (:gpu_model, '') AND (duration_s >= :min_run_s "
-                    "OR source = 'import' OR out_of_memory_mib IS NOT NULL)"
-                )
-                if runs := self._newest(where, values, RECENT_RUNS):
-                    return runs, bool(same_arguments)
-        return [], False
+            recent = newest("1", RECENT_RUNS)
+            measured = newest("mean_util_pct IS NOT NULL", _MEASURED_RUNS)
+        ids = {run.run_id for run in recent}
+        older = [run for run in measured if run.run_id not in ids]
+        runs = sorted(older + recent, key=lambda run: run.started_s)
+        return runs, {run.key.arguments for run in runs} == {key.arguments}
 
     def summaries(self, selection: Selection) -> list[Summary]:
         """One for each key, the most recently run last."""

@@ -108,6 +108,16 @@ def test_lookup_falls_back_to_the_script_but_not_to_another_user_or_model(store)
         assert store.lookup(replace(KEY, **change), 300) == ([], False)
 
 
+def test_runs_of_unknown_load_do_not_push_out_the_measured_ones(store):
+    other = replace(KEY, arguments="--lr 2")
+    store.add([run("alone", started_s=0), run("shared", other, util_pct=[None])])
+    store.add(run(n, util_pct=[None]) for n in range(25))
+    runs, exact = store.lookup(KEY, 300)
+    assert (runs[0].run_id, len(runs), exact) == ("alone", RECENT_RUNS + 1, True)
+    runs, exact = store.lookup(other, 300)
+    assert ([r.run_id for r in runs], exact) == (["alone", "shared"], False)
+
+
 def test_a_run_without_a_model_stands_for_any(store):
     store.add([run(1, replace(KEY, gpu_model=""))])
     assert store.lookup(KEY, 300)[1]

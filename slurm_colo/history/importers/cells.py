@@ -34,7 +34,7 @@ _DCGM_BLANKS = {
 _UNKNOWN = re.compile(
     r"\[[a-z /]+\]|#?n/?a|<na>|nan|null|none|unknown|not supported|err!|[-\u2013\u2014?]+|-1(\.0+)?"
 )
-_QUANTITY = re.compile(r"([-+]?[.,]?\d[\d.,' ]{0,40}?(?:e[-+]?\d{1,3})?) *(%|°?[a-z]{1,10})?")
+_QUANTITY = re.compile(r"([-+]?[.,]?\d[\d.,' ]{0,40}?(?:e[-+]?\d{1,2})?) *(%|°?[a-z]{1,10})?")
 _EITHER_MARK = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?!\1)([.,]\d+)?")
 _PLAIN = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)(?: (%|MiB))?", re.ASCII)

@@ -59,12 +59,8 @@ class _Start:
     @cached_property
     def units(self) -> Row | None:
         """A row of units under the header."""
-        for line, cells in self.rows:
-            if self.header and line > self.header[0]:
-                return (
-                    (line, cells) if any(map(_unit, cells)) and not looks_like_data(cells) else None
-                )
-        return None
+        below = next((row for row in self.rows if self.header and row[0] > self.header[0]), None)
+        return below if below and any(map(_unit, below[1])) and below not in self.data else None
 
     @property
     def merit(self) -> tuple[bool, bool, bool, int]:
@@ -103,7 +99,7 @@ def read(source: Source, hints: Hints) -> Table:
     else:
         rows = islice(_rows(source.lines(MAX_LINE), separator), _GUESS_ROWS)
         sample = [c[:width] for _, c in rows if len(c) >= width and looks_like_data(c)]
-        table.names = guess_names(sample)
+        table.names = guess_names(sample or [start.data[0][1]])
         table.notes.append(f"no header: read as --columns {','.join(table.names)}")
     return table
 
@@ -125,14 +121,16 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
     line = 0
     try:
         for cells in reader:
-            if reader.line_num > line + 1 and any(
-                cell.count(separator) > 1 and cell.count("\n") > 1 for cell in cells
-            ):
+            if reader.line_num > line + 1 and any(_swallowed_rows(c, separator) for c in cells):
                 raise csv.Error("a quotation mark is never closed")
             yield line + 1, cells
             line = reader.line_num
     except csv.Error as error:
         raise ColoError(f"line {line + 1}: {error}; mend that line") from error
+
+
+def _swallowed_rows(cell: str, separator: str) -> bool:
+    return cell.count("\n") > 1 and (cell.count(separator) > 1 or cell.endswith("\n"))
 
 
 def _start(source: Source, separator: str) -> _Start:

@@ -128,7 +128,9 @@ def _choose_measures(
         return not _has_reading(cells[at]), is_share, columns[at].rank
 
     rivals = defaultdict(list)
-    numbered = any(column.gpu for column in columns.values())  # then others are sums, or the host's
+    numbered = any(
+        c.gpu and measures_gpu(c) for c in columns.values()
+    )  # then others are sums, or the host's
     for at, column in columns.items():
         if column.kind in _MEASURES and bool(column.gpu) == numbered:
             rivals[column.gpu, column.kind].append(at)

@@ -49,7 +49,7 @@ def to_runs(log: Log, source: Source, key: ProfileKey, hints: Hints) -> list[Run
             f"GPU {known[0].gpu} was empty for {empty:.0%} of the log, so the job will look "
             "lighter than it is; keep only the lines from while it ran"
         )
-    if hints.interval_s and known[0].time_s is not None:
+    if hints.interval_s and known[0].time_s is not None and np.ptp(known[0].time_s):
         log.notes.append(f"--interval {hints.interval_s:g} overrides the log's own times")
     return runs
 

@@ -118,13 +118,14 @@ class Scan:
     def _identify(self, cells: list[str]) -> int:
         written = tuple([cells[at] for at in self._layout.identity])
         if written not in self._codes:
-            if len(self._codes) >= MAX_GPUS:
+            if len(self.identities) >= MAX_GPUS or len(self._codes) > 8 * MAX_GPUS:
                 raise ColoError(f"it names more than {MAX_GPUS} GPUs or runs; import one job's")
             tidy = tuple(re.sub(r"^(\d+)[.,]0+$", r"\1", cell.strip()) for cell in written)
-            same = (at for at, known in enumerate(self.identities) if _fold(known) == _fold(tidy))
-            self._codes[written] = next(same, len(self.identities))
-            if self._codes[written] == len(self.identities):
+            folded = tuple(clean(cell).rstrip(".") for cell in tidy)
+            if folded not in self._codes:
+                self._codes[folded] = len(self.identities)
                 self.identities.append(tidy)
+            self._codes[written] = self._codes[folded]
         return self._codes[written]
 
     def _set_aside(self, line: int, cells: list[str], fault: str) -> None:
@@ -134,11 +135,7 @@ class Scan:
             self.header_at.append(self._rows)
         elif line < self._table.header_line or not "".join(cells).strip(" -=:|+`\t"):
             return
-        elif (
-            self._header
-            and looks_like_data(cells)
-            and "".join(cells).endswith("".join(self._header))
-        ):
+        elif self._runs_into_header(cells):
             self._skip(where, cells)  # a logger was killed in mid-line, and the next one appended
         elif self._header and self._is_header(cells):
             if _meaning(cells) != _meaning(self._header):
@@ -155,6 +152,10 @@ class Scan:
         self._skipped += 1
         self._first_skipped = self._first_skipped or f"{where} ({','.join(cells)[:40]})"
 
+    def _runs_into_header(self, cells: list[str]) -> bool:
+        header = "".join(self._header or ())
+        return bool(header) and looks_like_data(cells) and "".join(cells).endswith(header)
+
     def _is_header(self, cells: list[str]) -> bool:
         is_title = len(cells) == 1 and self._width > 1
         return not is_title and any(measures_gpu(recognize(cell)) for cell in cells)
@@ -163,10 +164,6 @@ class Scan:
         if not looks_like_data(cells):
             return False
         return len(cells) >= self._width or bool(_STARTS_AS_DATA.match(cells[0]))
-
-
-def _fold(identity: tuple[str, ...]) -> list[str]:
-    return [clean(cell).rstrip(".") for cell in identity]
 
 
 def _meaning(header: list[str]) -> list[tuple[int, Column]]:

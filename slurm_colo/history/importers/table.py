@@ -54,7 +54,7 @@ def _without_holes(time_s: Floats) -> Floats | None:
     dated = np.flatnonzero(~np.isnan(time_s))
     if dated.size == len(time_s):
         return time_s
-    step_s = np.ptp(time_s[dated]) / max(1, np.ptp(dated)) if dated.size else 0
+    step_s = np.ptp(time_s[dated]) / max(1, int(np.ptp(dated))) if dated.size else 0
     if not step_s:
         return None
     steady = np.arange(len(time_s)) * step_s  # carries the trend on past either end
