@@ -128,9 +128,8 @@ def _choose_measures(
         return not _has_reading(cells[at]), is_share, columns[at].rank
 
     rivals = defaultdict(list)
-    numbered = any(
-        c.gpu and measures_gpu(c) for c in columns.values()
-    )  # then others are sums, or the host's
+    # Beside columns for each GPU, the others are sums or the host's.
+    numbered = any(column.gpu and measures_gpu(column) for column in columns.values())
     for at, column in columns.items():
         if column.kind in _MEASURES and bool(column.gpu) == numbered:
             rivals[column.gpu, column.kind].append(at)
