@@ -23,6 +23,16 @@ _LABELS = {"emulator": "emulated", "cpu": "CPU stand-in", "pytorch": "CPU stand-
 _ONLY_OPTIONS = {"sweep": {"requests", "seed"}, "paper": {"plot_path"}}
 
 
+def _slo(text: str) -> Slo:
+    try:
+        slo = Slo.parse(text)
+    except ColoError as error:
+        raise click.BadParameter(str(error)) from error
+    if slo.signal != "latency":
+        raise click.BadParameter("this server sends no tokens; give an SLO such as p99:200ms")
+    return slo
+
+
 class _Range(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if math.isnan(number := super().convert(value, param, ctx)):
@@ -47,7 +57,7 @@ class _Range(click.FloatRange):
 @click.option("--load", type=_Range(0.1, 99), default=30, help="Percent, for Poisson arrivals.")
 @click.option("--seconds", type=click.IntRange(1, 86400), default=120, help="Of each run.")
 @click.option("--service-ms", type=_Range(1, 60000), default=40, help="Of a request alone.")
-@click.option("--slo", type=Slo.parse, metavar="SLO", help="Such as p95:200ms or mean:80ms.")
+@click.option("--slo", type=_slo, metavar="SLO", help="Such as p95:200ms or mean:80ms.")
 @click.option(
     "--slo-factor",
     type=_Range(0.1, 1000),
@@ -62,7 +72,7 @@ class _Range(click.FloatRange):
 )
 @click.option("--cross-user", is_flag=True, help="Emulate two users, whose kernels take turns.")
 @click.option(
-    "--requests", type=click.IntRange(100, 10**6), default=20000, help="In each case of the sweep."
+    "--requests", type=click.IntRange(100, 10**6), default=10000, help="In each case of the sweep."
 )
 @click.option("--seed", type=int, default=1, help="For the arrivals.")
 @click.option(
@@ -126,8 +136,6 @@ def _compare(
     queue_ms: float,
     cross_user: bool,
 ) -> None:
-    if slo and slo.signal != "latency":
-        raise ColoError("this server sends no tokens; give an SLO on latency, such as p99:200ms")
     start_s, arrivals_s = 0.0, poisson(10 * load / service_ms, seconds, seed)
     if arrivals:
         start_s, arrivals_s = window(read_arrivals(arrivals), seconds, seed)

@@ -15,6 +15,7 @@ _MOST_GRACE = 0.25  # of the target
 _SHORT_QUEUE = 3
 _NEGLIGIBLE = 0.05  # of the target: a delay from queued work that is not worth any training
 _QUEUE_HOLD_S = 1.0  # unless the next scrape comes sooner
+_IDLE_AFTER_S = 10.0
 _CROWD = 16.0  # requests that end within one reaction time count as this many at most
 # Slack's aim as a share of the target, with nothing in hand and with the full reserve. Slack adds
 # little to a gate, so there it is not worth any of the budget. Scrapes bring bad news late.
@@ -35,6 +36,7 @@ class Auto(Law):
         self._busy_s = 0.0  # since when the server has had work
         self._crowd = 0.0
         self._observed_s = -math.inf
+        self._scraped_s = -math.inf
         self._hold_until_s = -math.inf
         self._survey_s = -math.inf
         self._survey_wait_s = 10.0
@@ -78,6 +80,10 @@ class Auto(Law):
 
     def scraped(self, count: float, queue_depth: float | None, now_s: float) -> None:
         self._set_mode("scrape", now_s)
+        if not count and not queue_depth:
+            quiet_s = _IDLE_AFTER_S + self._target_s
+            self._slack.idle(now_s - max(self._scraped_s, self._observed_s + quiet_s))
+        self._scraped_s = now_s
         # A queue shows before its requests do. By Little's law, this is a quarter of the target.
         backed_up = (queue_depth or 0) > self._recent_requests(now_s) / 4
         self._hold_until_s = now_s + _QUEUE_HOLD_S if backed_up else -math.inf
@@ -89,7 +95,8 @@ class Auto(Law):
             return True, self._hold_until_s
         if self._mode == "gate":
             return self._gate(now_s)
-        if self._mode == "cycle" and not self.in_flight:
+        sees_gaps = self._mode == "cycle" or (self.slo.signal == "itl" and self.has_events)
+        if sees_gaps and not self.in_flight:
             return self._run_and_rest(self._idle_rest_s(), now_s)
         return self._run_and_rest(self._rest_s(), now_s)
 
@@ -112,7 +119,8 @@ class Auto(Law):
         # Better to repay training while the server's queue is short than be made to in a burst.
         owed = max(0.0, 2 * self.training.limits.debt - 1)
         most_s = _MOST_GRACE * self._target_s
-        return max(earned * (most_s - (self._relief.delay_s or 0)), owed * most_s)
+        grace_s = max(earned * (most_s - (self._relief.delay_s or 0)), owed * most_s)
+        return grace_s if grace_s > AT_ONCE_S else 0.0  # no timer keeps a shorter one
 
     def _idle_rest_s(self) -> float:
         """Under strain, let the launch queue run down before a request comes."""

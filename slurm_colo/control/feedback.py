@@ -9,6 +9,7 @@ _RESERVE = 20.0  # late requests to keep in hand, since they come several at a t
 _SPAN = 16.0  # so far short of the reserve, strain is full
 _GAIN = 0.05
 _ROOM_GAIN = 0.02
+_IDLE_RELEASE_S = 120.0
 
 
 class Budget:
@@ -64,3 +65,7 @@ class Slack:
         room = max(0.0, 1 - self._peak_ms / aim_ms)
         error = budget.allowance - min(budget.loss(latency_ms, aim_ms), 3)
         self.value = clamp(self.value + weight * (_GAIN * error + _ROOM_GAIN * room), 0, 1)
+
+    def idle(self, passed_s: float) -> None:
+        """A server that nobody calls must not hold training back for ever."""
+        self.value = min(self.value + clamp(passed_s, 0, 10) / _IDLE_RELEASE_S, 1)

@@ -29,6 +29,7 @@ class Law:
         self.slo = slo
         self.training = training
         self.in_flight: OrderedDict[Hashable, float] = OrderedDict()  # starts, the oldest first
+        self.has_events = False
         self.threads_pct: int | None = None  # advice
         self.relief_s: float | None = None
 

@@ -14,6 +14,7 @@ State = Literal["waiting", "met", "missed", "stale", "unattainable"]
 
 MOST_IN_FLIGHT = 10_000
 _LOST_AFTER_S = 60.0  # or ten times the target: its end was never reported
+_STREAM_LOST_AFTER_S = 3600.0  # a target between tokens says nothing of the whole
 _STALE_PERIOD_S = 0.4
 _VERDICT_S = 30.0  # missed for so long with nothing left to try: unattainable
 _PARDON_S = 60.0  # and met for so long: attainable again
@@ -27,7 +28,6 @@ class Service:
         self._total = Tally(law.slo)
         self._recent = Recent(law.slo)
         self._estimated = False
-        self._has_events = False
         self._timed_s = -math.inf  # when events last gave a latency
         self._heard_s = -math.inf
         self._stale_cycle = Cycle()
@@ -40,7 +40,7 @@ class Service:
     def started(self, request: Hashable, now_s: float) -> None:
         self.ended(request, now_s, ok=False)  # a reused name
         if len(self.law.in_flight) < MOST_IN_FLIGHT:
-            self._has_events = True
+            self.law.has_events = True
             self.law.in_flight[request] = now_s
             self.law.started(now_s)
 
@@ -59,7 +59,7 @@ class Service:
 
     def events_lost(self, now_s: float) -> None:
         self.law.in_flight.clear()
-        self._has_events = False
+        self.law.has_events = False
         self._timed_s = -math.inf
         self._heard_s = now_s
 
@@ -67,6 +67,8 @@ class Service:
         self._heard_s = now_s
         if now_s - self._timed_s < self._settings.stale_s:
             return  # the events have told of the same requests, and better
+        if self._timed_s > -math.inf and not window.count:
+            return  # idle; only requests that no event told of hand control to the scrapes
         count = 0.0
         for latency_ms, share in latencies(window):
             self._estimated = True
@@ -113,7 +115,7 @@ class Service:
 
     def _stale(self, now_s: float) -> bool:
         # Silence from a source of events only means that no request has come.
-        if self._has_events and self._slo.signal != "itl":
+        if self.law.has_events and self._slo.signal != "itl":
             return False
         return now_s - self._heard_s > self._settings.stale_s
 
@@ -121,7 +123,8 @@ class Service:
         passed_s = min(max(now_s - self._reviewed_s, 0.0), 2.0)
         self._reviewed_s = now_s
         in_flight = self.law.in_flight
-        lost_s = now_s - max(_LOST_AFTER_S, self._slo.target_ms / 100)
+        patience_s = _STREAM_LOST_AFTER_S if self._slo.signal == "itl" else _LOST_AFTER_S
+        lost_s = now_s - max(patience_s, self._slo.target_ms / 100)
         while in_flight and next(iter(in_flight.values())) < lost_s:
             self.ended(next(iter(in_flight)), now_s, ok=self._total.count > 0)
         self._latency_ms = self._recent.statistic_ms(now_s)

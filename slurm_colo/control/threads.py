@@ -58,7 +58,8 @@ class ThreadTier:
         self._strain += (reading.strain - self._strain) / _SETTLE_S
         self._slack += (reading.slack - self._slack) / _SETTLE_S * 3
         may_cut = self._in_force > 1 and now_s >= self._cut_after_s and not training.takes_turns
-        self.has_more = may_cut and training.can_restart and reading.strain > 0
+        guided = not reading.gating or self._relief.delay_s is not None
+        self.has_more = may_cut and guided and training.can_restart and reading.strain > 0
         if now_s < self._advised_s + _SETTLE_S or not self._tally.count:
             return
         if self._harm_before is not None and self._in_force < self._too_many[0]:

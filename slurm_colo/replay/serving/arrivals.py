@@ -53,26 +53,29 @@ def window(arrivals_s: Sequence[float], duration_s: float, seed: int) -> tuple[f
 
 
 def _times_s(text: str) -> list[float]:
-    header = text.lstrip().partition("\n")[0]
-    delimiter = next((mark for mark in "\t;" if mark in header), ",")
-    rows = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
-    column, times_s = None, []
+    lines = io.StringIO(text, newline=None).readlines()
+    header, delimiter, column = _layout(lines)
+    rows, times_s = csv.reader(lines[header + 1 :], delimiter=delimiter), []
     for row in rows:
-        cells = [cell.strip() for cell in row]
-        if not any(cells) or cells[0].startswith(("#", "sep=")):
+        cell = row[column].strip() if column < len(row) else ""
+        if not "".join(row).strip() or row[0].startswith("#") or cell.lower() in _TIME_COLUMNS:
             continue
-        if column is None:
-            names = [cell.lower() for cell in cells]
-            named = [names.index(name) for name in _TIME_COLUMNS if name in names]
-            column = named[0] if named else 0
-            if named:
-                continue
-        cell = cells[column] if column < len(cells) else ""
         try:
             times_s.append(_seconds(cell))
         except (ValueError, OverflowError):
-            raise ValueError(f"line {rows.line_num}: {cell[:40]!r} is not a time") from None
+            line = header + 1 + rows.line_num
+            raise ValueError(f"line {line}: {cell[:40]!r} is not a time") from None
     return times_s
+
+
+def _layout(lines: Sequence[str]) -> tuple[int, str, int]:
+    """The header's line, below any title, the delimiter and the column. Else the first column."""
+    for index, line in enumerate(lines[:20]):
+        for delimiter in ",;\t|":
+            names = [cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter))]
+            if name := next((name for name in _TIME_COLUMNS if name in names), None):
+                return index, delimiter if len(names) > 1 else "\t", names.index(name)
+    return -1, ",", 0
 
 
 def _seconds(cell: str) -> float:
