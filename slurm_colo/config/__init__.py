@@ -9,11 +9,14 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from slurm_colo.config.control import ControlSettings as ControlSettings
+from slurm_colo.config.export import ExportSettings as ExportSettings
 from slurm_colo.config.history import HistorySettings as HistorySettings
 from slurm_colo.config.placement import PlacementSettings as PlacementSettings
 from slurm_colo.model import ColoError, Positive
 
 DEFAULT_PATH = Path("/etc/slurm/colo.toml")
+
+_Folder = Annotated[str, Meta(pattern="^/")]
 
 
 class _Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -28,6 +31,7 @@ class SlurmSettings(_Section, frozen=True):
 class DispatcherSettings(_Section, frozen=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535)] = 6830
+    user: str = "slurm"  # clients trust replies that it, or root, has signed
     tick_s: Positive = 3.0
     restore_after_s: Positive = 600.0
 
@@ -45,6 +49,12 @@ class AccessSettings(_Section, frozen=True):
     slo_users: tuple[str, ...] | None = None  # names and @groups; None: everyone
 
 
+class SetupSettings(_Section, frozen=True):
+    lib_dir: _Folder = "/usr/local/lib/slurm-colo"
+    unit_dir: _Folder = "/etc/systemd/system"
+    include_dir: _Folder | None = None  # holds slurm/spank.h; None: beside Slurm's commands
+
+
 class Settings(_Section, frozen=True):
     slurm: SlurmSettings = field(default_factory=SlurmSettings)
     dispatcher: DispatcherSettings = field(default_factory=DispatcherSettings)
@@ -53,6 +63,8 @@ class Settings(_Section, frozen=True):
     placement: PlacementSettings = field(default_factory=PlacementSettings)
     control: ControlSettings = field(default_factory=ControlSettings)
     access: AccessSettings = field(default_factory=AccessSettings)
+    export: ExportSettings = field(default_factory=ExportSettings)
+    setup: SetupSettings = field(default_factory=SetupSettings)
 
 
 def settings_path() -> Path:

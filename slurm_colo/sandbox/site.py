@@ -51,10 +51,12 @@ SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=4096
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 PriorityType=priority/multifactor
+Licenses=widget:1
 
 # What slurm-colo adds, with the pool's lines below and in gres.conf
 GresTypes=gpu,shard
 JobSubmitPlugins=lua
+CliFilterPlugins=lua
 PlugStackConfig={root}/etc/plugstack.conf
 Prolog={root}/etc/colo-prolog
 Epilog={root}/etc/colo-epilog
@@ -68,6 +70,12 @@ munge_socket = "{root}/run/munge.sock"
 
 [dispatcher]
 port = {port}
+user = "{user}"
+
+[export]
+dispatcher_port = 0
+watcher_port = 0
+targets_dir = "{root}/run/targets"
 
 [watcher]
 run_dir = "{root}/run"
@@ -188,7 +196,14 @@ class Site:
         values = {"python": sys.executable, "partition": POOL}
         values |= {f"{name}_dir": f"{root}/{name}" for name in ("etc", "lib", "run")}
         templates = [
-            _SHARE / "etc" / name for name in ("colo.lua", "job_submit.lua", "plugstack.conf")
+            _SHARE / "etc" / name
+            for name in (
+                "colo.lua",
+                "job_submit.lua",
+                "plugstack.conf",
+                "colo_cli.lua",
+                "cli_filter.lua",
+            )
         ]
         for template in (*templates, *(_SHARE / "prolog_epilog").iterdir()):
             text = template.read_text()
@@ -197,7 +212,9 @@ class Site:
             installed = root / "etc" / template.name
             installed.write_text(text)
             installed.chmod(0o755 if text.startswith("#!") else 0o644)
-        (root / "etc/colo.toml").write_text(_COLO_TOML.format(root=root, port=port))
+        (root / "etc/colo.toml").write_text(
+            _COLO_TOML.format(root=root, port=port, user=psutil.Process().username())
+        )
 
     def _write_commands(self) -> None:
         root, variables = self.root, self._variables()
