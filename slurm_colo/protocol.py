@@ -45,6 +45,7 @@ class GpuStatus(Struct, kw_only=True):
     total_mib: int
     memory_mib: int | None = None
     util_pct: float | None = None  # the share of time in which any kernel ran
+    recent_util_pct: list[float | None] = []  # oldest first, a report apart
     pool: bool = False
     usable: bool = True
     sharing: Literal["mps", "time-sliced"] | None = None

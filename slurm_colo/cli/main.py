@@ -4,7 +4,10 @@ import click
 
 from slurm_colo.cli.common import LazyGroup
 
-_NAMES = "demo sandbox emulate proxy exec history plan bench dispatcher watcher"
+_NAMES = (
+    "demo sandbox emulate proxy exec history plan bench "
+    "setup doctor selftest restore dispatcher watcher manual"
+)
 
 
 @click.group(

@@ -59,7 +59,9 @@ def unpack(name: str, packages: Sequence[str]) -> Path:
     """The folder that holds these packages, and those of their dependencies that are missing."""
     system = platform.freedesktop_os_release()
     release = system.get("VERSION_CODENAME") or system.get("VERSION_ID", "")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slurm-colo")
+    # Root's sandbox can run other users' jobs, and they could not read root's home.
+    default = Path.home() / ".cache" if os.geteuid() else "/var/cache"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or default, "slurm-colo")
     root = cache / f"{name}-{system['ID']}-{release}-{platform.machine()}"
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / "lock").open("w") as lock:

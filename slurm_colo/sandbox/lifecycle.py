@@ -7,9 +7,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -173,3 +174,25 @@ class Sandbox:
             with suppress(psutil.Error):
                 processes += process.children(recursive=True)
         supervisor.end(processes)
+
+
+@contextmanager
+def temporary_sandbox(pool_nodes: int = 2, gpus: int = 4) -> Iterator[Sandbox]:
+    """Goes down however the block ends. After an error, its logs stay."""
+    sandbox = Sandbox(Path(tempfile.mkdtemp(prefix="colo-")))
+    sandbox.folder.chmod(0o755)
+    endings = signal.SIGTERM, signal.SIGHUP
+    handlers = [signal.signal(number, signal.default_int_handler) for number in endings]
+    keep = False
+    try:
+        sandbox.up(pool_nodes, gpus)
+        yield sandbox
+    except Exception:
+        keep = True
+        raise
+    finally:
+        sandbox.down()
+        for number, handler in zip(endings, handlers, strict=True):
+            signal.signal(number, handler)
+        if not keep:
+            shutil.rmtree(sandbox.folder)

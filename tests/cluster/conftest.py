@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from slurm_colo.sandbox import supervisor
-from slurm_colo.sandbox.lifecycle import Sandbox, wait_for
+from slurm_colo.sandbox.lifecycle import temporary_sandbox, wait_for
 from slurm_colo.sandbox.traffic import Traffic, free_port
 
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"}
@@ -184,11 +184,9 @@ def _stopped(process):
 
 
 @pytest.fixture(scope="session")
-def sandbox(tmp_path_factory):
-    sandbox = Sandbox(tmp_path_factory.mktemp("sandbox"))
-    sandbox.up()
-    yield sandbox
-    sandbox.down()
+def sandbox():
+    with temporary_sandbox() as sandbox:
+        yield sandbox
 
 
 @pytest.fixture
