@@ -1,23 +1,26 @@
 """What SLO control costs: the delay to a pause, the proxy's delay, the watcher's CPU and memory."""
 
 import asyncio
+import re
 import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import psutil
 
 from slurm_colo.bench.slo.live_load import POST, offer
 from slurm_colo.bench.slo.live_node import running_node
-from slurm_colo.bench.slo.live_sandbox import Job, temporary_sandbox
+from slurm_colo.bench.slo.live_sandbox import Job
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.control.auto import Auto
-from slurm_colo.model import ColoError, Options, Role, Slo
+from slurm_colo.model import Options, Role, Slo
 from slurm_colo.replay.serving.arrivals import poisson
 from slurm_colo.replay.serving.outcome import statistic
 from slurm_colo.sandbox import supervisor
+from slurm_colo.sandbox.lifecycle import Sandbox, temporary_sandbox, wait_for
 
 _SAMPLES = 1000
 _GAP_S = 0.005  # so that each sample finds the other processes asleep, as a request would
@@ -105,8 +108,7 @@ def _watcher() -> list[Figure]:
                 jobs.append(Job(sandbox, f"--colo {share}", train))
             for job in jobs:
                 job.wait_log("attached to MPS")
-        if not (watcher := supervisor.running(sandbox.folder, "watcher-n1")):
-            raise ColoError("the sandbox's watcher has ended; run the benchmark again")
+        watcher = _restart_with_defaults(sandbox)
 
         async def serve_requests() -> None:
             loads = [offer(port, poisson(2, _WATCH_S, seed)) for seed, port in enumerate(ports)]
@@ -116,10 +118,21 @@ def _watcher() -> list[Figure]:
         idle_pct = _cpu_pct(watcher, lambda: time.sleep(_WATCH_S))
         busy_pct = _cpu_pct(watcher, lambda: asyncio.run(serve_requests()))
         return [
-            Figure("watcher, 8 GPUs and 32 jobs, not pausing", idle_pct, "% of a core", 2),
-            Figure("watcher, pausing on all 8 GPUs", busy_pct, "% of a core"),
+            Figure("watcher, 8 GPUs and 32 jobs, servers idle", idle_pct, "% of a core", 2),
+            Figure("watcher, pausing by scrapes on all 8 GPUs", busy_pct, "% of a core"),
             Figure("watcher, resident memory", watcher.memory_info().rss / 2**20, "MiB", 80),
         ]
+
+
+def _restart_with_defaults(sandbox: Sandbox) -> psutil.Process:
+    """A sandbox's watcher reports and records several times as often as a site's."""
+    config = sandbox.folder / "etc/colo.toml"
+    config.write_text(re.sub(r"(?m)^(report_s|interval_s) =.*", "", config.read_text()))
+    find = partial(supervisor.running, sandbox.folder, "watcher-n1")
+    wait_for(find, "the watcher").terminate()
+    wait_for(lambda: not find(), "the watcher to end")
+    sandbox.up()
+    return wait_for(find, "the watcher")
 
 
 def _free_ports(count: int) -> list[int]:

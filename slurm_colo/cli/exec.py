@@ -28,6 +28,13 @@ _SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP")
     help="How long that may take.",
 )
 @click.option(
+    "--term-wait",
+    type=click.IntRange(min=0),
+    default=20,
+    metavar="SECONDS",
+    help="How long CMD's SIGTERM handler may take. Keep it under Slurm's KillWait.",
+)
+@click.option(
     "--ignore-term/--no-ignore-term",
     default=None,
     show_default="only where Slurm would signal CMD directly",
@@ -35,7 +42,11 @@ _SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP")
 )
 @click.argument("argv", nargs=-1, required=True, metavar="-- CMD...")
 def command(
-    checkpoint_signal: str, checkpoint_wait: int, ignore_term: bool | None, argv: tuple[str, ...]
+    checkpoint_signal: str,
+    checkpoint_wait: int,
+    term_wait: int,
+    ignore_term: bool | None,
+    argv: tuple[str, ...],
 ) -> None:
     """Run CMD so that it can restart with fewer threads, and ends safely on scancel.
 
@@ -49,6 +60,7 @@ def command(
         rules = Rules(
             signal.Signals[f"SIG{checkpoint_signal}"],
             checkpoint_wait,
+            term_wait,
             not tracked_by_cgroup() if ignore_term is None else ignore_term,
         )
         sys.exit(Supervisor(argv, rules).run())

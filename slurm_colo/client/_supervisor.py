@@ -21,7 +21,6 @@ _SI_KERNEL = 0x80
 _CAUGHT = re.compile(rb"\nSigCgt:\t([0-9a-f]+)")
 _ADVICE_WAIT_S = 1.0
 _LOOK_S = 5.0  # for a checkpoint handler, which a command may set late
-_TERM_WAIT_S = 20.0  # with the next, under Slurm's default KillWait of 30 s
 _MPS_WAIT_S = 8.0
 
 
@@ -29,6 +28,7 @@ _MPS_WAIT_S = 8.0
 class Rules:
     checkpoint_signal: signal.Signals
     checkpoint_wait_s: float
+    term_wait_s: float
     ignore_term: bool  # start the command with SIGTERM ignored, until it sets a handler
 
 
@@ -78,7 +78,7 @@ class _Command:
         )
         self.threads_pct = threads_pct
         self.root = psutil.Process(pid)
-        self._family = {self.root}
+        self._family = [self.root]
         self._status: int | None = None
 
     def poll(self) -> int | None:
@@ -91,11 +91,11 @@ class _Command:
         return self._status
 
     def family(self) -> list[psutil.Process]:
-        """Its living processes, with those seen earlier whose parents have since ended."""
+        """Its living processes, parents first, with those seen earlier and since orphaned."""
         with suppress(psutil.Error):
-            self._family.update(self.root.children(recursive=True))
-        self._family = set(filter(_alive, self._family))
-        return list(self._family)
+            self._family += self.root.children(recursive=True)
+        self._family = list(filter(_alive, dict.fromkeys(self._family)))
+        return self._family
 
     def handlers(self, signum: int) -> list[psutil.Process]:
         """The topmost processes that catch the signal. Any others it would kill."""
@@ -168,7 +168,7 @@ class Supervisor:
         wait_s = self._rules.checkpoint_wait_s
         self._wait(wait_s, lambda: finished() or self._told_to_end, ending=True)
         if self._told_to_end:
-            self._wait(_TERM_WAIT_S, finished, ending=True)
+            self._wait(self._rules.term_wait_s, finished, ending=True)
         if not finished():
             _say(f"the command did not exit in time after {signum.name}; ending it")
         if handlers:  # a shell around them needs a moment to exit with their status

@@ -6,17 +6,21 @@ from typing import Protocol
 from slurm_colo.model import Options
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tenant:
-    """A running --colo job on one GPU."""
+    """A running --colo job."""
 
     job_id: int
     uid: int
-    gpu_uuid: str
+    gpu_uuids: tuple[str, ...] = ()
+    gpu_uuid: str = ""
     options: Options
     threads_pct: int  # what its next GPU process will get
     pids: frozenset[int]  # proven to be the job's at the last sample
     gpu_pids: frozenset[int]  # those of them that hold the GPU: the only ones to signal
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "gpu_uuids", self.gpu_uuids or (self.gpu_uuid,))
 
 
 class Host(Protocol):

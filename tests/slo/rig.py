@@ -110,7 +110,17 @@ class Rig:
         for job_id, (pid, uid, gpu, options) in self.jobs.items():
             pids = frozenset({pid} if pid == os.getpid() else family(pid))
             gpu_pids = frozenset(pid for pid in pids if family(pid) == {pid}) - {os.getpid()}
-            tenants.append(Tenant(job_id, uid, gpu, options, 100, pids, gpu_pids))
+            tenants.append(
+                Tenant(
+                    job_id=job_id,
+                    uid=uid,
+                    gpu_uuids=tuple(gpu.split()),
+                    options=options,
+                    threads_pct=100,
+                    pids=pids,
+                    gpu_pids=gpu_pids,
+                )
+            )
         self.call(self.keeper.sync, tenants)
 
     def sync_until(self, condition):

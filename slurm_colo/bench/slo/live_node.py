@@ -54,7 +54,17 @@ class Node:
 
     def add_job(self, options: Options, *processes: int) -> int:
         job_id, pids = len(self._tenants) + 1, frozenset(processes)
-        self._tenants.append(Tenant(job_id, os.getuid(), "CPU", options, 100, pids, pids))
+        self._tenants.append(
+            Tenant(
+                job_id=job_id,
+                uid=os.getuid(),
+                gpu_uuids=("CPU",),
+                options=options,
+                threads_pct=100,
+                pids=pids,
+                gpu_pids=pids,
+            )
+        )
         self.sync()
         return job_id
 

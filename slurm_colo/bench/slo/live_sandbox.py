@@ -2,17 +2,13 @@
 
 import asyncio
 import re
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 from slurm_colo.bench.slo.live_load import offer, warm_up
 from slurm_colo.model import ColoError
 from slurm_colo.replay.serving.arrivals import poisson
 from slurm_colo.replay.serving.outcome import statistic
-from slurm_colo.sandbox.lifecycle import Sandbox, wait_for
+from slurm_colo.sandbox.lifecycle import Sandbox, temporary_sandbox, wait_for
 
 SERVICE_MS = 40
 _LOAD = 0.3
@@ -22,17 +18,6 @@ colo emulate serve --port 0 --service-ms {SERVICE_MS} 2>serve-$SLURM_JOB_ID &
 until port=$(grep -o '127.0.0.1:[0-9]*' serve-$SLURM_JOB_ID); do sleep 0.1; done
 exec colo proxy --listen 0 --to $port
 """
-
-
-@contextmanager
-def temporary_sandbox(pool_nodes: int = 2, gpus: int = 4) -> Iterator[Sandbox]:
-    with tempfile.TemporaryDirectory(prefix="colo-") as folder:
-        sandbox = Sandbox(Path(folder))
-        sandbox.up(pool_nodes, gpus)
-        try:
-            yield sandbox
-        finally:
-            sandbox.down()
 
 
 class Job:

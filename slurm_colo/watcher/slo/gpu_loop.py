@@ -7,39 +7,54 @@ import time
 from collections.abc import Callable
 
 from slurm_colo.control import Controller
-from slurm_colo.watcher.slo.pauser import Pauser
 
 log = logging.getLogger(__name__)
 
 _LOG_EVERY_S = 10.0  # for each setting of each job
 
 
-class GpuLoop:
-    def __init__(self, controller: Controller, before_pause: Callable[[], None]) -> None:
-        self.controller = controller
-        self.trainers: dict[int, Pauser] = {}
-        self.slo_uids: dict[int, int] = {}  # by job
-        self.threads_pct: int | None = None  # the controller's advice
-        self._before_pause = before_pause
+class Alarm:
+    """Calls `ring` by the earliest time asked for. Ringing early is cheaper than moving a timer."""
+
+    def __init__(self, ring: Callable[[], None]) -> None:
+        self._ring = ring
         self._timer: asyncio.TimerHandle | None = None
+
+    def ring_by(self, when_s: float) -> None:
+        if when_s < (self._timer.when() if self._timer else math.inf):
+            self.cancel()
+            self._timer = asyncio.get_running_loop().call_at(when_s, self._due)
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+
+    def _due(self) -> None:
+        self._timer = None
+        self._ring()
+
+
+class GpuLoop:
+    def __init__(self, controller: Controller) -> None:
+        self.controller = controller
+        self.trainers: dict[int, Callable[[], None]] = {}  # by job: called after each decision
+        self.slo_uids: dict[int, int] = {}  # by job
+        self.paused = False
+        self.threads_pct: int | None = None  # the controller's advice
+        self._alarm = Alarm(self.decide)
         self._logged_s: dict[tuple[int, str], float] = {}
 
     def decide(self) -> None:
         """Ask the controller and do as it says. Call this after telling it anything."""
+        self.paused = False  # so that a fault in the controller leaves nothing stopped
         try:
-            decision = self.controller.decide(time.monotonic())
-        except Exception:
-            self._resume()  # or a fault in the controller would leave training stopped
-            raise
-        self.threads_pct = decision.threads_pct
-        if decision.paused:
-            self._before_pause()
-            for pauser in self.trainers.values():
-                pauser.pause()
-        else:
-            self._resume()
+            self.paused, self.threads_pct, next_s = self.controller.decide(time.monotonic())
+        finally:
+            for follow in self.trainers.values():
+                follow()
         if self.slo_uids and self.trainers:
-            self._wake_by(decision.next_s)
+            self._alarm.ring_by(next_s)
 
     def remove(self, job_id: int) -> None:
         self.controller.remove(job_id, time.monotonic())
@@ -56,19 +71,4 @@ class GpuLoop:
             log.log(level, "%s", change)
 
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    def _resume(self) -> None:
-        for pauser in self.trainers.values():
-            pauser.resume()
-
-    def _wake_by(self, when_s: float) -> None:
-        # Waking too early costs one more decision, which is cheaper than moving the timer always.
-        if not self._timer or when_s < self._timer.when():
-            self.close()
-            self._timer = asyncio.get_running_loop().call_at(when_s, self._wake)
-
-    def _wake(self) -> None:
-        self._timer = None
-        self.decide()
+        self._alarm.cancel()

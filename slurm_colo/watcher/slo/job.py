@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,10 +19,10 @@ _ENDING_S = 3.0  # `colo exec` says it again for as long as it is true
 class Job:
     """As it stands, an inference job without an SLO: never paused, and pausing nobody."""
 
-    def __init__(self, tenant: Tenant, gpu: GpuLoop, host: Host) -> None:
+    def __init__(self, tenant: Tenant, gpus: Sequence[GpuLoop], host: Host) -> None:
         self.tenant = tenant
         self.job_id = tenant.job_id
-        self.gpu = gpu
+        self.gpus = gpus
         self.host = host
         self.pauser = Pauser(tenant.job_id, host.job_of)
         self.inbox = Inbox(self)
@@ -34,7 +34,7 @@ class Job:
         self.tenant = tenant
 
     def report(self) -> None:
-        """Pass on what the GPU's latest decision means for this job."""
+        """Pass on what the GPUs' latest decisions mean for this job."""
         if (summary := self.summary()) != self._summary:
             self._summary = summary
             self.host.set_summary(self.job_id, summary)
@@ -74,7 +74,8 @@ class Job:
     def close(self) -> None:
         self.pauser.close()
         self.inbox.close()
-        self.gpu.remove(self.job_id)
+        for gpu in self.gpus:
+            gpu.remove(self.job_id)
         for task in self.tasks:
             task.cancel()
 

@@ -56,10 +56,10 @@ class SloKeeper:
         """Say who is on the node now. A job that is gone is resumed and forgotten."""
         current = {tenant.job_id: tenant for tenant in tenants}
         for job_id, job in list(self._jobs.items()):
-            if job_id not in current or current[job_id].gpu_uuid != job.tenant.gpu_uuid:
+            if job_id not in current or current[job_id].gpu_uuids != job.tenant.gpu_uuids:
                 self._jobs.pop(job_id).close()
-        for gpu_uuid in self._gpus.keys() - {tenant.gpu_uuid for tenant in tenants}:
-            self._gpus.pop(gpu_uuid).close()
+        for uuid in self._gpus.keys() - {uuid for tenant in tenants for uuid in tenant.gpu_uuids}:
+            self._gpus.pop(uuid).close()
         for job_id in current.keys() - self._jobs.keys():
             self._jobs[job_id] = self._admit(current[job_id])
         for job_id, job in self._jobs.items():
@@ -84,14 +84,14 @@ class SloKeeper:
         return job.status() if isinstance(job, Server) else None
 
     def _admit(self, tenant: Tenant) -> Job:
-        if tenant.gpu_uuid not in self._gpus:
-            controller = Controller(self._settings, self._law)
-            self._gpus[tenant.gpu_uuid] = GpuLoop(controller, self._start_patrol)
-        gpu = self._gpus[tenant.gpu_uuid]
+        for uuid in set(tenant.gpu_uuids) - self._gpus.keys():
+            self._gpus[uuid] = GpuLoop(Controller(self._settings, self._law))
+        gpus = [self._gpus[uuid] for uuid in tenant.gpu_uuids]
         if tenant.options.slo:
-            return Server(tenant, gpu, self._host, tenant.options.slo, self._settings)
-        kind = Trainer if tenant.options.role is Role.TRAIN else Job
-        return kind(tenant, gpu, self._host)
+            return Server(tenant, gpus, self._host, tenant.options.slo, self._settings)
+        if tenant.options.role is Role.TRAIN:
+            return Trainer(tenant, gpus, self._host, self._settings, self._start_patrol)
+        return Job(tenant, gpus, self._host)
 
     def _inbox_of(self, pid: int, uid: int) -> Inbox | None:
         job_id = self._host.job_of(pid)

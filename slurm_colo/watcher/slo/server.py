@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -23,7 +24,8 @@ log = logging.getLogger(__name__)
 
 _OLDEST_EVENT_S = 5.0
 _MOST_OPEN = 10_000  # requests on one connection
-_IDLE_SCRAPE_S = 2.0
+_IDLE_AFTER_S = 30.0
+_IDLE_SCRAPE_S = 1.0
 _SCRAPE_BYTES_PER_S = 1 << 20  # so that a huge page costs its own job precision, not others' CPU
 _GAP_EDGES_MS = [0.01 * 1.02**power for power in range(900)]
 _NO_SOURCE = "nothing reports requests yet; use --colo-metrics, `colo proxy` or slurm_colo.client"
@@ -31,20 +33,26 @@ _NO_SOURCE = "nothing reports requests yet; use --colo-metrics, `colo proxy` or 
 
 class Server(Job):
     def __init__(
-        self, tenant: Tenant, gpu: GpuLoop, host: Host, slo: Slo, settings: ControlSettings
+        self,
+        tenant: Tenant,
+        gpus: Sequence[GpuLoop],
+        host: Host,
+        slo: Slo,
+        settings: ControlSettings,
     ) -> None:
-        super().__init__(tenant, gpu, host)
+        super().__init__(tenant, gpus, host)
         self._slo = slo
         self._settings = settings
-        self._controller = gpu.controller
+        self._controllers = [gpu.controller for gpu in gpus]  # each hears everything
         self._open: dict[Peer, dict[bytes, float]] = {}  # each source's requests, by their starts
         self._gaps_ms: list[float] = []
         self._gaps_sent_s = -math.inf
         self._fault: str | None = None  # why the latest scrape failed
         self._warning: str | None = None
-        self._logged_s = -math.inf
-        gpu.slo_uids[self.job_id] = tenant.uid
-        self._controller.add_slo(self.job_id, slo, time.monotonic())
+        self._logged_s = self._busy_s = -math.inf
+        for gpu in gpus:
+            gpu.slo_uids[self.job_id] = tenant.uid
+            gpu.controller.add_slo(self.job_id, slo, time.monotonic())
         if tenant.options.metrics:
             self.start(self._scrape(tenant.options.metrics))
 
@@ -54,12 +62,15 @@ class Server(Job):
             self._send_gaps()  # even none, which says that the server is idle and not lost
 
     def status(self) -> SloStatus:
-        status = self._controller.status(self.job_id, time.monotonic())
+        statuses = [each.status(self.job_id, time.monotonic()) for each in self._controllers]
+        # They see the same requests, but any GPU with training left to hold back gives hope.
+        shared = [status for status, gpu in zip(statuses, self.gpus, strict=True) if gpu.trainers]
+        status = min(shared or statuses, key=lambda status: status.state == "unattainable")
         notes = [note for note in (status.note, self._advice()) if note]
         return replace(status, note="; ".join(notes) or None)
 
     def summary(self) -> str:
-        record = self._controller.attainment(self.job_id)
+        record = self._controllers[0].attainment(self.job_id)
         if record.latency_ms is None:
             return f"SLO {self._slo} was not measured: {self._advice() or 'no request finished'}"
         what = "tokens" if self._slo.signal == "itl" else "requests"
@@ -76,15 +87,18 @@ class Server(Job):
                 requests = self._open.setdefault(peer, {})
                 if len(requests) < _MOST_OPEN and len(name) <= 20:
                     at_s = requests[name] = _when(at)
-                    self._controller.request_started(self.job_id, (peer, name), at_s)
+                    for controller in self._controllers:
+                        controller.request_started(self.job_id, (peer, name), at_s)
             case [b"token", name, at]:
-                self._controller.first_token(self.job_id, (peer, name), _when(at))
+                for controller in self._controllers:
+                    controller.first_token(self.job_id, (peer, name), _when(at))
             case [b"end" | b"fail" as verb, name, at]:
                 at_s = _when(at)
                 began_s = self._open.get(peer, {}).pop(name, at_s)
                 # A quick error says nothing about latency. A client that gave up waiting does.
                 ok = verb == b"end" or (at_s - began_s) * 1000 > self._slo.target_ms
-                self._controller.request_ended(self.job_id, (peer, name), at_s, ok)
+                for controller in self._controllers:
+                    controller.request_ended(self.job_id, (peer, name), at_s, ok)
             case [b"itl", *gaps] if self._times_gaps:
                 self._gaps_ms += [gap for gap in map(float, gaps) if 0 <= gap < _GAP_EDGES_MS[-1]]
                 due = time.monotonic() >= self._gaps_sent_s + self._settings.scrape_s
@@ -99,13 +113,16 @@ class Server(Job):
             return
         now_s = time.monotonic()
         for name in self._open.pop(peer):
-            self._controller.request_ended(self.job_id, (peer, name), now_s, ok=False)
+            for controller in self._controllers:
+                controller.request_ended(self.job_id, (peer, name), now_s, ok=False)
         if not self._open:
-            self._controller.events_lost(self.job_id, now_s)
+            for controller in self._controllers:
+                controller.events_lost(self.job_id, now_s)
             self.report()  # the job may be about to end
 
     def caught_up(self) -> None:
-        self.gpu.decide()
+        for gpu in self.gpus:
+            gpu.decide()
 
     @property
     def _times_gaps(self) -> bool:
@@ -127,7 +144,8 @@ class Server(Job):
         buckets = tuple((_GAP_EDGES_MS[index], counts[index]) for index in filled)
         self._gaps_sent_s = time.monotonic()
         window = Window(len(self._gaps_ms), sum(self._gaps_ms), buckets)
-        self._controller.scraped(self.job_id, window, self._gaps_sent_s)
+        for controller in self._controllers:
+            controller.scraped(self.job_id, window, self._gaps_sent_s)
         self._gaps_ms.clear()
 
     async def _scrape(self, endpoint: Endpoint) -> None:
@@ -142,16 +160,21 @@ class Server(Job):
                     self._note(str(error), self._warning)
                 else:
                     self._note(None, reader.warning)
-                    self._controller.scraped(self.job_id, window, time.monotonic())
-                    self.gpu.decide()
-                await asyncio.sleep(max(self._interval_s(), len(page) / _SCRAPE_BYTES_PER_S))
+                    for controller in self._controllers:
+                        controller.scraped(self.job_id, window, time.monotonic())
+                    self.caught_up()
+                    if window.count or window.queue_depth:
+                        self._busy_s = time.monotonic()
+                interval_s = max(self._interval_s(), len(page) / _SCRAPE_BYTES_PER_S)
+                # On a grid, all jobs' scrapes share one wake-up and warm caches: far cheaper.
+                await asyncio.sleep(interval_s - time.monotonic() % interval_s)
 
     def _interval_s(self) -> float:
         """Short only while the scrapes steer something."""
         scrape_s = self._settings.scrape_s
-        if self._fault:
-            return max(scrape_s, 1.0)
-        if self.gpu.trainers and not self._has_events:
+        busy = time.monotonic() < self._busy_s + _IDLE_AFTER_S
+        shared = any(gpu.trainers for gpu in self.gpus)
+        if busy and shared and not (self._has_events or self._fault):
             return scrape_s
         return max(scrape_s, min(_IDLE_SCRAPE_S, self._settings.stale_s / 3))
 

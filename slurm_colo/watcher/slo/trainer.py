@@ -3,9 +3,12 @@
 import logging
 import math
 import time
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from slurm_colo.watcher.slo.gpu_loop import GpuLoop
+from slurm_colo.config.control import ControlSettings
+from slurm_colo.control.limits import Limits
+from slurm_colo.watcher.slo.gpu_loop import Alarm, GpuLoop
 from slurm_colo.watcher.slo.job import Job
 from slurm_colo.watcher.slo.job_socket import Peer
 from slurm_colo.watcher.tenant import Host, Tenant
@@ -22,12 +25,24 @@ class _Supervised(NamedTuple):
 
 
 class Trainer(Job):
-    def __init__(self, tenant: Tenant, gpu: GpuLoop, host: Host) -> None:
-        super().__init__(tenant, gpu, host)
-        gpu.trainers[self.job_id] = self.pauser
+    def __init__(
+        self,
+        tenant: Tenant,
+        gpus: Sequence[GpuLoop],
+        host: Host,
+        settings: ControlSettings,
+        before_pause: Callable[[], None],
+    ) -> None:
+        super().__init__(tenant, gpus, host)
+        for gpu in gpus:
+            gpu.trainers[self.job_id] = self._follow
+        # Each GPU's pauses keep to the limits, but several GPUs' pauses together might not.
+        self._limits = Limits(settings) if len(gpus) > 1 else None
+        self._alarm = Alarm(self._follow)
+        self._before_pause = before_pause
         self._began_s = time.monotonic()
         self._launched_pct = tenant.threads_pct  # what its GPU processes were started with
-        self._told_controller: tuple[_Supervised, bool] | None = None
+        self._told: dict[GpuLoop, tuple[_Supervised, bool]] = {}
         self._advised_pct: int | None = None
         self._supervisors: dict[Peer, _Supervised] = {}
         self._steppers: set[Peer] = set()
@@ -41,11 +56,11 @@ class Trainer(Job):
             self._launched_pct = tenant.threads_pct
         super().update(tenant)
         self.pauser.track(tenant.gpu_pids)
-        self._tell_controller()
+        self._tell_controllers()
 
     def report(self) -> None:
         self._pass_on_threads()
-        if self._beside_slo != bool(self.gpu.slo_uids):
+        if self._beside_slo != any(gpu.slo_uids for gpu in self.gpus):
             self._beside_slo = not self._beside_slo
             for peer in self._steppers:
                 peer.send(f"beside {self._beside_slo:d}")
@@ -71,7 +86,7 @@ class Trainer(Job):
                 peer.send(f"beside {self._beside_slo:d}")
             case [b"supervise", pct, restarts] if 1 <= int(pct) <= 100:
                 self._supervisors[peer] = _Supervised(int(pct), restarts == b"1")
-                self._tell_controller()
+                self._tell_controllers()
                 peer.send(f"threads {self._advised_pct or ''}")
             case _:
                 super().obey(peer, words)
@@ -81,17 +96,35 @@ class Trainer(Job):
         self._supervisors.pop(peer, None)
         super().left(peer)
 
-    def _tell_controller(self) -> None:
+    def close(self) -> None:
+        self._alarm.cancel()
+        super().close()
+
+    def _follow(self) -> None:
+        """All ranks pause together: one that ran on would spin on its GPU, awaiting the others."""
+        paused = any(gpu.paused for gpu in self.gpus)
+        if self._limits:
+            self._alarm.ring_by(self._limits.apply(paused, time.monotonic()))
+            paused = self._limits.paused
+        if paused:
+            self._before_pause()
+            self.pauser.pause()
+        else:
+            self.pauser.resume()
+
+    def _tell_controllers(self) -> None:
         state = max(self._supervisors.values(), default=_Supervised(self._launched_pct, False))
-        takes_turns = self.tenant.uid not in self.gpu.slo_uids.values()  # an MPS server per uid
-        if (state, takes_turns) != self._told_controller:
-            self._told_controller = state, takes_turns
-            self.gpu.controller.set_trainer(self.job_id, *state, time.monotonic(), takes_turns)
+        for gpu in self.gpus:
+            takes_turns = self.tenant.uid not in gpu.slo_uids.values()  # an MPS server per uid
+            if (state, takes_turns) != self._told.get(gpu):
+                self._told[gpu] = state, takes_turns
+                gpu.controller.set_trainer(self.job_id, *state, time.monotonic(), takes_turns)
 
     def _pass_on_threads(self) -> None:
-        if self.gpu.threads_pct is None and self._advised_pct is None:
+        advice = [gpu.threads_pct for gpu in self.gpus if gpu.threads_pct]
+        if not advice and self._advised_pct is None:
             return
-        threads_pct = min(self.gpu.threads_pct or 100, self.tenant.options.threads_pct or 100)
+        threads_pct = min([*advice, self.tenant.options.threads_pct or 100])
         if threads_pct != self._advised_pct:
             self._advised_pct = threads_pct
             log.info("job %d: its next GPU process gets %d%% of threads", self.job_id, threads_pct)

@@ -1,0 +1,143 @@
+"""Serves a service's own Prometheus page from its event loop.
+
+The watcher's loop times pauses, and any user of a node can reach its loopback. So there are no
+threads, callers are few and brief, and a page is built once a second at most, in short steps.
+"""
+
+import asyncio
+import json
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client import Metric, generate_latest
+
+from slurm_colo.config.export import ExportSettings
+
+log = logging.getLogger(__name__)
+
+Labels = Mapping[str, str]
+Collect = Callable[[], Iterable[Metric]]
+
+_FRESH_S = 1.0
+_RETRY_S = 10.0
+_REQUEST_S = 5.0
+_MOST_CALLERS = 16
+_MOST_HEADER_BYTES = 8192
+
+
+def gauge(name: str, meaning: str, samples: Iterable[tuple[Labels, float | None]]) -> Metric:
+    """An unknown reading has no sample."""
+    metric = Metric(name, meaning, "gauge")
+    for labels, value in samples:
+        if value is not None:
+            metric.add_sample(name, dict(labels), value)
+    return metric
+
+
+@asynccontextmanager
+async def serving(
+    settings: ExportSettings, port: int, name: str, collect: Collect
+) -> AsyncIterator[None]:
+    """Serve in the background. Nothing that goes wrong here stops the service."""
+    task = asyncio.create_task(_Page(collect).serve(settings, port, name))
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+@dataclass
+class _One:
+    metric: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.metric]
+
+
+class _Page:
+    def __init__(self, collect: Collect) -> None:
+        self._collect = collect
+        self._body, self._built_s = b"", -math.inf
+        self._building = asyncio.Lock()
+        self._callers: list[asyncio.StreamWriter] = []
+
+    async def serve(self, settings: ExportSettings, port: int, name: str) -> None:
+        if not settings.enabled:
+            return
+        server = await self._listen(settings.host, port)
+        host, port = server.sockets[0].getsockname()[:2]
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        log.info("metrics are at http://%s/metrics", address)
+        if settings.targets_dir:
+            _publish(Path(settings.targets_dir, f"{name}.json"), address)
+        try:
+            await asyncio.Future()
+        finally:
+            server.close()
+            for caller in self._callers:
+                caller.transport.abort()
+
+    async def _listen(self, host: str, port: int) -> asyncio.Server:
+        level = logging.WARNING
+        while True:
+            try:
+                return await asyncio.start_server(
+                    self._answer, host, port, limit=_MOST_HEADER_BYTES, backlog=_MOST_CALLERS
+                )
+            except (OSError, UnicodeError) as error:
+                advice = "free the port, or change [export] in colo.toml"
+                log.log(level, "no metrics on %s:%d for now (%s); %s", host, port, error, advice)
+                level = logging.DEBUG
+            await asyncio.sleep(_RETRY_S)
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._callers.append(writer)
+        if len(self._callers) > _MOST_CALLERS:  # the oldest goes, so idlers cannot keep others out
+            self._callers.pop(0).transport.abort()
+        try:
+            with suppress(OSError, EOFError, asyncio.LimitOverrunError):
+                async with asyncio.timeout(_REQUEST_S):
+                    writer.write(await self._response(await reader.readuntil(b"\r\n\r\n")))
+                    writer.close()
+                    await writer.wait_closed()
+        finally:
+            writer.transport.abort()
+            with suppress(ValueError):
+                self._callers.remove(writer)
+
+    async def _response(self, request: bytes) -> bytes:
+        status, body = b"404 Not Found", b"Ask for GET /metrics.\n"
+        if request.startswith((b"GET /metrics ", b"GET /metrics?")):
+            status, body = b"200 OK", await self._current()
+        return (
+            b"HTTP/1.1 %b\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+            b"Content-Length: %d\r\nConnection: close\r\n\r\n%b" % (status, len(body), body)
+        )
+
+    async def _current(self) -> bytes:
+        async with self._building:
+            if time.monotonic() > self._built_s + _FRESH_S:
+                parts = []
+                for metric in self._collect():
+                    parts.append(generate_latest(_One(metric)))
+                    await asyncio.sleep(0)
+                self._body, self._built_s = b"".join(parts), time.monotonic()
+        return self._body
+
+
+def _publish(path: Path, address: str) -> None:
+    """The file outlives the service, so that Prometheus shows it as down and not as gone."""
+    labels = {"instance": path.stem}
+    draft = path.with_suffix(".new")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(json.dumps([{"targets": [address], "labels": labels}]) + "\n")
+        draft.replace(path)
+    except OSError as error:
+        log.warning("cannot write %s (%s); check [export] targets_dir", path, error.strerror)
