@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from slurm_colo.sandbox.lifecycle import Sandbox
+from slurm_colo.sandbox.releases import SUITES
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 
@@ -17,22 +18,31 @@ def command() -> None:
 
 @command.command()
 @_folder
-@click.option("--nodes", type=click.IntRange(1, 16), default=2, help="Pool nodes.")
+@click.option("--nodes", type=click.IntRange(1, 16), default=2, help="Pool or mixed nodes.")
 @click.option("--gpus", type=click.IntRange(1, 16), default=4, help="GPUs on each node.")
-def up(folder: Path, nodes: int, gpus: int) -> None:
-    """Start the pool nodes and one ordinary node in DIR.
+@click.option(
+    "--slurm",
+    type=click.Choice(list(SUITES)),
+    help="Unpack this release from Debian, rather than use the system's.",
+)
+@click.option(
+    "--mixed", is_flag=True, help="Run both kinds of job on every node (Slurm 24.11 or later)."
+)
+def up(folder: Path, nodes: int, gpus: int, slurm: str | None, mixed: bool) -> None:
+    """Start the pool nodes and one ordinary node in DIR, or else mixed nodes.
 
     If the sandbox is up already, restart those of its daemons that have ended.
     """
     sandbox = Sandbox(folder)
     was_up = sandbox.is_up
-    sandbox.up(nodes, gpus)
+    sandbox.up(nodes, gpus, slurm=slurm, mixed=mixed)
     if was_up:
-        click.echo("The sandbox was up already, and keeps its size. All its daemons run.")
-    else:
         click.echo(
-            f"The sandbox is up: {nodes} pool and 1 ordinary node, each with {gpus} emulated GPUs."
+            "The sandbox was up already, and keeps its nodes and Slurm. All its daemons run."
         )
+    else:
+        kinds = f"mixed node{'s' * (nodes > 1)}" if mixed else "pool and 1 ordinary node"
+        click.echo(f"The sandbox is up: {nodes} {kinds}, each with {gpus} emulated GPUs.")
     click.echo(
         f"  . {shlex.quote(str(sandbox.folder / 'env.sh'))}\n"
         "  sbatch --colo --colo-mem=5G --colo-util=30 --gres=gpu:1 "

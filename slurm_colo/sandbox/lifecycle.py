@@ -19,7 +19,7 @@ import psutil
 
 from slurm_colo.model import ColoError
 from slurm_colo.protocol import Status
-from slurm_colo.sandbox import supervisor
+from slurm_colo.sandbox import releases, supervisor
 from slurm_colo.sandbox.site import Site
 from slurm_colo.sandbox.tools import find_slurm
 
@@ -47,7 +47,9 @@ class Sandbox:
     def is_up(self) -> bool:
         return supervisor.running(self.folder, "supervisor") is not None
 
-    def up(self, pool_nodes: int = 2, gpus: int = 4) -> None:
+    def up(
+        self, pool_nodes: int = 2, gpus: int = 4, *, slurm: str | None = None, mixed: bool = False
+    ) -> None:
         """A sandbox that was down keeps its history. In one that is up, dead daemons restart."""
         if parent := supervisor.running(self.folder, "supervisor"):
             self._forget_ended()
@@ -56,9 +58,10 @@ class Sandbox:
             return
         umask = os.umask(0o022)  # other users' jobs read the configuration
         try:
+            tools = releases.unpack(slurm) if slurm else find_slurm()
             self._claim()
             try:
-                self._start(Site(self._short_path(), find_slurm(), pool_nodes, gpus))
+                self._start(Site(self._short_path(), tools, pool_nodes, gpus))
                 wait_for(self._ready, f"the sandbox to start; see the logs in {self.folder}/log")
             except BaseException:
                 self.down()
@@ -111,7 +114,7 @@ class Sandbox:
         taken = {"bin", "dev", "env.sh", "etc", "lib", "log", "run", "state"}
         if clashes := sorted(taken & {path.name for path in self.folder.iterdir()}):
             raise ColoError(f"{self.folder} has its own {clashes[0]}; choose a new or empty folder")
-        self._marker.touch()
+        self._marker.write_text(str(self.folder))
 
     def _short_path(self) -> Path:
         """A socket's address is short and slurm.conf has no quoting, so other paths get a link."""
@@ -170,14 +173,29 @@ class Sandbox:
             self.run("sh", "-c", "squeue -h -o %i | xargs -r scancel")
             with suppress(ColoError):
                 wait_for(lambda: not self.run("squeue", "-h").stdout, "the jobs to end", 30)
-        for process in list(processes):
+        while processes := [*filter(supervisor.alive, processes), *self._orphans()]:
+            for process in list(processes):
+                with suppress(psutil.Error):
+                    processes += process.children(recursive=True)
+            if not supervisor.end(processes):
+                raise ColoError(f"some of {self.folder}'s processes live on; run this as its owner")
+
+    def _orphans(self) -> Iterator[psutil.Process]:
+        """Jobs and MPS daemons. A shell that only sourced env.sh is on no node, and is spared."""
+        conf, spared = f"{self._marker.read_text()}/etc/slurm.conf", psutil.Process()
+        for process in set(psutil.process_iter()) - {spared, *spared.parents()}:
             with suppress(psutil.Error):
-                processes += process.children(recursive=True)
-        supervisor.end(processes)
+                env = process.environ()
+                if env.get("SLURM_CONF") == conf and "SLURMD_NODENAME" in env:
+                    yield process
+                    if (parent := process.parent()) and parent.name().startswith("slurmstepd"):
+                        yield parent
 
 
 @contextmanager
-def temporary_sandbox(pool_nodes: int = 2, gpus: int = 4) -> Iterator[Sandbox]:
+def temporary_sandbox(
+    pool_nodes: int = 2, gpus: int = 4, *, slurm: str | None = None, mixed: bool = False
+) -> Iterator[Sandbox]:
     """Goes down however the block ends. After an error, its logs stay."""
     sandbox = Sandbox(Path(tempfile.mkdtemp(prefix="colo-")))
     sandbox.folder.chmod(0o755)
@@ -185,7 +203,7 @@ def temporary_sandbox(pool_nodes: int = 2, gpus: int = 4) -> Iterator[Sandbox]:
     handlers = [signal.signal(number, signal.default_int_handler) for number in endings]
     keep = False
     try:
-        sandbox.up(pool_nodes, gpus)
+        sandbox.up(pool_nodes, gpus, slurm=slurm, mixed=mixed)
         yield sandbox
     except Exception:
         keep = True

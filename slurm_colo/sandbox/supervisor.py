@@ -45,26 +45,28 @@ def running(root: Path, name: str) -> psutil.Process | None:
     file = pid_file(root, name)
     with suppress(OSError, ValueError, psutil.Error):
         process = psutil.Process(int(file.read_text()))
-        if process.create_time() < file.stat().st_mtime + 1 and _alive(process):
+        if process.create_time() < file.stat().st_mtime + 1 and alive(process):
             return process
     return None
 
 
-def _alive(process: psutil.Process) -> bool:
+def alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
-def end(processes: list[psutil.Process], grace_s: float = _GRACE_S) -> None:
+def end(processes: list[psutil.Process], grace_s: float = _GRACE_S) -> bool:
+    """Whether they all ended."""
     for numbers in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
         for process in processes:
             for number in numbers:
                 with suppress(psutil.Error):
                     process.send_signal(number)
         deadline = time.monotonic() + grace_s
-        while (processes := list(filter(_alive, processes))) and time.monotonic() < deadline:
+        while (processes := list(filter(alive, processes))) and time.monotonic() < deadline:
             time.sleep(0.02)
+    return not processes
 
 
 def _start(root: Path, daemon: Daemon) -> None:
