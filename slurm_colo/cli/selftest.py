@@ -1,0 +1,98 @@
+"""`colo selftest`."""
+
+import os
+import signal
+import textwrap
+import time
+from collections import Counter
+from pathlib import Path
+
+import click
+import msgspec
+
+from slurm_colo.config import WatcherSettings
+from slurm_colo.gpu.nvml import Nvml
+from slurm_colo.model import ColoError, printable
+from slurm_colo.selftest.choice import choose, refuse_emulated
+from slurm_colo.selftest.client import CUDA_WORKER
+from slurm_colo.selftest.lab import Setting
+from slurm_colo.selftest.probe import describe, probe
+from slurm_colo.selftest.run import TRIAL_S, Report, Result, run_checks
+
+_MPS_CONTROL = WatcherSettings().mps_control
+_COLOURS = {"pass": "green", "fail": "red", "not run": "yellow"}
+
+
+@click.command("selftest")
+@click.option("--gpu", metavar="INDEX|UUID", help="The GPU to test; by default the first idle one.")
+@click.option(
+    "--report",
+    "path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Where the JSON report goes; by default colo-selftest-DATE-TIME.json.",
+)
+@click.option("--probe", "only_probe", is_flag=True, help="In a job: only say if MPS is in use.")
+def command(gpu: str | None, path: Path | None, only_probe: bool) -> None:
+    """Measure on a real GPU what sharing relies on.
+
+    It needs one idle GPU and no Slurm, takes under five minutes, and changes no GPU setting.
+    Exit status: 0 if every check passed, 1 if some could not run, 2 if one failed or none ran.
+    """
+    if only_probe and (gpu or path):
+        raise click.UsageError("--probe tests this job's own GPU, and takes no other option")
+    path = path or Path(time.strftime("colo-selftest-%Y%m%d-%H%M%S.json"))
+    try:
+        status = _probe() if only_probe else _test(gpu, path)
+    except ColoError as error:
+        click.echo(f"colo: {error}", err=True)
+        status = 2
+    raise SystemExit(status)
+
+
+def _probe() -> int:
+    seen, attached = probe(CUDA_WORKER, _MPS_CONTROL)
+    refuse_emulated(seen.model)
+    click.echo(describe(seen, attached))
+    return {True: 0, None: 1, False: 2}[attached]
+
+
+def _test(gpu: str | None, path: Path) -> int:
+    try:
+        nvml = Nvml()
+    except ColoError as error:
+        raise ColoError(f"no GPU, so nothing was tested: {error}") from error
+    device = choose(nvml, os.environ.get("CUDA_VISIBLE_DEVICES") if gpu is None else gpu)
+    refuse_emulated(device.model)
+    setting = Setting(nvml, device, _MPS_CONTROL, CUDA_WORKER, TRIAL_S)
+    report = Report.begin(setting)
+    _save(report, path)
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    click.echo(f"Testing GPU {device.index}, {device.model}. This takes about three minutes.")
+    for result in run_checks(setting):
+        report.checks.append(result)
+        _save(report, path)
+        _show(result)
+    counts = Counter(result.verdict for result in report.checks)
+    click.echo(
+        f"{counts['pass']} passed, {counts['fail']} failed, {counts['not run']} not run. "
+        f"The report is in {printable(str(path))}."
+    )
+    return report.exit_status()
+
+
+def _show(result: Result) -> None:
+    verdict = click.style(f"{result.verdict:<8}", fg=_COLOURS[result.verdict])
+    reason = ("\n" + " " * 22).join(textwrap.wrap(result.reason, 58, break_on_hyphens=False))
+    colour = False if os.environ.get("NO_COLOR") else None
+    click.echo(f"{verdict} {result.name:<12} {reason}", color=colour)
+
+
+def _save(report: Report, path: Path) -> None:
+    try:
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    except OSError as error:
+        raise ColoError(
+            f"cannot write {printable(str(path))} ({error.strerror}); choose another with --report"
+        ) from error

@@ -1,0 +1,1 @@
+"""Checks of our assumptions on a real GPU."""
