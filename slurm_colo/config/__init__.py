@@ -26,6 +26,7 @@ class _Section(Struct, frozen=True, forbid_unknown_fields=True):
 class SlurmSettings(_Section, frozen=True):
     partition: str = "colo"  # "": observe only
     munge_socket: str | None = None
+    mixed: bool = False
 
 
 class DispatcherSettings(_Section, frozen=True):
