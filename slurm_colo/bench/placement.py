@@ -11,6 +11,7 @@ from slurm_colo.config import PlacementSettings
 from slurm_colo.config.placement import POLICY_NAMES
 from slurm_colo.model import Options
 from slurm_colo.placement import Demand, Fleet
+from slurm_colo.placement.arrays import Floats, Ints
 from slurm_colo.placement.optimal import fewest_gpus
 from slurm_colo.placement.profile import Digest, combine, summarize
 from slurm_colo.replay import interference
@@ -102,23 +103,30 @@ def decisions(workload: Workload, gpus: int = 6500, count: int = 1000) -> Iterat
     New samples arrive before every decision, so that nothing is cached.
     """
     demands = _demands(remix(workload, seed=0, jobs=2 * gpus + count))
-    for policy in POLICY_NAMES:
+    node_of = np.arange(gpus) // 8
+    for policy, ranks in [*((policy, 1) for policy in POLICY_NAMES), ("joint", 4)]:
         fleet = Fleet([GPU_MEM_MIB] * gpus, _SETTINGS[policy], shards=100)
-        free_mib, tenants = [GPU_MEM_MIB] * gpus, []
-        for number, demand in enumerate(demands[count:]):
-            gpu, memory_mib = number % gpus, demand.memory_mib or GPU_MEM_MIB
-            if memory_mib <= free_mib[gpu]:
-                free_mib[gpu] -= memory_mib
-                tenants.append((fleet.add(str(number), gpu, demand), demand.load.mean))
-        handles, loads = (np.array(column) for column in zip(*tenants, strict=True))
+        handles, loads = _deal(fleet, demands[count:])
         times_ms = []
         for demand in demands[:count]:
             fleet.advance(handles, loads, interval_s=1.0)
             started = time.perf_counter()
-            fleet.decide(demand)
+            fleet.decide_group(demand, ranks, None, node_of, links=lambda gpu: [gpu ^ 1])
             times_ms.append(1000 * (time.perf_counter() - started))
         p50_ms, p99_ms = np.percentile(times_ms, [50, 99]).tolist()
-        yield {"policy": policy, "gpus": gpus, "p50_ms": p50_ms, "p99_ms": p99_ms}
+        yield {"policy": policy, "job_gpus": ranks, "p50_ms": p50_ms, "p99_ms": p99_ms}
+
+
+def _deal(fleet: Fleet, demands: list[Demand]) -> tuple[Ints, Floats]:
+    """Hand jobs round the GPUs, leaving out what does not fit. Returns handles and loads."""
+    free_mib, handles, loads = [GPU_MEM_MIB] * len(fleet), [], []
+    for number, demand in enumerate(demands):
+        gpu, memory_mib = number % len(fleet), demand.memory_mib or GPU_MEM_MIB
+        if memory_mib <= free_mib[gpu]:
+            free_mib[gpu] -= memory_mib
+            handles.append(fleet.add(str(number), gpu, demand))
+            loads.append(demand.load.mean)
+    return np.array(handles), np.array(loads)
 
 
 def scale(workload: Workload, jobs: int = 100_000, gpus: int = 6500) -> Iterator[Row]:

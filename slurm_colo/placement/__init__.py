@@ -16,8 +16,10 @@ The dispatcher and the replay both work like this::
     fleet.remove("9", gpu)
 
 A GPU is its index in the list given to `Fleet`. A fleet is cheap to build anew on each tick.
-`decide` changes nothing and picks one GPU: for a job of several, call it again without those
-already picked. Profiles are per GPU model, so in a pool of several models decide once for each.
+One that is kept takes `add` again for the same job and GPU, which replaces the earlier record.
+`decide` changes nothing and picks one GPU. `decide_group(demand, count, eligible, node_of, links)`
+picks several on one node; `add` such a job once on each, under one id.
+Profiles are per GPU model, so in a pool of several models decide once for each.
 
 `Decision.action` is JOIN, OPEN (take an empty GPU) or WAIT. With the first two come `gpu`,
 `memory_mib` and `shards` (what to reserve; all of the GPU when the job's memory is unknown), and

@@ -25,6 +25,7 @@ class Demand:
     slowdown: float | None
     durations_s: Floats | None
     note: str | None
+    ranks: int = 1  # the GPUs it runs on, in step
 
     @classmethod
     def of(cls, options: Options, profile: Profile | None = None) -> Self:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import numpy as np
@@ -13,12 +13,17 @@ from slurm_colo.placement import inference, published
 from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.placement.candidates import Candidates, Verdict
 from slurm_colo.placement.demand import Demand
+from slurm_colo.placement.group import Links, pick_group
 from slurm_colo.placement.joint import joint
 from slurm_colo.placement.profile import samples_of, with_margin
 from slurm_colo.placement.tenants import Tenants
 
 Policy = Callable[[Candidates, Demand, PlacementSettings], Verdict]
+Eligible = Collection[int] | Mask | None
 
+# Training goes beside training if it can, where it puts no SLO at risk, and alone only at the last.
+_INFERENCE_COST = 1e4
+_OPENING_COST = 1e5
 _SHARING_POLICIES: dict[str, Policy] = {
     "peak": published.peak,
     "first": published.first,
@@ -47,6 +52,19 @@ class Decision:
     correlation: float | None = None
 
 
+@dataclass(slots=True)
+class _Offer:
+    """What each GPU would mean for one job."""
+
+    memory_mib: Ints
+    shards: Ints
+    cost: Floats  # infinite where the job cannot go
+    serving: Mask
+    verdicts: list[tuple[Candidates, Verdict]] = field(default_factory=list)
+    why_alone: str = ""
+    why_wait: str = ""
+
+
 class Fleet:
     """`shards`: into how many equal parts a GPU's memory is reserved; by default, single MiB.
 
@@ -65,6 +83,7 @@ class Fleet:
         self._memory_mib, self._shards, self._free = np.zeros((3, 0), np.intp)
         self._empty, self._closed = np.zeros((2, 0), bool)
         self._jobs: list[dict[str, tuple[int, int]]] = []  # each tenant's row and shards
+        self._rows: dict[str, set[int]] = {}  # by job
         self._tenants = Tenants(min_run_s)
         self.extend(memory_mib)
 
@@ -104,6 +123,8 @@ class Fleet:
         total, size_mib = int(self._shards[gpu]), int(self._memory_mib[gpu])
         held = max(shards or 0, min(math.ceil((memory_mib or size_mib) * total / size_mib), total))
         self._jobs[gpu][job] = row, held
+        self._rows.setdefault(job, set()).add(row)
+        self._count_ranks(job)
         self._free[gpu] -= held
         self._empty[gpu] = False
         return row
@@ -111,6 +132,8 @@ class Fleet:
     def remove(self, job: str, gpu: int) -> None:
         row, held = self._jobs[gpu].pop(job)
         self._tenants.remove(row)
+        self._rows[job].remove(row)
+        self._count_ranks(job)
         self._free[gpu] += held
         self._empty[gpu] = not self._jobs[gpu]
 
@@ -121,35 +144,29 @@ class Fleet:
     def close_to_training(self, gpu: int, closed: bool = True) -> None:
         self._closed[gpu] = closed
 
-    def decide(self, demand: Demand, eligible: Collection[int] | Mask | None = None) -> Decision:
-        allowed = self._mask(eligible)
-        if not allowed.any():
-            return Decision(Action.WAIT, "no GPU is available to this job")
-        # A learned size may come from a larger GPU than any here. The largest is the best we have.
-        least_mib = demand.least_memory_mib
-        if not demand.memory_declared:
-            least_mib = min(least_mib, int(self._memory_mib.max()))
-        allowed &= self._memory_mib >= least_mib
-        if not allowed.any():
-            return Decision(Action.WAIT, f"no GPU available to it has {format_size(least_mib)}")
-        wanted_mib = np.minimum(demand.memory_mib or self._memory_mib, self._memory_mib)
-        need = np.ceil(wanted_mib * self._shards / self._memory_mib).astype(np.intp)
+    def decide(self, demand: Demand, eligible: Eligible = None) -> Decision:
+        offer = self._offer(demand, eligible)
+        if not np.isfinite(offer.cost).any():
+            return Decision(Action.WAIT, offer.why_wait)
+        return self._decision(int(offer.cost.argmin()), demand, offer)
 
-        gpu, reason, correlation = self._share(demand, allowed & ~self._empty, need)
-        action = Action.JOIN
-        if gpu is None:
-            empty = (allowed & self._empty).nonzero()[0]
-            if not empty.size:
-                return Decision(Action.WAIT, f"{reason}, and no GPU is empty")
-            # The smallest that holds all it wants, or else the largest.
-            best = (self._memory_mib[empty] * 1e-9 - wanted_mib[empty]).argmin()
-            action, gpu = Action.OPEN, int(empty[best])
-        neighbours = tuple(self._jobs[gpu])
-        return Decision(
-            action, reason, gpu, int(wanted_mib[gpu]), int(need[gpu]), neighbours, correlation
-        )
+    def decide_group(
+        self, demand: Demand, count: int, eligible: Eligible, node_of: Ints, links: Links
+    ) -> list[Decision]:
+        """A decision for each of `count` GPUs of one node, or a single one to wait."""
+        if count == 1:
+            return [self.decide(demand, eligible)]
+        demand = replace(demand, ranks=count)
+        offer = self._offer(demand, eligible)
+        # A pause on one GPU stalls every rank, so training yields to inference on just one.
+        scarce = offer.serving & (not demand.inference)
+        if gpus := pick_group(offer.cost, scarce, count, np.asarray(node_of), links):
+            return [self._decision(gpu, demand, offer) for gpu in gpus]
+        if np.isfinite(offer.cost).any():
+            return [Decision(Action.WAIT, f"no node has {count} GPUs with room for it")]
+        return [Decision(Action.WAIT, offer.why_wait)]
 
-    def _mask(self, eligible: Collection[int] | Mask | None) -> Mask:
+    def _mask(self, eligible: Eligible) -> Mask:
         if isinstance(eligible, np.ndarray) and eligible.dtype == bool:
             return eligible.copy()
         allowed = np.full(len(self), eligible is None)
@@ -157,47 +174,91 @@ class Fleet:
             allowed[np.fromiter(eligible, np.intp)] = True
         return allowed
 
-    def _share(
-        self, demand: Demand, in_use: Mask, need: Ints
-    ) -> tuple[int | None, str, float | None]:
-        """The GPU to join, if any, the reason, and the correlation with its tenants."""
+    def _offer(self, demand: Demand, eligible: Eligible) -> _Offer:
+        wanted_mib = np.minimum(demand.memory_mib or self._memory_mib, self._memory_mib)
+        need = np.ceil(wanted_mib * self._shards / self._memory_mib).astype(np.intp)
+        offer = _Offer(wanted_mib, need, np.full(len(self), np.inf), np.zeros(len(self), bool))
+        allowed = self._mask(eligible)
+        if not allowed.any():
+            offer.why_wait = "no GPU is available to this job"
+            return offer
+        # A learned size may come from a larger GPU than any here. The largest is the best we have.
+        least_mib = demand.least_memory_mib
+        if not demand.memory_declared:
+            least_mib = min(least_mib, int(self._memory_mib.max()))
+        allowed &= self._memory_mib >= least_mib
+        if not allowed.any():
+            offer.why_wait = f"no GPU available to it has {format_size(least_mib)}"
+            return offer
+
+        # Of the empty GPUs, the smallest that holds all it wants is best, or else the largest.
+        empty = (allowed & self._empty).nonzero()[0]
+        size_mib = self._memory_mib[empty]
+        offer.cost[empty] = _OPENING_COST + np.where(
+            size_mib >= (demand.memory_mib or np.inf), -1e3 / size_mib, 1e3 / size_mib
+        )
+        offer.why_alone = self._offer_to_share(demand, allowed & ~self._empty, offer)
+        offer.why_wait = f"{offer.why_alone}, and no GPU is empty"
+        return offer
+
+    def _offer_to_share(self, demand: Demand, in_use: Mask, offer: _Offer) -> str:
+        """Add the GPUs that the job may join. Returns what to say if it joins none."""
         if self._settings.policy == "exclusive":
-            return None, "the site's policy is exclusive", None
+            return "the site's policy is exclusive"
         if demand.memory_mib is None:
-            return None, "its memory use is not known yet, and it has no --colo-mem", None
+            return "its memory use is not known yet, and it has no --colo-mem"
         if not in_use.any():
-            return None, "there is no job to share with", None
-        roomy = in_use & (need <= self._free)
+            return "there is no job to share with"
+        roomy = in_use & (offer.shards <= self._free)
         if not roomy.any():
-            return None, f"no GPU in use has {format_size(demand.memory_mib)} free", None
+            return f"no GPU in use has {format_size(demand.memory_mib)} free"
         if not demand.inference:
             roomy &= ~self._closed
             if not roomy.any():
-                return None, "the GPUs with room cannot hold their SLO beside training", None
-        self._tenants.refresh()
-        return self._choose(
-            Candidates.of(self._tenants, roomy, (self._free - need) / self._shards), demand
-        )
+                return "the GPUs with room cannot hold their SLO beside training"
 
-    def _choose(self, gpus: Candidates, demand: Demand) -> tuple[int | None, str, float | None]:
+        self._tenants.refresh()
+        gpus = Candidates.of(self._tenants, roomy, (self._free - offer.shards) / self._shards)
         policy = _SHARING_POLICIES[self._settings.policy]
-        rounds = [(policy, gpus)]
+        rounds = [(policy, gpus, 0.0)]
         if (serving := inference.involved(gpus, demand)).any():
-            # Training goes beside training if it can, where it puts no SLO at risk.
-            rounds = [(policy, gpus.only(~serving)), (inference.judge, gpus.only(serving))]
-        reason = ""
-        for judge, group in rounds:
-            if not group.gpus.size:
-                continue
-            admitted, cost, explain = judge(group, demand, self._settings)
-            if admitted.any():
-                best = int(np.where(admitted, cost, np.inf).argmin())
-                chosen = group.only(group.gpus == group.gpus[best])
-                correlation = float(chosen.correlation(demand.load)[0])
+            offer.serving[gpus.gpus] = serving
+            rounds = [
+                (policy, gpus.only(~serving), 0.0),
+                (inference.judge, gpus.only(serving), _INFERENCE_COST),
+            ]
+        for judge, group, extra_cost in rounds:
+            if group.gpus.size:
+                verdict = judge(group, demand, self._settings)
+                offer.cost[group.gpus] = np.where(
+                    verdict.admitted, verdict.cost + extra_cost, np.inf
+                )
+                offer.verdicts.append((group, verdict))
+        return _refusal(demand, [verdict for _, verdict in offer.verdicts])
+
+    def _decision(self, gpu: int, demand: Demand, offer: _Offer) -> Decision:
+        size = int(offer.memory_mib[gpu]), int(offer.shards[gpu])
+        for group, verdict in offer.verdicts:
+            if (chosen := group.gpus == gpu).any():
+                reason = verdict.explain(int(chosen.argmax()))
+                correlation = float(group.only(chosen).correlation(demand.load)[0])
                 shown = None if math.isnan(correlation) else correlation
-                return int(group.gpus[best]), explain(best), shown
-            reason = explain(int(cost.argmin()))
-        if not demand.load_known:
-            guess = "its load is a guess" if demand.has_slo else "it counts as 100% busy"
-            reason += f" (with no history or --colo-util {guess})"
-        return None, reason, None
+                return Decision(Action.JOIN, reason, gpu, *size, tuple(self._jobs[gpu]), shown)
+        return Decision(Action.OPEN, offer.why_alone, gpu, *size)
+
+    def _count_ranks(self, job: str) -> None:
+        rows = self._rows[job]
+        for row in rows:
+            self._tenants.ranks[row] = len(rows)
+        if not rows:
+            del self._rows[job]
+
+
+def _refusal(demand: Demand, verdicts: list[Verdict]) -> str:
+    if any(verdict.admitted.any() for verdict in verdicts):
+        return "too few GPUs to share lie together on one node"
+    reason = verdicts[-1].explain(int(verdicts[-1].cost.argmin()))
+    if demand.load_known:
+        return reason
+    guess = "its load is a guess" if demand.has_slo else "it counts as 100% busy"
+    return f"{reason} (with no history or --colo-util {guess})"

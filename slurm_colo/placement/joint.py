@@ -24,6 +24,7 @@ def joint(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
         gpus.total(tenants.variance) + load.variance + 2 * covariance,
         gpus.product(1 - tenants.mean) * (1 - load.mean) + np.maximum(covariance, 0),
     )
+    slowdown = _slowest_rank(slowdown, gpus, demand)
     budget = np.minimum(gpus.least(tenants.slowdown), demand.slowdown_beside_training)
     admitted = slowdown <= budget + 1e-9
 
@@ -41,6 +42,31 @@ def joint(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
         )
 
     return Verdict(admitted, np.where(admitted, waste, slowdown), explain)
+
+
+def _slowest_rank(slowdown: Floats, gpus: Candidates, demand: Demand) -> Floats:
+    """What a job of several GPUs, newcomer or tenant, would suffer if all were like this one.
+
+    At each moment it keeps the pace of its most contended GPU. Steady neighbours on all of them
+    cost no more than on one, while bursts add up.
+    """
+    tenants = gpus.tenants
+    ranks = gpus.most(tenants.ranks)
+    if demand.ranks == 1 and ranks.max() == 1:
+        return slowdown
+    theirs = gpus.total(tenants.variance)
+    # A job's own swings are the same on all its GPUs, so only the others' count.
+    own = gpus.least(np.where(tenants.ranks > 1, tenants.variance, np.inf))
+    beside_tenant = np.maximum(theirs + demand.load.variance - own, 0)
+    return np.maximum(
+        _expected_worst(slowdown, theirs, demand.ranks),
+        _expected_worst(slowdown, beside_tenant, ranks),
+    )
+
+
+def _expected_worst(slowdown: Floats, variance: Floats, ranks: Floats | int) -> Floats:
+    """The lesser of two upper bounds on the mean of the largest of `ranks` slowdowns."""
+    return np.minimum(1 + ranks * (slowdown - 1), slowdown + np.sqrt((ranks - 1) * variance))
 
 
 def expected_slowdown(mean: Floats, variance: Floats, most_idle: Floats) -> Floats:

@@ -25,6 +25,7 @@ class Tenants:
     """The public columns are estimates: a job's profile at first, then more and more itself."""
 
     gpu: Ints  # -1 in a free row
+    ranks: Floats  # how many GPUs its job has
     inference: Mask
     has_slo: Mask
     slowdown: Floats
@@ -53,7 +54,7 @@ class Tenants:
         self.gpu = np.zeros(0, np.intp)
         self.inference, self.has_slo, self._unknown = np.zeros((3, 0), bool)
         self.slowdown, self.slowdown_beside_inference, self.elapsed_s = np.zeros((3, 0))
-        self.first, self.last, self.step_s, self._warmup_s = np.zeros((4, 0))
+        self.ranks, self.first, self.last, self.step_s, self._warmup_s = np.zeros((5, 0))
         self.guessed, self.autocovariance, self.remaining_s = np.zeros((3, 0))
         self.mean, self.variance, self.doubt, self.peak, self.p80 = np.zeros((5, 0))
         self.swing, self.daily = np.zeros((0, POINTS + 1)), np.zeros((0, DAY_BINS))

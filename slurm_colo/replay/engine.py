@@ -145,11 +145,10 @@ class _Replay:
     def _finish(self, number: int, step: int) -> None:
         job = self._jobs[number]
         self._end[number] = step
-        if self._cluster.blind_while_sharing and self._shared[number]:
-            digest = Digest((step - self._start[number]) * self._step_s, None, None, None)
-        else:
+        self._scheduler.finish(number, self._gpus[number])
+        if not (self._cluster.blind_while_sharing and self._shared[number]):
             digest = self._digest(job.trace, self._start[number] * self._step_s)
-        self._scheduler.finish(number, job.request, self._gpus[number], digest)
+            self._scheduler.history.record(job.request.program, digest)
 
     def _digest(self, trace: Trace, started_s: float) -> Digest:
         if trace in self._digests:

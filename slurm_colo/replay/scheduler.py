@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ class Scheduler:
 
     def submit(self, arrivals: list[tuple[int, Request]]) -> None:
         if self._largest_first and len(arrivals) > 1:
-            arrivals = sorted(arrivals, key=lambda each: -self.demand(each[1]).load.p80)
+            arrivals = sorted(arrivals, key=lambda each: -self._demand(each[1]).load.p80)
         self.waiting.extend(arrivals)
 
     def start_jobs(self) -> Iterator[Start]:
@@ -68,16 +69,16 @@ class Scheduler:
                 passed_over.append((number, request))
         self.waiting.extendleft(reversed(passed_over))
 
-    def finish(self, number: int, request: Request, gpus: list[int], digest: Digest) -> None:
+    def finish(self, number: int, gpus: list[int]) -> None:
         for gpu in gpus:
             self.fleet.remove(str(number), gpu)
-        self.history.record(request.program, digest)
 
-    def demand(self, request: Request) -> Demand:
-        return Demand.of(request.options, self.history.profile(request.program))
+    def _demand(self, request: Request) -> Demand:
+        demand = Demand.of(request.options, self.history.profile(request.program))
+        return replace(demand, ranks=request.gpus) if request.gpus > 1 else demand
 
     def _start(self, number: int, request: Request) -> Start | None:
-        demand = self.demand(request)
+        demand = self._demand(request)
         decisions: list[Decision] = []
         gpus: list[int] = []
         while len(gpus) < request.gpus:

@@ -148,6 +148,6 @@ def test_the_benchmarks_parts_run_at_a_small_size():
     )
     for part in bench.policies, bench.guards, bench.mixes:
         assert all(row["times_bound"] >= 0.99 for row in part(tiny))
-    assert len(list(bench.decisions(tiny, gpus=20, count=5))) == len(POLICY_NAMES)
+    assert len(list(bench.decisions(tiny, gpus=20, count=5))) == len(POLICY_NAMES) + 1
     assert next(bench.scale(tiny, jobs=200, gpus=20))["peak_gpus"] >= 20
     assert next(bench.optimum(tiny))["optimum"] <= 8
