@@ -1,0 +1,51 @@
+"""The dispatcher's metrics: the pool as a whole. They name no job and no user."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractAsyncContextManager
+
+from prometheus_client import Metric
+
+from slurm_colo.config.export import ExportSettings
+from slurm_colo.metrics.export import gauge, serving
+from slurm_colo.protocol import GpuStatus, Status, Totals
+
+_SUBJECTS = ("slurm", "history")
+
+
+def totals(pool: list[GpuStatus], waiting: int) -> Totals:
+    """From the pool's GPUs, before any job is hidden."""
+    tenants = [len(gpu.jobs) for gpu in pool if gpu.jobs]
+    return Totals(len(pool), len(tenants), sum(tenants), sum(tenants) - len(tenants), waiting)
+
+
+def exporting(
+    settings: ExportSettings,
+    status: Callable[[], Status],
+    pool_nodes: Callable[[], Collection[str]],
+    faults: Callable[[], Collection[str]],
+) -> AbstractAsyncContextManager[None]:
+    """`faults` gives the subjects that have one now. All three are called in the loop."""
+
+    def collect() -> Iterator[Metric]:
+        now, faulty = status(), faults()
+        for name, meaning, value in (
+            ("gpus", "GPUs of the pool whose watcher reports.", now.totals.pool_gpus),
+            ("gpus_used", "Those of them that have a job.", now.totals.used_gpus),
+            ("gpus_saved", "Running jobs less the GPUs they use.", now.totals.saved_gpus),
+            ("jobs_running", "Jobs on the pool's GPUs.", now.totals.running_jobs),
+            ("jobs_waiting", "Jobs and array tasks that wait.", now.totals.waiting_jobs),
+        ):
+            yield gauge(f"colo_pool_{name}", meaning, [({}, value)])
+        heard = {gpu.node for gpu in now.gpus}
+        yield gauge(
+            "colo_node_reporting",
+            "0 for a node of the pool whose watcher is silent.",
+            (({"node": node}, node in heard) for node in sorted({*heard, *pool_nodes()})),
+        )
+        yield gauge(
+            "colo_dispatcher_fault",
+            "1 while it cannot use Slurm, or write the history.",
+            (({"subject": name}, name in faulty) for name in sorted({*_SUBJECTS, *faulty})),
+        )
+
+    return serving(settings, settings.dispatcher_port, "dispatcher", collect)
