@@ -16,6 +16,9 @@ _SHORT_QUEUE = 3
 _NEGLIGIBLE = 0.05  # of the target: a delay from queued work that is not worth any training
 _QUEUE_HOLD_S = 1.0  # unless the next scrape comes sooner
 _IDLE_AFTER_S = 10.0
+_FORGIVE_S = 60.0  # strain holds training back only while requests keep coming
+_SURVEY_RETRY_S = 10.0
+_RESURVEY_S = 600.0
 _CROWD = 16.0  # requests that end within one reaction time count as this many at most
 # Slack's aim as a share of the target, with nothing in hand and with the full reserve. Slack adds
 # little to a gate, so there it is not worth any of the budget. Scrapes bring bad news late.
@@ -39,7 +42,7 @@ class Auto(Law):
         self._scraped_s = -math.inf
         self._hold_until_s = -math.inf
         self._survey_s = -math.inf
-        self._survey_wait_s = 10.0
+        self._survey_wait_s = _SURVEY_RETRY_S
         self._review_s = -math.inf
         self._logged_ms: dict[str, float] = {}
 
@@ -97,7 +100,7 @@ class Auto(Law):
             return self._gate(now_s)
         sees_gaps = self._mode == "cycle" or (self.slo.signal == "itl" and self.has_events)
         if sees_gaps and not self.in_flight:
-            return self._run_and_rest(self._idle_rest_s(), now_s)
+            return self._run_and_rest(self._idle_rest_s(now_s), now_s)
         return self._run_and_rest(self._rest_s(), now_s)
 
     def _recent_requests(self, now_s: float) -> float:
@@ -109,7 +112,7 @@ class Auto(Law):
         close_s = self._busy_s + self._grace_s() if self.in_flight else math.inf
         if now_s >= close_s:
             return True, math.inf
-        pause, until_s = self._run_and_rest(self._idle_rest_s(), now_s)
+        pause, until_s = self._run_and_rest(self._idle_rest_s(now_s), now_s)
         return pause, min(until_s, close_s)
 
     def _grace_s(self) -> float:
@@ -122,9 +125,9 @@ class Auto(Law):
         grace_s = max(earned * (most_s - (self._relief.delay_s or 0)), owed * most_s)
         return grace_s if grace_s > AT_ONCE_S else 0.0  # no timer keeps a shorter one
 
-    def _idle_rest_s(self) -> float:
+    def _idle_rest_s(self, now_s: float) -> float:
         """Under strain, let the launch queue run down before a request comes."""
-        strain = self._strain
+        strain = self._strain if now_s < self._observed_s + _FORGIVE_S else 0.0
         # Rests shorter than the relief time cost training little, so they come first.
         reliefs = min(2.5 * strain, 0.8) + 20 * max(0.0, strain - 0.5) ** 2
         return (self.relief_s or 0.1) * reliefs
@@ -155,7 +158,7 @@ class Auto(Law):
             return
         self._relief.update()
         self.relief_s = self._relief.relief_s
-        if self._mode == "gate" and self._relief.quiet_s is None:
+        if self._mode == "gate":
             self._survey(now_s)
         resting = self._rest_s() / (self._rest_s() + _RUN_S)
         reading = Reading(self._mode == "gate", self._strain, self._slack.value, resting)
@@ -164,6 +167,12 @@ class Auto(Law):
 
     def _survey(self, now_s: float) -> None:
         """Hold one long pause to see the server's own speed, if requests are likely to come."""
+        if self._relief.knows_quiet:
+            if self._strain < 0.5 or now_s < self._survey_s + _RESURVEY_S:
+                return
+            # Heavier requests would pass for training's doing.
+            self._relief.forget_quiet()
+            self._survey_wait_s = _SURVEY_RETRY_S
         busy = self._traffic.rate_per_s > 3 and self._traffic.ended_s > now_s - 0.5
         if (busy or self._budget.strain) and now_s >= self._survey_s:
             self._hold_until_s = now_s + 2 * self._relief.settled_s
@@ -174,7 +183,7 @@ class Auto(Law):
         """They move with every request, so log only a halving or a doubling."""
         settings = {"rest_ms": self._rest_s()}
         if self._mode == "gate":
-            settings = {"grace_ms": self._grace_s(), "rest_ms": self._idle_rest_s()}
+            settings = {"grace_ms": self._grace_s(), "rest_ms": self._idle_rest_s(now_s)}
         for name, value_s in settings.items():
             old, new = self._logged_ms.get(name, 0.0), value_s * 1000
             if not 0.5 < (new + 5) / (old + 5) < 2:

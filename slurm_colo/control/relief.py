@@ -36,6 +36,14 @@ class Relief:
             return None
         return self.cost_s and max(1, self.relief_s / (self.quiet_s + self.cost_s)) * self.cost_s
 
+    @property
+    def knows_quiet(self) -> bool:
+        return len(self._settled) >= _FEWEST
+
+    def forget_quiet(self) -> None:
+        """The figures stand until new samples replace them."""
+        self._settled.clear()
+
     def add(self, age_s: float, service_s: float) -> None:
         self._fresh = True
         if age_s >= self.settled_s:
@@ -50,7 +58,7 @@ class Relief:
         self.relief_s = self.cost_s = None
 
     def update(self) -> None:
-        if not self._fresh or len(self._settled) < _FEWEST:
+        if not self._fresh or not self.knows_quiet:
             return
         self._fresh = False
         quiet_s = self.quiet_s = median(self._settled)

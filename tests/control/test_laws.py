@@ -66,6 +66,19 @@ def test_auto_does_not_starve_training_for_an_slo_missed_even_alone():
     assert outcome.mean_training_speed > 0.6
 
 
+def test_auto_does_not_blame_training_for_heavier_requests():
+    arrivals_s = poisson(5, 900, 200)
+    server = Server(Slo(150, 99), 40, arrivals_s, [1 if at_s < 100 else 2 for at_s in arrivals_s])
+    [outcome] = simulate([server], [Trainer(queue_ms=0)], 900)
+    assert fmean(outcome.training_speed[700:]) > 0.55
+
+
+def test_auto_frees_training_when_requests_stop():
+    [outcome] = simulate([Server(Slo(150, 99), 40, poisson(9, 60, 200))], [Trainer(100, 500)], 200)
+    assert fmean(outcome.training_speed[40:60]) < 0.5
+    assert fmean(outcome.training_speed[130:]) == pytest.approx(1)
+
+
 def test_auto_cycles_beside_a_server_that_is_never_idle():
     _, outcome = run(Case(None, 10, False), 2500)
     server, _, _ = pairing(Case(None, 10, False), 2500, seed=200)
