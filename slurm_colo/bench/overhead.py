@@ -1,6 +1,7 @@
 """What SLO control costs: the delay to a pause, the proxy's delay, the watcher's CPU and memory."""
 
 import asyncio
+import os
 import re
 import socket
 import time
@@ -22,6 +23,7 @@ from slurm_colo.replay.serving.outcome import statistic
 from slurm_colo.sandbox import supervisor
 from slurm_colo.sandbox.lifecycle import Sandbox, temporary_sandbox, wait_for
 
+_PROBE = "slurm_colo.bench.overhead_probe"
 _SAMPLES = 1000
 _GAP_S = 0.005  # so that each sample finds the other processes asleep, as a request would
 _SERVING = Options(Role.INFER, slo=Slo(100, 99))
@@ -44,16 +46,27 @@ class _PlainGate(Auto):
 
 
 async def _gate() -> list[Figure]:
+    quiet_ms, flooded_ms = await _pause_delays_ms(False), await _pause_delays_ms(True)
+    return [
+        Figure("request event to trainer stopped, median", statistic(quiet_ms, 50), "ms", 1),
+        Figure("request event to trainer stopped, p99", statistic(quiet_ms, 99), "ms"),
+        Figure("the same while another job floods, median", statistic(flooded_ms, 50), "ms", 1),
+        Figure("the same while another job floods, p99", statistic(flooded_ms, 99), "ms"),
+    ]
+
+
+async def _pause_delays_ms(flooded: bool) -> list[float]:
     async with running_node(ControlSettings(), _PlainGate) as node:
-        probe, trainer_pid = await node.start("slurm_colo.bench.overhead_probe", _SAMPLES, _GAP_S)
+        if flooded:
+            flooder, _ = await node.start(_PROBE)
+            node.add_job(_SERVING, flooder.pid, gpu="another")
+            assert flooder.stdin
+            os.write(flooder.stdin.fileno(), b"\n")
+        probe, trainer_pid = await node.start(_PROBE, _SAMPLES, _GAP_S)
         node.add_job(Options(), int(trainer_pid))
         node.add_job(_SERVING, probe.pid)
         lines, _ = await asyncio.to_thread(probe.communicate, b"\n")
-    delays_ms = [float(line) for line in lines.split()]
-    return [
-        Figure("request event to trainer stopped, median", statistic(delays_ms, 50), "ms", 1),
-        Figure("request event to trainer stopped, p99", statistic(delays_ms, 99), "ms"),
-    ]
+    return [float(line) for line in lines.split()]
 
 
 async def _proxy() -> list[Figure]:

@@ -12,15 +12,11 @@ class Tenant:
 
     job_id: int
     uid: int
-    gpu_uuids: tuple[str, ...] = ()
-    gpu_uuid: str = ""
+    gpu_uuids: tuple[str, ...]
     options: Options
     threads_pct: int  # what its next GPU process will get
     pids: frozenset[int]  # proven to be the job's at the last sample
     gpu_pids: frozenset[int]  # those of them that hold the GPU: the only ones to signal
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "gpu_uuids", self.gpu_uuids or (self.gpu_uuid,))
 
 
 class Host(Protocol):

@@ -52,13 +52,13 @@ class Node:
         child, line = await self.start("slurm_colo", "proxy", "--listen", 0, "--to", to_port)
         return child, int(re.findall(r":([0-9]+)", line)[0])
 
-    def add_job(self, options: Options, *processes: int) -> int:
+    def add_job(self, options: Options, *processes: int, gpu: str = "CPU") -> int:
         job_id, pids = len(self._tenants) + 1, frozenset(processes)
         self._tenants.append(
             Tenant(
                 job_id=job_id,
                 uid=os.getuid(),
-                gpu_uuids=("CPU",),
+                gpu_uuids=(gpu,),
                 options=options,
                 threads_pct=100,
                 pids=pids,
