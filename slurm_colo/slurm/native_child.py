@@ -1,0 +1,110 @@
+"""The process that holds pyslurm for native.py, and turns its jobs into ours."""
+
+import importlib
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+from slurm_colo.slurm.records import Job
+
+# What squeue leaves out. A job that is still letting go of its nodes reads COMPLETING.
+_ENDED = {
+    *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"),
+    *("BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY", "REVOKED"),
+}
+
+
+class _BeyondPyslurmError(Exception):
+    pass
+
+
+def _task_numbers(ranges: str) -> Iterator[int]:
+    """Of a list such as 1,4-6,10-20:5."""
+    for item in ranges.split(","):
+        span, _, step = item.partition(":")
+        first, _, last = span.partition("-")
+        yield from range(int(first), int(last or first) + 1, int(step or 1))
+
+
+def _dependency(kinds: Mapping[str, Any] | None) -> str:
+    if not kinds:
+        return ""
+    items = [f"{kind}:{job}" for kind, v in kinds.items() if isinstance(v, list) for job in v]
+    # pyslurm 22.5 drops the kind that Slurm writes as singleton(unfulfilled).
+    return ("?" if kinds["satisfy"] == "any" else ",").join(items) or "another job"
+
+
+def _read(job: Any) -> Iterator[Job]:
+    """One record stands for all of an array's tasks that have not been split off."""
+    mem_mib = job.cpus * (job.memory_per_cpu or 0) or job.memory_per_node
+    if not mem_mib:  # --mem=0 is a whole node's, and only squeue says how much that is
+        raise _BeyondPyslurmError
+    task = job.array_task_id or 0  # pyslurm reads task 0 as None
+    whole = Job(
+        raw_id=job.id,
+        job_id=f"{job.array_id}_{task}" if job.array_id else str(job.id),
+        array_id=job.array_id or job.id,
+        uid=job.user_id,
+        user=job.user_name or str(job.user_id),
+        name=job.name or "",
+        state=job.state,
+        reason=job.state_reason or "None",
+        priority=job.priority or 0,
+        cpus=job.cpus,
+        mem_mib=mem_mib,
+        eligible_s=job.eligible_time or 0,
+        submit_s=job.submit_time or 0,
+        time_limit_min=job.time_limit if isinstance(job.time_limit, int) else None,
+        dependency=_dependency(job.dependencies),
+        constraint=",".join(job.constraints),
+        batch=job.is_batch_job,
+        command=job.command or "",
+        work_dir=job.working_directory or "",
+        log_pattern=job.standard_error or "",
+        comment=job.admin_comment or "",
+        account=job.account or "",
+        gres=",".join(f"{name}:{count}" for name, count in job.gres_per_node.items()),
+    )
+    if not (waiting := job.array_tasks_waiting):
+        yield whole
+        return
+    for number in _task_numbers(waiting):
+        yield replace(whole, job_id=f"{whole.array_id}_{number}")
+
+
+def _answer(question: tuple[Any, ...]) -> object:
+    pyslurm = importlib.import_module("pyslurm")
+    # One user's odd job is no failure. It only leaves this question to the commands.
+    with suppress(UnicodeDecodeError, _BeyondPyslurmError):
+        match question:
+            case ["version"]:
+                return str(pyslurm.__version__)
+            case ["script", raw_id]:
+                return pyslurm.Job(raw_id).get_batch_script()
+            case ["jobs", partition]:
+                return [
+                    task
+                    for job in pyslurm.Jobs.load().values()
+                    if partition in (job.partition or "").split(",") and job.state not in _ENDED
+                    for task in _read(job)
+                ]
+    return None
+
+
+def _serve(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends when its parent does
+    with suppress(EOFError, ConnectionError):
+        while True:
+            question = pipe.recv()
+            try:
+                pipe.send((_answer(question), None))
+            except Exception as error:
+                pipe.send((None, f"{type(error).__name__}: {error}"))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))
