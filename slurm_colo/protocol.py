@@ -1,19 +1,23 @@
 """Messages to and from the dispatcher, and the client that carries them.
 
 A call is an HTTP POST of JSON to /v1/ROUTE. Its munge credential holds a digest of the route and
-the body, so it names the caller and cannot be moved to another request.
+the body, so it names the caller and cannot be moved to another request. The reply is signed in the
+same way, so that nobody who takes the port of a dispatcher that is down can speak for it.
 """
 
 import hashlib
 import http.client
+import os
+import pwd
+from contextlib import suppress
 from typing import Literal, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from slurm_colo import munge
 from slurm_colo.config import Settings
-from slurm_colo.model import ColoError, Run, SloStatus
+from slurm_colo.model import ColoError, Run, SloStatus, printable
 
 CREDENTIAL_HEADER = "X-Munge"
 MAX_REQUEST_BYTES = 16 * 2**20
@@ -46,6 +50,7 @@ class GpuStatus(Struct, kw_only=True):
     memory_mib: int | None = None
     util_pct: float | None = None  # the share of time in which any kernel ran
     recent_util_pct: list[float | None] = []  # oldest first, a report apart
+    links: list[int] = []  # the indexes of the GPUs that it has NVLink to
     pool: bool = False
     usable: bool = True
     sharing: Literal["mps", "time-sliced"] | None = None
@@ -60,6 +65,7 @@ class NodeReport(Struct):
     gpus: list[GpuStatus]
     running: list[Run] = []  # the samples so far, of the jobs that have new ones
     finished: list[Run] = []  # sent until a reply confirms them
+    problems: list[str] = []
 
 
 class Waiting(Struct):
@@ -68,6 +74,17 @@ class Waiting(Struct):
     user: str
     name: str
     reason: str
+    submitted_s: int | None = None
+
+
+class Totals(Struct):
+    """The whole pool, whatever PrivateData hides."""
+
+    pool_gpus: int = 0
+    used_gpus: int = 0
+    running_jobs: int = 0
+    saved_gpus: int = 0
+    waiting_jobs: int = 0
 
 
 class Status(Struct):
@@ -76,6 +93,7 @@ class Status(Struct):
     gpus: list[GpuStatus]
     waiting: list[Waiting]
     problems: list[str]
+    totals: Totals = field(default_factory=Totals)
 
 
 class Decide(Struct):
@@ -84,8 +102,9 @@ class Decide(Struct):
     job_id: int
 
 
-def digest(route: str, body: bytes) -> bytes:
-    return hashlib.sha256(route.encode() + b"\0" + body).digest()
+def digest(context: str, body: bytes) -> bytes:
+    """`context` is a request's route, or for a reply the request's credential."""
+    return hashlib.sha256(context.encode() + b"\0" + body).digest()
 
 
 class Dispatcher:
@@ -94,20 +113,22 @@ class Dispatcher:
     def __init__(self, settings: Settings, timeout_s: float = 30) -> None:
         self._host, self._port = settings.dispatcher.host, settings.dispatcher.port
         self._munge_socket = settings.slurm.munge_socket
+        self._user = settings.dispatcher.user
         self._timeout_s = timeout_s
 
     def call(self, route: str, request: object, reply_type: type[Reply]) -> Reply:
         body = msgspec.json.encode(request)
         if len(body) > MAX_REQUEST_BYTES:
             raise ColoError("the request is too large for the dispatcher; send it in parts")
-        headers = {CREDENTIAL_HEADER: munge.encode(digest(route, body), self._munge_socket)}
+        credential = munge.encode(digest(route, body), self._munge_socket)
         connection = http.client.HTTPConnection(self._host, self._port, timeout=self._timeout_s)
         try:
-            connection.request("POST", f"/v1/{route}", body, headers)
+            connection.request("POST", f"/v1/{route}", body, {CREDENTIAL_HEADER: credential})
             response = connection.getresponse()
             reply = response.read()
             if response.status != 200:
-                raise ColoError(reply.decode(errors="replace"))
+                raise ColoError(printable(reply[:2000].decode(errors="replace")))
+            self._check_signature(response.getheader(CREDENTIAL_HEADER), digest(credential, reply))
             return msgspec.json.decode(reply, type=reply_type)
         except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
             raise ColoError(
@@ -116,3 +137,15 @@ class Dispatcher:
             ) from error
         finally:
             connection.close()
+
+    def _check_signature(self, credential: str | None, expected: bytes) -> None:
+        signed, uid = munge.decode(credential, self._munge_socket) if credential else (b"", 0)
+        with suppress(KeyError):  # a uid without an account
+            if signed == expected and (
+                uid in (0, os.geteuid()) or pwd.getpwuid(uid).pw_name == self._user
+            ):
+                return
+        raise ColoError(
+            f"what answers at {self._host}:{self._port} is not a dispatcher run by root or "
+            f"{self._user}; tell your admin"
+        )

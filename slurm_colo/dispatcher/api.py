@@ -1,7 +1,9 @@
 """The dispatcher's HTTP door: every request is authenticated and typed before a route sees it."""
 
+import asyncio
 import inspect
 import os
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -16,6 +18,10 @@ from slurm_colo.protocol import CREDENTIAL_HEADER, MAX_REQUEST_BYTES, digest
 
 Request = TypeVar("Request")
 
+_REQUESTS_PER_S, _BYTES_PER_S = 20, 8 * 2**20
+_BURST_S = _LONGEST_WAIT_S = 5.0
+_CONNECTION_S = 60.0
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -27,8 +33,25 @@ class Caller:
         return self.uid in (0, os.geteuid())
 
 
+class _Throttle:
+    """Each user's share of our time. Past it, requests first wait and then are refused."""
+
+    def __init__(self) -> None:
+        self._busy_until_s: dict[int, float] = {}
+
+    async def admit(self, uid: int, size: int) -> bool:
+        now_s = time.monotonic()
+        turn_s = max(self._busy_until_s.get(uid, 0), now_s - _BURST_S)
+        if turn_s > now_s + _LONGEST_WAIT_S:
+            return False
+        self._busy_until_s[uid] = turn_s + 1 / _REQUESTS_PER_S + size / _BYTES_PER_S
+        await asyncio.sleep(turn_s - now_s)
+        return True
+
+
 class Api:
     def __init__(self, munge_socket: str | None) -> None:
+        self._throttle = _Throttle()
         self._munge_socket = munge_socket
         self.app = web.Application(client_max_size=MAX_REQUEST_BYTES + 1)
 
@@ -38,27 +61,30 @@ class Api:
         """Serve a plain or async function. A ColoError from it reaches the client as one."""
 
         async def serve(http: web.Request) -> web.Response:
+            credential = http.headers.get(CREDENTIAL_HEADER, "")
             try:
                 # The credential comes first, so that a stranger cannot make us read a large body.
-                signed, uid = munge.decode(
-                    http.headers.get(CREDENTIAL_HEADER, ""), self._munge_socket
-                )
-                body = await http.read()
-                if signed != digest(route, body):
-                    raise ColoError("the munge credential was made for another request")
+                signed, uid = munge.decode(credential, self._munge_socket)
             except ColoError as error:
                 return web.Response(status=401, text=str(error))
+            caller = Caller(uid)
+            size = MAX_REQUEST_BYTES if http.content_length is None else http.content_length
+            if not (caller.is_admin or await self._throttle.admit(uid, size)):
+                return web.Response(status=429, text="too many requests; try again in a moment")
+            body = await http.read()
+            if signed != digest(route, body):
+                return web.Response(status=401, text="the credential is for another request")
             try:
                 request = msgspec.json.decode(body, type=request_type)
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 return web.Response(status=400, text=f"bad {route} request: {error}")
             try:
-                reply = handler(Caller(uid), request)
-                if inspect.isawaitable(reply):
-                    reply = await reply
+                reply = handler(caller, request)
+                encoded = msgspec.json.encode(await reply if inspect.isawaitable(reply) else reply)
+                signature = munge.encode(digest(credential, encoded), self._munge_socket)
             except ColoError as error:
                 return web.Response(status=409, text=str(error))
-            return web.Response(body=msgspec.json.encode(reply), content_type="application/json")
+            return web.Response(body=encoded, headers={CREDENTIAL_HEADER: signature})
 
         self.app.router.add_post(f"/v1/{route}", serve)
 
@@ -66,6 +92,7 @@ class Api:
     async def serving(self, host: str, port: int) -> AsyncIterator[None]:
         runner = web.AppRunner(self.app, access_log=None, shutdown_timeout=2)
         await runner.setup()
+        sweeper = asyncio.create_task(_drop_lingerers(runner))
         try:
             try:
                 await web.TCPSite(runner, host, port).start()
@@ -76,4 +103,14 @@ class Api:
                 ) from error
             yield
         finally:
+            sweeper.cancel()
             await runner.cleanup()
+
+
+async def _drop_lingerers(runner: web.AppRunner) -> None:
+    """A call takes moments, so a connection that stays is only using up our descriptors."""
+    while server := runner.server:
+        before = set(server.connections)
+        await asyncio.sleep(_CONNECTION_S)
+        for connection in before.intersection(server.connections):
+            connection.force_close()
