@@ -171,12 +171,17 @@ class Session(asyncio.Protocol):
     def _on_nvml(self, query: str, index: int, since_us: int) -> None:
         """Answers nvml.c, in plain words and numbers."""
         gpu = self._node.gpus[index]
+        faults = wire.faults(self._node.socket_path) if query in ("memory", "mig") else []
+        if f"lost-{index}" in faults:
+            self.fail("the GPU has fallen off the bus")
+            return
         answers: dict[str, Callable[[], Iterable[Iterable[object]]]] = {
             "count": lambda: [[len(self._node.gpus)]],
             "name": lambda: [[NAME]],
             "uuid": lambda: [[gpu.uuid]],
             "memory": lambda: [[gpu.device.memory_mib, gpu.device.used_mib]],
             "utilization": lambda: [[gpu.utilization_pct()]],
+            "mig": lambda: [[int(f"mig-{index}" in faults)]],
             "compute": gpu.compute_processes,
             "mps": gpu.mps_clients,
             "activity": lambda: gpu.process_utilization(since_us),

@@ -235,8 +235,17 @@ int nvmlDeviceGetComputeMode(handle_t gpu, unsigned *mode) {
 }
 
 int nvmlDeviceGetMigMode(handle_t gpu, unsigned *current, unsigned *pending) {
-    TRY(get_constant(gpu, 0, current)); /* disabled */
-    return get_constant(gpu, 0, pending);
+    char reply[REPLY_BYTES], *cursor = reply;
+    TRY(ask(gpu, "mig", 0, reply));
+    TRY(get_constant(gpu, (unsigned)next_number(&cursor), current));
+    return get_constant(gpu, *current, pending);
+}
+
+/* GPUs 0 and 1 are linked, 2 and 3, and so on. */
+int nvmlDeviceGetP2PStatus(handle_t gpu, handle_t peer, unsigned capability, unsigned *status) {
+    enum { NVLINK = 2, OK = 0, NOT_SUPPORTED = 5 };
+    int linked = capability != NVLINK || (index_of(gpu) ^ 1) == index_of(peer);
+    return get_constant(gpu, linked ? OK : NOT_SUPPORTED, status);
 }
 
 int nvmlDeviceGetMemoryInfo(handle_t gpu, memory_t *memory) {

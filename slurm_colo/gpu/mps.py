@@ -23,20 +23,23 @@ from slurm_colo.model import ColoError, printable
 _MAX_DIRECTORY_BYTES = 88  # a socket path holds 107, and the daemon adds /control_privileged
 _CALL_S = 4.0
 _READY_S = 5.0
+_TRIES = 5
 
 
 class MpsDaemon:
-    """Serves one uid on one GPU, and runs as that uid. Every method blocks."""
+    """Serves one uid on some GPUs, and runs as that uid. Every method blocks."""
 
-    def __init__(self, program: str, directory: Path, gpu_uuid: str, uid: int) -> None:
+    def __init__(self, program: str, directory: Path, gpu_uuids: str, uid: int) -> None:
+        """`gpu_uuids` is a list as in CUDA_VISIBLE_DEVICES."""
         self._program = program
         self._directory = directory
-        self._gpu_uuid = gpu_uuid
+        self._gpu_uuids = gpu_uuids
         self._uid = uid
         self._lock = threading.Lock()
 
     def client_environment(self, threads_pct: int, limit_mib: int | None) -> dict[str, str]:
-        limit = {"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={limit_mib}MB"} if limit_mib else {}
+        limits = (f"{index}={limit_mib}MB" for index in range(self._gpu_uuids.count(",") + 1))
+        limit = {"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": ",".join(limits)} if limit_mib else {}
         return {**self._address(), "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(threads_pct), **limit}
 
     def answers(self) -> bool:
@@ -51,8 +54,11 @@ class MpsDaemon:
             raise ColoError(f"{self._directory} is too long for a socket; shorten run_dir")
         if self._directory.exists() and self.answers():
             return
-        self._directory.mkdir(mode=0o700, exist_ok=True)  # a new daemon reclaims old files
-        os.chown(self._directory, self._uid, -1)
+        try:
+            self._directory.mkdir(mode=0o700, exist_ok=True)  # a new daemon reclaims old files
+            os.chown(self._directory, self._uid, -1)
+        except OSError as error:
+            raise ColoError(f"cannot make {self._directory}: {error.strerror}") from error
         output = self._call("", "-d")
         deadline = time.monotonic() + _READY_S
         while not self.answers():
@@ -63,12 +69,19 @@ class MpsDaemon:
     def problem(self) -> str | None:
         try:
             if not self.answers():
-                return "its MPS daemon does not answer, so new processes run without limits"
+                return "the MPS daemon has crashed or hangs"
             if any("FAULT" in self._call(f"get_server_status {pid}") for pid in self._servers()):
-                return "its MPS server is in FAULT, and refuses work until all its clients exit"
+                return (
+                    "the MPS server is in FAULT, as after one of its clients crashed or was killed"
+                )
         except ColoError as error:
             return str(error)
         return None
+
+    def clients(self) -> set[int]:
+        return {
+            pid for server in self._servers() for pid in self._pids(f"get_client_list {server}")
+        }
 
     def end_clients(self, pids: Collection[int]) -> bool:
         """End these processes' CUDA contexts, after which killing them harms no neighbour."""
@@ -97,7 +110,7 @@ class MpsDaemon:
 
     def _address(self) -> dict[str, str]:
         return {
-            "CUDA_VISIBLE_DEVICES": self._gpu_uuid,
+            "CUDA_VISIBLE_DEVICES": self._gpu_uuids,
             "CUDA_MPS_PIPE_DIRECTORY": str(self._directory),
         }
 
@@ -108,6 +121,16 @@ class MpsDaemon:
         return [int(word) for word in self._call(command).split() if word.isdecimal()]
 
     def _call(self, command: str, *flags: str) -> str:
+        for _ in range(_TRIES):
+            text = self._call_once(command, *flags)
+            if not text.startswith("Cannot send command"):  # the user may be calling it too
+                break
+            time.sleep(0.1)
+        if text.startswith(("Cannot send command", "Cannot find MPS")):
+            raise ColoError(text)
+        return text
+
+    def _call_once(self, command: str, *flags: str) -> str:
         env = {
             **self._address(),
             "CUDA_MPS_LOG_DIRECTORY": str(self._directory),

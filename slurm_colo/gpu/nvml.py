@@ -1,7 +1,7 @@
 """GPU readings through NVML. A reading that the driver cannot give is None."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pynvml
@@ -17,6 +17,7 @@ class Device:
     uuid: str
     model: str
     total_mib: int
+    links: tuple[int, ...] = ()  # the GPUs that it reaches over NVLink
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,17 @@ class Nvml:
         self._seen_us: dict[int, int] = {}
         for index in range(count):
             _ask(self._open, index)  # one lost GPU must not hide the others
+        self.devices = [replace(device, links=self._links(device)) for device in self.devices]
+
+    def _links(self, device: Device) -> tuple[int, ...]:
+        query, mine = pynvml.nvmlDeviceGetP2PStatus, self._handles[device.index]
+        return tuple(
+            index
+            for index, peer in self._handles.items()
+            if index != device.index
+            and _ask(query, mine, peer, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+            == pynvml.NVML_P2P_STATUS_OK
+        )
 
     def _open(self, index: int) -> None:
         handle = self._handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,21 @@ class Store:
         self._path = path
         self._settings = settings
         self._lock = threading.Lock()
+
+    @cached_property
+    def _db(self) -> sqlite3.Connection:
+        """Opened at first use, and tried again at each until it opens: jobs run on meanwhile."""
+        db = schema.connect(self._path)
+        db.execute(
+            f"CREATE TEMP TABLE staged AS SELECT 0 AS sender, '' AS token, {_NAMES} "
+            "FROM runs WHERE 0"
+        )
+        return db
+
+    def check(self) -> None:
+        """Raise what keeps the history from being read, if anything does."""
         with self._guard():
-            self._db = schema.connect(path)
-            self._db.execute(
-                f"CREATE TEMP TABLE staged AS SELECT 0 AS sender, '' AS token, {_NAMES} "
-                "FROM runs WHERE 0"
-            )
+            self._count("(SELECT 1 FROM runs LIMIT 1)")
 
     def add(self, runs: Iterable[Run]) -> None:
         """Store all of the runs or none. One whose user already has its id is left out."""
@@ -137,7 +147,8 @@ class Store:
 
     def close(self) -> None:
         with self._guard():
-            self._db.close()
+            if db := vars(self).pop("_db", None):
+                db.close()
 
     def _insert(self, runs: Iterable[Run]) -> Counter[int]:
         """How many of each user's runs were new."""

@@ -24,7 +24,8 @@ class Record(Struct):
     slurm: Job
     request: Request | None  # None for a job without --colo
     gpus: list[Device]
-    started_s: float
+    started_s: float  # Unix time
+    began_s: float  # the same moment on the monotonic clock, which cannot jump
     recording: Recording
     threads_pct: int = 100
     key: ProfileKey | None = None
@@ -54,7 +55,7 @@ class NodeJob:
 
     @property
     def gpu(self) -> Device:
-        """A --colo job's only GPU."""
+        """The first of its GPUs."""
         return self.record.gpus[0]
 
     @property
@@ -62,7 +63,7 @@ class NodeJob:
         binding = self.record.slurm.binding
         return self.gpu.total_mib * binding.shards // SHARDS_PER_GPU if binding else None
 
-    def run(self, node: str, now_s: float, out_of_memory_mib: int | None = None) -> Run | None:
+    def run(self, node: str, until_s: float, out_of_memory_mib: int | None = None) -> Run | None:
         record = self.record
         if record.key is None:
             return None
@@ -70,7 +71,7 @@ class NodeJob:
             run_id=f"{node}-{record.slurm.raw_id}-{record.started_s:.0f}",
             key=record.key,
             started_s=record.started_s,
-            duration_s=max(0.0, now_s - record.started_s),
+            duration_s=max(0.0, until_s - record.began_s),
             interval_s=record.recording.interval_s,
             util_pct=list(record.recording.util_pct),
             peak_mem_mib=record.recording.peak_mem_mib,
@@ -94,6 +95,7 @@ class NodeJob:
 
     def write_task(self, variables: Mapping[str, str], notices: Sequence[str]) -> None:
         lines = [f"{name}={value}" for name, value in variables.items()]
+        lines += [f"gpu {gpu.index} {gpu.uuid}" for gpu in self.record.gpus]
         lines += [f">{printable(notice)}" for notice in notices]
         # The plugin reads it after it has become the user.
         self._write("task", "".join(f"{line}\n" for line in lines).encode(), 0o644)

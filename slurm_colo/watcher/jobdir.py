@@ -3,11 +3,13 @@
 Only root writes to them, and they outlive the watcher, so a new one carries on from them.
 
     RUN_DIR/NODE/jobs/ID/      made by the prolog; the epilog moves it to ended/ID.TIME
-        gpus                   from the prolog: the job's GPU numbers
+        gpus                   from the prolog: the job's GPU numbers, then the time
         step-PID, arguments    from the plugin: each slurmstepd, and the script's arguments
-        task                   for the plugin: NAME=VALUE to set, and >TEXT to print
+        task                   for the plugin: NAME=VALUE to set, >TEXT to print, and gpu N UUID
         summary                for the plugin: a line to print at the job's end
         record                 the watcher's own notes
+
+Times are on the monotonic clock, which like these folders starts anew at a reboot.
 
 The prolog imports this module for every GPU job, so it uses the standard library only.
 """
@@ -46,12 +48,17 @@ class NodeDir:
         self.end(raw_id)  # a run before a requeue, whose epilog never came
         draft = self._jobs / f".{raw_id}"
         _make(draft)
-        write_whole(draft / "gpus", gpus.encode())
+        write_whole(draft / "gpus", f"{gpus} {time.monotonic()}".encode())
         draft.rename(self.job(raw_id))
+
+    def beginning(self, raw_id: int) -> tuple[list[str], float]:
+        """The job's GPU numbers, and when it began."""
+        gpus, began_s = (self.job(raw_id) / "gpus").read_text().split()
+        return gpus.split(","), float(began_s)
 
     def end(self, raw_id: int) -> None:
         if self.job(raw_id).exists():
-            self.job(raw_id).rename(self._ended / f"{raw_id}.{time.time():.6f}")
+            self.job(raw_id).rename(self._ended / f"{raw_id}.{time.monotonic():.6f}")
 
     def running_ids(self) -> set[int]:
         return {int(path.name) for path in self._jobs.iterdir() if path.name.isdecimal()}

@@ -34,5 +34,7 @@ def ends_out_of_memory(job: Job) -> bool:
 
 
 def append(job: Job, line: str) -> None:
+    if not job.batch:
+        return
     text = f"colo: {printable(line)}\n".encode()
     _run(job, "dd", f"of={job.log_path}", "oflag=append", "conv=notrunc,nocreat", text=text)

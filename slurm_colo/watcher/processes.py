@@ -25,6 +25,16 @@ def _cgroups(pid: int | str) -> set[str]:
     return job_cgroups(Path(f"/proc/{pid}/cgroup").read_text(errors="replace"))
 
 
+def _start_ticks(stat_file: Path) -> list[bytes]:
+    return stat_file.read_bytes().rpartition(b") ")[2].split()[19:20]
+
+
+def _written(file: Path) -> bool:
+    with suppress(OSError):
+        return file.stat().st_size > 0
+    return False
+
+
 class Processes:
     def __init__(self) -> None:
         self._steps: dict[psutil.Process, int] = {}  # equal only if the start times are too
@@ -65,6 +75,7 @@ class Processes:
         """Take in the steps that the SPANK plugin announced. True if any is new."""
         self._cgroups = {path: job for path, job in self._cgroups.items() if job in folders}
         files = {file: job for job, folder in folders.items() for file in folder.glob("step-*")}
+        files = {f: job for f, job in files.items() if f in self._step_files or _written(f)}
         new = files.keys() - self._step_files
         if new or len(files) != len(self._step_files):
             self._steps = {
@@ -76,7 +87,6 @@ class Processes:
         for file in new:
             with suppress(psutil.Error, OSError):
                 step = psutil.Process(int(file.name.removeprefix("step-")))
-                # A younger process has merely taken over the pid. Start times are good to a second.
-                if step.create_time() < file.stat().st_mtime + 1:
+                if _start_ticks(file) == _start_ticks(Path(f"/proc/{step.pid}/stat")):
                     self._steps[step] = files[file]
         return bool(new)

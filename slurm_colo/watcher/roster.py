@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import shutil
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -50,7 +51,7 @@ class Roster:
             if job := NodeJob.load(self.folder.job(raw_id)):
                 self.jobs[raw_id] = job
                 if job.record.request:
-                    self.daemons.adopt(job.gpu, job.record.slurm.uid, raw_id)
+                    self.daemons.adopt(job)
 
     def unsettled(self) -> set[int]:
         new = self.folder.running_ids() - self.jobs.keys()
@@ -81,7 +82,7 @@ class Roster:
             Tenant(
                 job_id=raw_id,
                 uid=job.record.slurm.uid,
-                gpu_uuid=job.gpu.uuid,
+                gpu_uuids=tuple(gpu.uuid for gpu in job.record.gpus),
                 options=job.record.request.options,
                 threads_pct=job.record.threads_pct,
                 pids=frozenset(job.pids),
@@ -92,21 +93,22 @@ class Roster:
         ]
 
     async def _admit(self, raw_id: int) -> None:
-        folder = self.folder.job(raw_id)
-        numbers, started_s = (folder / "gpus").read_text(), (folder / "gpus").stat().st_mtime
-        gpus = [self._devices[n] for n in numbers.split(",") if n in self._devices]
+        numbers, began_s = self.folder.beginning(raw_id)
+        gpus = [self._devices[number] for number in numbers if number in self._devices]
         listed = await asyncio.to_thread(self._cluster.job, raw_id)
         if not (listed and gpus):
             log.warning("ignoring job %d: it has ended, or NVML lacks its GPU %s", raw_id, numbers)
             self.folder.end(raw_id)
             return
-        request = read_request(listed.comment) if listed.binding else None
+        request = read_request(listed.comment)
+        started_s = time.time() - (time.monotonic() - began_s)
         recording = Recording(self._settings.history.interval_s)
-        job = NodeJob(folder, Record(listed, request, gpus, started_s, recording))
+        record = Record(listed, request, gpus, started_s, began_s, recording)
+        job = NodeJob(self.folder.job(raw_id), record)
         if request:
             job.record.threads_pct = request.options.threads_pct or 100
             try:
-                await self.daemons.acquire(job.gpu, listed.uid, raw_id)
+                await self.daemons.acquire(job)
                 job.record.mps = True
             except ColoError as error:
                 job.record.notices.append(
@@ -115,7 +117,7 @@ class Roster:
                 )
         self.jobs[raw_id] = job
         self._write_task(job)
-        log.info("job %s starts on GPU %s", listed.job_id, numbers)
+        log.info("job %s starts on GPU %s", listed.job_id, ",".join(numbers))
         self._on_change()
 
     async def _name(self, job: NodeJob, arguments: str | None) -> None:
@@ -142,7 +144,7 @@ class Roster:
             if run := job.run(self._node, ended_s, room_mib):
                 self._on_run(run)
             if job.record.request:
-                await self.daemons.release(job.gpu, job.record.slurm.uid, raw_id)
+                await self.daemons.release(job)
         shutil.rmtree(folder)
 
     def _write_task(self, job: NodeJob) -> None:
@@ -151,11 +153,11 @@ class Roster:
             limit_mib = record.request.options.mem_mib
             variables = {
                 "COLO_SOCKET": str(self.folder.job_socket),
-                "COLO_MEM_MIB": str(limit_mib or job.reserved_mib),
+                "COLO_MEM_MIB": str(limit_mib or job.reserved_mib or job.gpu.total_mib),
+                "COLO_GPUS_PER_TASK": str(record.request.per_task),
             }
             if record.mps:
-                daemon = self.daemons.get(job.gpu, record.slurm.uid)
-                variables |= daemon.client_environment(record.threads_pct, limit_mib)
+                variables |= self.daemons.of(job).client_environment(record.threads_pct, limit_mib)
             job.write_task(variables, record.notices)
         job.save()
 
@@ -179,7 +181,7 @@ class Roster:
         job = self.jobs.get(job_id)
         if not (job and job.record.mps):
             return True
-        daemon = self.daemons.get(job.gpu, job.record.slurm.uid)
+        daemon = self.daemons.of(job)
         return await _succeeds(job_id, lambda: daemon.end_clients(frozenset(job.pids)))
 
     async def extend_time_limit(self, job_id: int, minutes: int) -> bool:

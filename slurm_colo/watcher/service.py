@@ -10,9 +10,12 @@ from pathlib import Path
 
 from slurm_colo.config import Settings
 from slurm_colo.gpu.nvml import Device, Nvml, Reading
+from slurm_colo.history.series import thin
 from slurm_colo.model import ColoError, Run
+from slurm_colo.problems import Problems
 from slurm_colo.protocol import Dispatcher, GpuStatus, JobStatus, NodeReport
-from slurm_colo.watcher import attribution
+from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.watcher import attribution, exporter
 from slurm_colo.watcher.job import NodeJob
 from slurm_colo.watcher.roster import Roster
 from slurm_colo.watcher.slo.keeper import SloKeeper
@@ -20,7 +23,9 @@ from slurm_colo.watcher.uplink import Uplink
 
 log = logging.getLogger(__name__)
 
-_CHECK_S = 60.0
+_CHECK_S, _MEND_S = 20.0, 3.0
+_HUNG_S = 30.0
+_RUNNING_SAMPLES = 256
 _RETRY_S = 10.0
 _NVML_WINDOW_S = 1.0  # how far back a utilization reading may reach
 _UNREAD = Reading(None, None, {}, {})
@@ -32,19 +37,23 @@ class Watcher:
         self._nvml = Nvml()
         self._roster = Roster(settings, node, self._nvml.devices, self._changed, self._finished)
         self._keeper = SloKeeper(settings.control, self._roster, self._roster.folder.job_socket)
+        self._problems, self._gpu_problems = Problems(), Problems()
+        self._metrics = exporter.exporting(settings.export, node, self._gpus, Cluster().hides_jobs)
         try:
             self._roster.folder.create()
-            self._uplink = Uplink(Dispatcher(settings, 10), Path(settings.watcher.spool_dir, node))
+            spool = Path(settings.watcher.spool_dir, node)
+            self._uplink = Uplink(Dispatcher(settings, 10), spool, self._problems)
         except OSError as error:
             raise ColoError(f"{error}; run the watcher as the user that slurmd runs as") from error
         self._readings: dict[Device, Reading] = {}
+        self._read_s = time.monotonic()
         self._occupants: dict[Device, tuple[set[int], float]] = {}  # who is on it, and since when
         self._retry_s: dict[int, float] = {}
         self._report_now = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
-        folder = self._roster.folder
+        folder, daemons = self._roster.folder, self._roster.daemons
         with folder.lock.open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -53,13 +62,17 @@ class Watcher:
                     f"a watcher for {self._node} runs already; stop it first"
                 ) from error
             self._roster.adopt()
+            await daemons.sweep()
+            folder.hook_socket.unlink(missing_ok=True)
             hooks = await asyncio.start_unix_server(self._serve_hook, folder.hook_socket)
             folder.hook_socket.chmod(0o600)
             log.info("watching %d GPUs on %s", len(self._nvml.devices), self._node)
-            async with hooks, self._keeper, self._tasks as tasks:
+            async with hooks, self._keeper, self._metrics, self._tasks as tasks:
+                await self._sample()
                 tasks.create_task(_repeat(self._sample, self._settings.sample_s))
                 tasks.create_task(_repeat(self._report, self._settings.report_s, self._report_now))
                 tasks.create_task(_repeat(self._check, _CHECK_S))
+                tasks.create_task(_repeat(lambda: daemons.check(only_broken=True), _MEND_S))
 
     def _changed(self) -> None:
         self._keeper.sync(self._roster.tenants())
@@ -87,7 +100,10 @@ class Watcher:
         self._readings = await asyncio.to_thread(
             lambda: {device: self._nvml.read(device) for device in self._nvml.devices}
         )
-        now_s = time.monotonic()
+        now_s = self._read_s = time.monotonic()
+        for device, reading in self._readings.items():
+            subject = f"GPU {device.index}"
+            self._gpu_problems.note(subject, reading.problem and f"{subject}: {reading.problem}")
         self._retry_s = {raw_id: at_s for raw_id, at_s in self._retry_s.items() if at_s > now_s}
         for raw_id in self._roster.unsettled() - self._retry_s.keys():
             self._tasks.create_task(self._settle(raw_id))
@@ -111,35 +127,49 @@ class Watcher:
                 pid for pid in on_gpu - job.gpu_pids if self._roster.job_of(pid) == raw_id
             }
         job.gpu_pids = on_gpu
-        present, since_s = self._occupants.get(job.gpu, (set(), now_s))
-        record.shared |= len(present) > 1
-        alone = present == {raw_id} and now_s - since_s >= _NVML_WINDOW_S
+        occupants = [self._occupants.get(gpu, (set(), now_s)) for gpu in record.gpus]
+        record.shared |= any(len(present) > 1 for present, _ in occupants)
+        alone = all(
+            present == {raw_id} and now_s - since_s >= _NVML_WINDOW_S
+            for present, since_s in occupants
+        )
         job.util_pct = attribution.utilization(readings, job.pids, alone=alone)
         job.memory_mib = attribution.memory_mib(readings, job.pids, alone=alone)
         was_paused_s, job.paused_s = job.paused_s, self._keeper.paused_s(raw_id)
         own_pace = job.util_pct if job.paused_s == was_paused_s else None
-        if record.recording.add(time.time() - record.started_s, own_pace, job.memory_mib):
+        if record.recording.add(now_s - record.began_s, own_pace, job.memory_mib):
             job.unreported = True
             job.save()
 
     async def _check(self) -> None:
-        await self._roster.daemons.check()
+        await self._roster.daemons.check(only_broken=False)
         await self._roster.drop_departed()
 
     async def _report(self) -> None:
-        if not self._readings:
-            await self._sample()
+        now_s = time.monotonic()
+        self._problems.check_clock()
+        hung = now_s > self._read_s + self._settings.sample_s + _HUNG_S
+        self._problems.note("NVML", "NVML hangs; check the driver" if hung else None)
+        if hung:
+            self._readings = dict.fromkeys(
+                self._readings, Reading(None, None, {}, {}, "NVML hangs")
+            )
         fresh = [job for job in self._roster.jobs.values() if job.unreported]
-        runs = [run for job in fresh if (run := job.run(self._node, time.time()))]
-        report = NodeReport(self._node, [self._gpu_status(gpu) for gpu in self._nvml.devices], runs)
+        runs = [thin(run, _RUNNING_SAMPLES) for job in fresh if (run := job.run(self._node, now_s))]
+        report = NodeReport(
+            self._node, self._gpus(), runs, [], [*self._problems.current().values()]
+        )
         if await asyncio.to_thread(self._uplink.send, report):
             for job in fresh:
                 job.unreported = False
 
+    def _gpus(self) -> list[GpuStatus]:
+        return [self._gpu_status(gpu) for gpu in self._readings]
+
     def _gpu_status(self, gpu: Device) -> GpuStatus:
-        reading = self._readings[gpu]
+        reading, daemons = self._readings[gpu], self._roster.daemons
         jobs = {raw_id: job for raw_id, job in self._roster.jobs.items() if gpu in job.record.gpus}
-        servers = {job.record.slurm.uid if job.record.mps else -key for key, job in jobs.items()}
+        servers = {daemons.of(job) if job.record.mps else key for key, job in jobs.items()}
         return GpuStatus(
             node=self._node,
             index=gpu.index,
@@ -148,9 +178,10 @@ class Watcher:
             total_mib=gpu.total_mib,
             memory_mib=reading.memory_mib,
             util_pct=reading.util_pct,
-            usable=reading.problem is None,
+            links=list(gpu.links),
+            usable=not (reading.problem or daemons.broken(gpu)),
             sharing=None if len(jobs) < 2 else "mps" if len(servers) == 1 else "time-sliced",
-            problem=reading.problem or self._roster.daemons.problem(gpu),
+            problem=reading.problem or daemons.problem(gpu),
             jobs=[self._job_status(raw_id, job) for raw_id, job in jobs.items()],
         )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from slurm_colo.model import ColoError, Run
+from slurm_colo.problems import Problems
 from slurm_colo.protocol import Dispatcher, NodeReport
 from slurm_colo.watcher.jobdir import write_whole
 
@@ -15,19 +16,26 @@ _RUNS_PER_REPORT = 50
 
 
 class Uplink:
-    def __init__(self, dispatcher: Dispatcher, spool: Path) -> None:
-        self._dispatcher, self._spool = dispatcher, spool
-        self._fault: str | None = None
+    def __init__(self, dispatcher: Dispatcher, spool: Path, problems: Problems) -> None:
+        self._dispatcher, self._spool, self._problems = dispatcher, spool, problems
+        self._link = Problems()  # only logged: it would be stale by the time that it arrived
+        self._unsaved: list[Run] = []  # held in memory while the disk is full
         spool.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def queue(self, run: Run) -> None:
         try:
             write_whole(self._spool / f"{run.run_id}.json", msgspec.json.encode(run))
+            self._problems.note("spool", None)
         except OSError as error:
-            log.error("job %s goes unrecorded: %s: %s", run.job_id, self._spool, error.strerror)
+            self._unsaved.append(run)
+            self._problems.note(
+                "spool", f"cannot write to {self._spool} ({error.strerror}); runs wait in memory"
+            )
 
     def send(self, report: NodeReport) -> bool:
         """Blocks. The history stores a run once however often it arrives."""
+        unsaved = self._unsaved[:_RUNS_PER_REPORT]
+        report.finished += unsaved
         files = []
         for file in sorted(self._spool.glob("[!.]*.json"))[:_RUNS_PER_REPORT]:
             try:
@@ -39,13 +47,10 @@ class Uplink:
         try:
             self._dispatcher.call("report", report, type(None))
         except ColoError as error:
-            if str(error) != self._fault:
-                log.warning("%s; runs wait on this node meanwhile", error)
-            self._fault = str(error)
+            self._link.note("the dispatcher", f"{error}; runs wait on this node meanwhile")
             return False
-        if self._fault:
-            log.info("the dispatcher answers again")
-        self._fault = None
+        self._link.note("the dispatcher", None)
+        del self._unsaved[: len(unsaved)]
         for file in files:
             file.unlink()
         return True

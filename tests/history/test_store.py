@@ -205,7 +205,7 @@ def test_migrations_run_once_and_a_failed_one_changes_nothing(path, monkeypatch)
     released = schema.MIGRATIONS
     monkeypatch.setattr(schema, "MIGRATIONS", [*released, [*step, "SELECT no_such_column"]])
     with pytest.raises(ColoError):
-        Store(path)
+        Store(path).check()
     monkeypatch.setattr(schema, "MIGRATIONS", [*released, step])
     for _ in range(2):
         with closing(Store(path)) as store:
@@ -224,5 +224,5 @@ def test_a_file_that_cannot_be_used_is_left_as_it_is(path, make, message):
     make(path)
     before = path.read_bytes()
     with pytest.raises(ColoError, match=message):
-        Store(path)
+        Store(path).check()
     assert path.read_bytes() == before
