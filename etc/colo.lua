@@ -8,6 +8,7 @@ local PARKED_S = 5 * 365 * 86400
 local MAX_ARGUMENTS = 1000
 local ENFORCE_BINDING, TASKS_SET, CPUS_SET = 16, 16384, 32768 -- bitflags, from slurm.h
 local GPU_FIELDS = { "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task" }
+local OPTIONS = "role,mem,util,threads,slowdown,slo,metrics,profile"
 local MIB = { M = 1, G = 1024, T = 1024 * 1024 }
 
 -- What the dispatcher owns while a job waits.
@@ -41,7 +42,7 @@ local function colo_options(job)
     local options = {}
     for _, entry in pairs(job.spank_job_env or {}) do
         local key, value = entry:match("^COLO_(%l+)=(.*)$")
-        if key then
+        if key and lists(OPTIONS, key) then -- the user's side sent these, so take no others
             options[key] = value
         end
     end
@@ -52,7 +53,8 @@ end
 local function split_gpus(list)
     local count, model, rest = 0, nil, {}
     for item in (list or ""):gmatch("[^,]+") do
-        local tail = (item:gsub("^gres[:/]", "") .. ":"):match("^gpu([:=].*)$")
+        local bare = item:gsub("^gres[:/]", ""):gsub("^shard:1$", "gpu") -- from colo_cli.lua
+        local tail = (bare .. ":"):match("^gpu([:=].*)$")
         if tail then
             local kind, number = tail:match("^(.*)[:=](%d+):$")
             kind = (kind or tail):match("[^:=]+")
@@ -72,17 +74,43 @@ local function requested_gpus(job)
         local count, kind = split_gpus(job[field])
         gpus, model = math.max(gpus, count * (times[field] or 1)), kind or model
     end
-    return gpus, model
+    if given(job.ntasks_per_tres) and gpus == 0 then
+        gpus = math.ceil(tasks / job.ntasks_per_tres)
+    end
+    return math.max(gpus, 1), model
 end
 
-local function why_unshared(job, gpus)
+-- How many GPUs each task is to see; nil for all.
+local function gpus_per_task(job)
+    local bind = job.tres_bind or ""
+    local count = split_gpus(job.tres_per_task)
+    if bind:find("none") then
+        return nil
+    elseif count > 0 then
+        return count
+    elseif bind:find("gpu") or given(job.ntasks_per_tres) then
+        return tonumber(bind:match("per_task:(%d+)") or 1)
+    end
+end
+
+local function why_unshared(pool, job, gpus)
     if job.het_job_offset ~= slurm.NO_VAL then
         return "heterogeneous"
     elseif (given(job.min_nodes) or 1) > 1 then
         return "multi-node"
-    elseif gpus > 1 then
-        return "multi-GPU"
+    elseif gpus > (pool.gpus_per_node or 1) then
+        return "such large"
+    elseif gpus > 1 and not job.script then
+        return "interactive multi-GPU"
+    elseif gpus > 1 and (job.tres_bind or ""):find("ma%l+_gpu") then
+        return "map_gpu and mask_gpu"
     end
+end
+
+-- The dispatcher has the last word, and alone can look into groups.
+local function may_set_slo(pool, job)
+    local allowed = table.concat(pool.slo_users or { "@" }, ",")
+    return allowed:find("@") or lists(allowed, job.user_name or "")
 end
 
 local function check(pool, job, options, model)
@@ -105,20 +133,22 @@ local function check(pool, job, options, model)
     elseif amount and tonumber(amount) * MIB[unit] > largest_mib then
         return refuse("--colo-mem=%s exceeds the pool's largest GPU (%gG); lower it or drop --colo",
             options.mem, math.floor(largest_mib / 102.4) / 10)
-    elseif (job.tres_per_node or ""):find("%f[%w]shard%f[%W]") then
+    elseif options.slo and not may_set_slo(pool, job) then
+        return refuse("this site lets only some users set an SLO; drop --colo-slo or ask your admin")
+    elseif select(3, split_gpus(job.tres_per_node)):find("%f[%w]shard%f[%W]") then
         return refuse("the dispatcher assigns the shards; ask for --gres=gpu:1 and --colo-mem=SIZE")
     end
 end
 
--- Restates each per-GPU request for the job's one GPU, since Slurm will see no GPU request.
-local function remove_gpu_request(job)
+-- Restates each per-GPU request for the whole job, since Slurm will see no GPU request.
+local function remove_gpu_request(job, gpus)
     for _, field in ipairs(GPU_FIELDS) do
         if job[field] then
             job[field] = select(3, split_gpus(job[field]))
         end
     end
     if given(job.ntasks_per_tres) then
-        job.num_tasks = job.ntasks_per_tres
+        job.num_tasks = job.ntasks_per_tres * gpus
         job.min_cpus = math.max(given(job.min_cpus) or 1,
             job.num_tasks * (given(job.cpus_per_task) or 1))
         job.ntasks_per_tres = slurm.NO_VAL16
@@ -126,13 +156,14 @@ local function remove_gpu_request(job)
     end
     local cpus = tonumber((job.cpus_per_tres or ""):match("(%d+)$") or "")
     if cpus then
+        cpus = cpus * gpus
         job.cpus_per_task = math.max(1, math.floor(cpus / (given(job.num_tasks) or 1)))
         job.pn_min_cpus, job.min_cpus, job.cpus_per_tres = cpus, cpus, ""
         set_flag(job, CPUS_SET, true)
     end
     local mib = tonumber((job.mem_per_tres or ""):match("(%d+)$") or "")
     if mib then
-        job.min_mem_per_node, job.mem_per_tres = mib, ""
+        job.min_mem_per_node, job.mem_per_tres = mib * gpus, ""
     end
     job.tres_bind, job.tres_freq = "", ""
     set_flag(job, ENFORCE_BINDING, false)
@@ -157,11 +188,17 @@ local function encode(fields)
     return "colo/1?" .. table.concat(pairs_, "&")
 end
 
-local function park(pool, job, request, model)
-    remove_gpu_request(job)
+local function whole(number)
+    return number and string.format("%.0f", number)
+end
+
+local function park(pool, job, request, gpus, model)
+    request.gpus = gpus > 1 and whole(gpus) or nil
+    request.per_task = gpus > 1 and whole(gpus_per_task(job)) or nil
+    remove_gpu_request(job, gpus)
     request.model, request.gres, request.args = model, job.tres_per_node, arguments(job)
     request.nodes, request.exclude = job.req_nodes, job.exc_nodes
-    request.begin = given(job.begin_time) and string.format("%.0f", job.begin_time)
+    request.begin = whole(given(job.begin_time))
     request.throttle = (job.array_inx or ""):match("%%(%d+)$")
     request.partition = not lists(job.partition, pool.partition) and job.partition or nil
     job.admin_comment = (job.admin_comment and job.admin_comment .. " " or "") .. encode(request)
@@ -172,7 +209,7 @@ end
 
 local function keep_out(pool, job)
     if lists(job.partition, pool.partition) then
-        return refuse("partition %s runs only single-GPU --colo jobs; "
+        return refuse("partition %s runs only --colo jobs that can share; "
             .. "add --colo or choose another partition", pool.partition)
     end
     return slurm.SUCCESS
@@ -180,9 +217,9 @@ end
 
 local function submit(pool, job, options)
     local gpus, model = requested_gpus(job)
-    local kind = why_unshared(job, gpus)
+    local kind = why_unshared(pool, job, gpus)
     if not kind then
-        return check(pool, job, options, model) or park(pool, job, options, model)
+        return check(pool, job, options, model) or park(pool, job, options, gpus, model)
     elseif not lists(job.partition, pool.partition) then
         slurm.log_user("%s", "colo: " .. kind .. " jobs do not share; this one gets whole GPUs")
     end
@@ -206,7 +243,7 @@ local function modify(pool, change, job)
     return slurm.SUCCESS
 end
 
--- pool: { partition = NAME, gpu_mib = { MODEL = MIB, ... } }
+-- pool: { partition = NAME, gpu_mib = { MODEL = MIB }, gpus_per_node = N, slo_users = { NAME } }
 return function(pool)
     return {
         submit = function(job)

@@ -1,7 +1,7 @@
 -- The slurm-colo cli_filter module. cli_filter.lua shows how to call it.
 --
 -- A --colo job holds shards, not a GPU, so a step that asks for a GPU would be refused. This turns
--- srun's request for one GPU into one for a shard of the job's. It runs as the user, so nothing
+-- srun's request for GPUs into one for the job's shards. It runs as the user, so nothing
 -- relies on it for safety.
 
 local GPU_OPTIONS = { "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket" }
@@ -20,7 +20,7 @@ local function count_and_model(text)
     return tonumber(count) or 1, model ~= "" and model or nil
 end
 
--- Returns the GPU count, the model, and the gres with a shard in the GPU's place.
+-- Returns the GPU count, the model, and the other gres.
 local function read_request(options)
     local gpus, model, gres = 0, nil, {}
     local function note(text, times)
@@ -32,31 +32,63 @@ local function read_request(options)
         local tail = item == "gpu" and "" or item:match("^gpu:(.*)$")
         if tail then
             note(tail, 1)
+        else
+            gres[#gres + 1] = item
         end
-        gres[#gres + 1] = tail and "shard:1" or item
     end
     for _, name in ipairs(GPU_OPTIONS) do
         if (options[name] or "") ~= "" then
             note(options[name], name == "gpus-per-task" and tonumber(options.ntasks) or 1)
         end
     end
-    return gpus, model, table.concat(gres, ",")
+    return gpus, model, gres
+end
+
+-- The shards that stand for so many of the job's GPUs; nil if it has fewer.
+local function shards_for(gpus)
+    local numbers = {}
+    for number in (os.getenv("SLURM_JOB_GPUS") or ""):gmatch("%d+") do
+        numbers[#numbers + 1] = number
+    end
+    local held = tonumber(os.getenv("SLURM_SHARDS_ON_NODE") or "")
+    if #numbers < 2 or not held then
+        return gpus == 1 and "shard:1" or nil
+    elseif gpus == 1 then -- all that the job has of one GPU, so that the next step gets another
+        return string.format("shard:%.0f", held / #numbers)
+    end
+    local items = {}
+    for index = 1, math.min(gpus, #numbers) do
+        items[index] = string.format("shard:g%s:%.0f", numbers[index], held / #numbers)
+    end
+    return gpus <= #numbers and table.concat(items, ",") or nil
+end
+
+local function pass_binding(options)
+    local per_task, bind = options["gpus-per-task"], options["gpu-bind"] or ""
+    local count = per_task and count_and_model(per_task)
+        or bind:match("per_task:(%d+)") or (bind:find("single") or bind:find("closest")) and 1
+    if count and options.export ~= "NONE" then
+        options.export = (options.export or "ALL") .. ",COLO_STEP_GPUS_PER_TASK=" .. count
+    end
 end
 
 local function rewrite_srun(pool, options)
     local in_job = os.getenv("SLURM_JOB_ID")
     if in_job and os.getenv("SLURM_JOB_PARTITION") ~= pool.partition then
         return
-    elseif not in_job and not (colo_given(options) and (options.nodes or "1"):match("^1%f[%D]")) then
+    elseif not (in_job or colo_given(options) and (options.nodes or "1"):match("^1%f[%D]")) then
         return
     end
     local gpus, model, gres = read_request(options)
-    if gpus ~= 1 then
+    if in_job then
+        pass_binding(options)
+    end
+    local shards = in_job and gpus > 0 and shards_for(gpus) or gpus == 1 and "shard:1"
+    if not shards then
         return
     end
-    if gres ~= "" then
-        options.gres = gres
-    end
+    gres[#gres + 1] = shards
+    options.gres = table.concat(gres, ",")
     for _, name in ipairs(GPU_OPTIONS) do
         if options[name] then
             options[name] = ""
@@ -71,10 +103,7 @@ local function pre_submit(pool, options)
     if options.type == "srun" then
         rewrite_srun(pool, options)
     end
-    if options.type == "salloc" or not colo_given(options) then
-        return
-    end
-    if options["test-only"] == "set" then
+    if colo_given(options) and options["test-only"] == "set" then
         io.stderr:write("colo: a --colo job starts once it is placed; ",
             "the start time below is only where it waits until then\n")
     end

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <sys/types.h>
 
 #include <slurm/spank.h>
@@ -18,8 +19,13 @@ bool options_colo(void);
 
 /* step.c */
 void step_begin(spank_t spank, const char *run_dir);
-void step_prepare_task(spank_t spank);
 void step_end(spank_t spank);
+FILE *step_open(const char *name, const char *mode);
+bool step_is_batch(void);
+bool step_speaks(spank_t spank);
+
+/* task.c */
+void task_prepare(spank_t spank);
 
 #pragma GCC visibility pop
 

@@ -1,4 +1,5 @@
 /* Routes each SPANK hook by its context. On a node, no hook ever fails: that could drain it. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -21,14 +22,13 @@ static void find_wrapper(void)
 	unsetenv("COLO_WRAPPER_FD"); /* before sbatch copies its environment into the job */
 }
 
-static const char *run_dir(int argc, char **argv)
+/* What follows `key` in one of the plugin's arguments in plugstack.conf. */
+static const char *argument(int argc, char **argv, const char *key, const char *otherwise)
 {
-	static const char key[] = "run_dir=";
-
 	for (int i = 0; i < argc; i++)
 		if (strncmp(argv[i], key, strlen(key)) == 0)
 			return argv[i] + strlen(key);
-	return "/run/slurm-colo";
+	return otherwise;
 }
 
 int slurm_spank_init(spank_t spank, int argc, char **argv)
@@ -42,7 +42,7 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 		return options_register(spank);
 	case S_CTX_REMOTE:
 		options_register(spank);
-		step_begin(spank, run_dir(argc, argv));
+		step_begin(spank, argument(argc, argv, "run_dir=", "/run/slurm-colo"));
 		return 0;
 	default:
 		return 0;
@@ -53,6 +53,11 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 {
 	if (spank_context() != S_CTX_ALLOCATOR && spank_context() != S_CTX_LOCAL)
 		return 0;
+	if (argument(argc, argv, "observe_only", NULL)) {
+		if (options_colo() && (spank_context() == S_CTX_ALLOCATOR || !getenv("SLURM_JOB_ID")))
+			fprintf(stderr, "colo: this site does not share GPUs yet; the job gets whole GPUs\n");
+		return 0;
+	}
 	if (options_colo() && wrapper_fd >= 0 && write(wrapper_fd, "c", 1) != 1)
 		slurm_debug("colo: the sbatch wrapper is gone");
 	if (options_submit(spank) != 0)
@@ -62,7 +67,7 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
-	step_prepare_task(spank);
+	task_prepare(spank);
 	return 0;
 }
 

@@ -5,7 +5,6 @@
 #include <glob.h>
 #include <limits.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "colo.h"
@@ -13,24 +12,11 @@
 #define BATCH_STEP 0xfffffffb /* SLURM_BATCH_SCRIPT; the steps that srun starts count from 0 */
 #define FIRST_SPECIAL_STEP 0xfffffff0
 
-/* They describe the GPU request that job_submit removed, and would make srun ask for it again. */
-static const char *const stale_variables[] = {
-	"SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET",
-	"SLURM_TRES_PER_TASK", "SLURM_TRES_BIND", "SLURM_CPUS_PER_GPU", "SLURM_MEM_PER_GPU",
-	"SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND", "SLURM_GPU_FREQ", NULL,
-};
-
-/* Set for a --colo job, and copied by sbatch into any job that it submits. */
-static const char *const our_variables[] = {
-	"COLO_SOCKET", "COLO_MEM_MIB", "CUDA_MPS_PIPE_DIRECTORY",
-	"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", NULL,
-};
-
 static char job_dir[PATH_MAX];
 static uint32_t step_id;
-static bool speaks; /* of a job's steps, only the first writes our lines to its log */
+static bool first_step; /* of a job's steps, only the first writes our lines to its log */
 
-static FILE *open_file(const char *name, const char *mode)
+FILE *step_open(const char *name, const char *mode)
 {
 	char path[PATH_MAX + 32];
 
@@ -66,6 +52,20 @@ static void save_arguments(spank_t spank, FILE *file)
 	fclose(file);
 }
 
+/* Its start time tells this process from a later one with the same pid. */
+static void save_identity(FILE *file)
+{
+	FILE *status = fopen("/proc/self/stat", "re");
+	char line[2048];
+
+	if (status) {
+		if (fgets(line, sizeof(line), status))
+			fputs(line, file);
+		fclose(status);
+	}
+	fclose(file);
+}
+
 void step_begin(spank_t spank, const char *run_dir)
 {
 	char name[32];
@@ -74,69 +74,31 @@ void step_begin(spank_t spank, const char *run_dir)
 	find_job_dir(spank, run_dir);
 	spank_get_item(spank, S_JOB_STEPID, &step_id);
 	snprintf(name, sizeof(name), "step-%d", (int)getpid());
-	if ((file = open_file(name, "we")))
-		fclose(file);
+	if ((file = step_open(name, "we")))
+		save_identity(file);
 	if (step_id != BATCH_STEP && step_id >= FIRST_SPECIAL_STEP)
 		return;
-	if ((file = open_file("arguments", "wxe"))) {
-		speaks = true;
+	if (!job_dir[0])
+		first_step = step_id == 0 || step_is_batch();
+	if ((file = step_open("arguments", "wxe"))) {
+		first_step = true;
 		save_arguments(spank, file);
 	}
 }
 
-static bool first_task(spank_t spank)
+bool step_is_batch(void) { return step_id == BATCH_STEP; }
+
+bool step_speaks(spank_t spank)
 {
 	int task = 0;
 
 	spank_get_item(spank, S_TASK_ID, &task);
-	return task == 0;
-}
-
-static bool has_variable(spank_t spank, const char *name)
-{
-	char value[PATH_MAX];
-
-	return spank_getenv(spank, name, value, sizeof(value)) == ESPANK_SUCCESS;
-}
-
-static void unset(spank_t spank, const char *const *names)
-{
-	for (; *names; names++)
-		spank_unsetenv(spank, *names);
-}
-
-void step_prepare_task(spank_t spank)
-{
-	FILE *file = open_file("task", "re");
-	char line[PATH_MAX], *value;
-
-	if (has_variable(spank, "COLO_SOCKET"))
-		unset(spank, our_variables);
-	if (!file && !(options_colo() && has_variable(spank, "SLURM_SHARDS_ON_NODE")))
-		return; /* not sharing: leave the job as it is */
-	unset(spank, stale_variables);
-	if (!file) {
-		if (first_task(spank))
-			dprintf(STDERR_FILENO, "colo: this node's watcher did not answer, so the job runs "
-					       "without MPS limits or SLO control; tell your admin\n");
-		return;
-	}
-	while (fgets(line, sizeof(line), file)) {
-		line[strcspn(line, "\n")] = '\0';
-		if (line[0] == '>') {
-			if (speaks && first_task(spank))
-				dprintf(STDERR_FILENO, "colo: %s\n", line + 1);
-		} else if ((value = strchr(line, '='))) {
-			*value++ = '\0';
-			spank_setenv(spank, line, value, 1);
-		}
-	}
-	fclose(file);
+	return task == 0 && first_step;
 }
 
 void step_end(spank_t spank)
 {
-	FILE *file = speaks && first_task(spank) ? open_file("summary", "re") : NULL;
+	FILE *file = step_speaks(spank) ? step_open("summary", "re") : NULL;
 	char line[1024];
 
 	if (!file)

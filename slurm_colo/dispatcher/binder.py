@@ -1,29 +1,34 @@
 """One tick: read the pool from Slurm, park again what cannot start, and bind what can."""
 
 import logging
+import math
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from slurm_colo.config import Settings
+from slurm_colo.dispatcher import readiness, wording
 from slurm_colo.dispatcher.demands import Demands
-from slurm_colo.dispatcher.pool import Choice, Pool
+from slurm_colo.dispatcher.order import Order, Ready
+from slurm_colo.dispatcher.pool import Pool
 from slurm_colo.dispatcher.reports import NodeState
-from slurm_colo.model import ColoError, Options, format_size
-from slurm_colo.placement import Demand
-from slurm_colo.protocol import GpuStatus
+from slurm_colo.model import ColoError
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.records import Job, Node
-from slurm_colo.slurm.request import Binding, Request, read_request
+from slurm_colo.slurm.request import Binding, Request, is_restored, read_request
 
 log = logging.getLogger(__name__)
 
 _START_S = 60  # how long Slurm's scheduler may take to look at a bound job
 _VERDICT_S = 5  # after this, a pending reason is about the bound job and not the parked one
 _RETRY_S = 30
-_PATIENCE_S = 600  # then a waiting job has a GPU kept for it
+_NODES_S = 60  # how old the list of nodes may be while no job is ready
+_PATIENCE_S = 600  # then a waiting job has room kept for it
+# A tick spends this long on jobs that turn out not to fit, in their order, and as long again on
+# later ones that it has not tried lately.
+_SEARCH_S = 0.08
 # Slurm cannot shrink a running job's shards. Array tasks of unknown size take only these, so that
 # their siblings can join once they have been observed; until then the fleet keeps their GPU whole.
 _PROBE_SHARDS = 25
@@ -40,55 +45,69 @@ class Outcome:
 class Binder:
     def __init__(self, settings: Settings, cluster: Cluster, demands: Demands) -> None:
         self._settings, self._cluster, self._demands = settings, cluster, demands
-        self._setbacks: dict[str, tuple[float, str]] = {}  # by job id: until when, and why
+        self._pool = Pool(settings, demands, cluster.hosts)
+        self._order = Order(settings, cluster)
+        self._updates = ThreadPoolExecutor(4)  # each is a process of scontrol
+        self._nodes: list[Node] = []
+        self._nodes_s = -math.inf
+        # By job id, a time on the monotonic clock and a reason.
+        self._setbacks: dict[str, tuple[float, str]] = {}  # not to be tried before then
+        self._refusals: dict[str, tuple[float, str]] = {}  # it did not fit then
         self.hides_jobs = True
 
-    def tick(self, states: Mapping[str, NodeState]) -> Outcome:
+    def tick(self, states: Mapping[str, NodeState], asked: Collection[int] = ()) -> Outcome:
+        """`asked`: the jobs whose submitters wait for a decision, however long the queue is."""
         partition, now_s = self._settings.slurm.partition, time.time()
-        # Jobs first: one that starts between the two listings is then counted twice, not missed.
-        jobs = self._cluster.jobs(partition)
-        outcome = Outcome(jobs, self._cluster.nodes(partition))
-        self._setbacks = {key: value for key, value in self._setbacks.items() if value[0] > now_s}
-        self._demands.begin_tick(jobs, (run for s in states.values() for run in s.runs.values()))
-        pool = Pool(self._settings, outcome.nodes, states, self._cluster.hosts)
-        active: Counter[int] = Counter()
-        queue = []
-        for job in jobs:
-            binding = job.binding
-            if job.parked(now_s) or not binding or self._park_if_stuck(job, binding, now_s):
-                queue += [job] if job.pending else []
-                continue
-            active[job.array_id] += 1
-            outcome.placed[job.job_id] = binding.why
-            if gpu := pool.gpu(binding):
-                pool.add(job, binding, self._tenant_demand(job, gpu))
-        for job in sorted(queue, key=lambda job: (-job.priority, job.array_id)):
-            try:
-                outcome.placed[job.job_id] = self._place(job, pool, active[job.array_id], now_s)
-                active[job.array_id] += 1
-            except ColoError as reason:
-                outcome.waiting[job.job_id] = str(reason)
+        self._setbacks = {k: v for k, v in self._setbacks.items() if v[0] > time.monotonic()}
+        outcome = Outcome(self._cluster.jobs(partition))
+        tenants, ready = self._sort_out(outcome, now_s)
+        # After the jobs, so that one that starts in between is counted twice rather than missed.
+        if ready or time.monotonic() > self._nodes_s + _NODES_S:
+            self._nodes, self._nodes_s = self._cluster.nodes(partition), time.monotonic()
+        outcome.nodes = self._nodes
+        if ready:
+            runs = (run for state in states.values() for run in state.runs.values())
+            self._demands.refresh(outcome.jobs, runs)
+            self._pool.refresh(self._nodes, states, tenants)
+            self._place_all(self._order.sort(ready, tenants, now_s), tenants, asked, outcome)
+        self._refusals = {k: v for k, v in self._refusals.items() if k in outcome.waiting}
         return outcome
 
-    def _tenant_demand(self, job: Job, gpu: GpuStatus) -> Demand:
-        try:
-            request = read_request(job.comment)
-            if request:
-                return self._demands.of(job, request, gpu.model)
-        except ColoError as error:
-            log.debug("job %s counts as a whole GPU: %s", job.job_id, error)
-        return Demand.of(Options())
+    def _sort_out(self, outcome: Outcome, now_s: float) -> tuple[list[Job], list[Ready]]:
+        """The jobs that have their GPUs, and those that may be given some."""
+        tenants, ready = [], []
+        for job in outcome.jobs:
+            if job.pending and is_restored(job.comment):
+                outcome.waiting[job.job_id] = f"it was restored to whole GPUs ({job.reason})"
+            elif not (job.parked(now_s) or (job.pending and self._park_if_stuck(job, now_s))):
+                tenants.append(job)
+                outcome.placed[job.job_id] = job.binding.why if job.binding else "has whole GPUs"
+            else:
+                try:
+                    ready.append((job, self._ready_request(job, now_s)))
+                except ColoError as reason:
+                    outcome.waiting[job.job_id] = str(reason)
+        return tenants, ready
 
-    def _park_if_stuck(self, job: Job, binding: Binding, now_s: float) -> bool:
+    def _ready_request(self, job: Job, now_s: float) -> Request:
+        request = read_request(job.comment)
+        if request is None:
+            raise ColoError("its --colo request is gone from AdminComment; cancel and resubmit it")
+        if reason := readiness.obstacle(job, request, self._settings.access, now_s):
+            raise ColoError(reason)
+        if setback := self._setbacks.get(job.job_id):
+            raise ColoError(f"{setback[1]}; next try in {setback[0] - time.monotonic():.0f} s")
+        return request
+
+    def _park_if_stuck(self, job: Job, now_s: float) -> bool:
         """A bound job that cannot start blocks its whole node, and a requeued one keeps its GPU."""
-        if not job.pending:
-            return False
-        age_s = now_s - binding.bound_s
+        if not (binding := job.binding):
+            return False  # not ours: it was queued before its partition became the pool
         undecided = job.reason in ("None", "BeginTime", "Priority")
         if job.eligible_s > now_s + _VERDICT_S:
-            setback = float(job.eligible_s), "it was requeued"
-        elif age_s > (_START_S if undecided else _VERDICT_S):
-            setback = now_s + _RETRY_S, f"Slurm did not start it ({job.reason})"
+            delay_s, reason = min(job.eligible_s - now_s, _PATIENCE_S), "it was requeued"
+        elif abs(now_s - binding.bound_s) > (_START_S if undecided else _VERDICT_S):
+            delay_s, reason = _RETRY_S, f"Slurm did not start it ({job.reason})"
         else:
             return False
         try:
@@ -96,68 +115,58 @@ class Binder:
         except ColoError as error:  # most likely it has just started
             log.info("job %s stays bound: %s", job.job_id, error)
             return False
-        log.info("job %s is parked again: %s", job.job_id, setback[1])
-        self._setbacks[job.job_id] = setback
+        log.info("job %s is parked again: %s", job.job_id, reason)
+        self._setbacks[job.job_id] = time.monotonic() + delay_s, reason
         return True
 
-    def _place(self, job: Job, pool: Pool, active_siblings: int, now_s: float) -> str:
-        """Bind the job and say what it got, or raise ColoError with the reason why it waits."""
-        request = read_request(job.comment)
-        if request is None:
-            raise ColoError("it is in the pool without a --colo request; cancel and resubmit it")
-        if reason := self._not_ready(job, request, active_siblings, now_s):
-            raise ColoError(reason)
-        choice = pool.choose(job, request, lambda model: self._demands.of(job, request, model))
-        decision, demand, gpu = choice.decision, choice.demand, choice.gpu
-        if gpu is None or demand is None:
+    def _place_all(
+        self, ready: list[Ready], tenants: list[Job], asked: Collection[int], outcome: Outcome
+    ) -> None:
+        active = Counter(job.array_id for job in tenants)
+        alike: dict[object, str] = {}  # what one task of an array was told goes for the next
+        binds: dict[str, tuple[str, Future[None]]] = {}
+        searched_s = 0.0
+        for job, request in ready:
+            began_s, kind = time.monotonic(), (job.array_id, job.gres, job.cpus, job.mem_mib)
+            tried_s, reason = self._refusals.get(job.job_id, (-math.inf, "others come first"))
+            allowance_s = _SEARCH_S * (2 if began_s > tried_s + _RETRY_S else 1)
+            if 0 < request.throttle <= active[job.array_id]:
+                reason = f"its array runs {request.throttle} at a time"
+            elif kind in alike:
+                reason = alike[kind]
+            elif searched_s < allowance_s or job.array_id in asked:
+                try:
+                    binds[job.job_id] = self._place(job, request)
+                    active[job.array_id] += 1
+                    continue
+                except ColoError as refusal:
+                    reason = alike[kind] = str(refusal)
+                self._refusals[job.job_id] = began_s, reason
+                searched_s += time.monotonic() - began_s
+            outcome.waiting[job.job_id] = reason
+        for job_id, (why, update) in binds.items():
+            try:
+                update.result()
+            except ColoError as error:
+                log.warning("cannot bind job %s: %s", job_id, error)
+                self._setbacks[job_id] = time.monotonic() + _RETRY_S, str(error)
+                outcome.waiting[job_id] = str(error)
+            else:
+                log.info("job %s %s", job_id, why)
+                outcome.placed[job_id] = why
+
+    def _place(self, job: Job, request: Request) -> tuple[str, Future[None]]:
+        """Begin to bind the job and say what it gets, or raise the reason why it waits."""
+        choice, now_s = self._pool.choose(job, request), time.time()
+        if not choice.gpus:
             if now_s - max(job.submit_s, request.begin) > _PATIENCE_S:
-                pool.keep_one_for(job, request)
-            raise ColoError(decision.reason)
-        probe = demand.memory_mib is None and "_" in job.job_id
-        shards = _PROBE_SHARDS if probe else decision.shards
-        why = self._describe(choice, gpu, request)
-        binding = Binding(gpu.node, gpu.index, shards, int(now_s), why)
-        try:
-            self._cluster.bind(job, request.gres, binding)
-        except ColoError as error:
-            log.warning("cannot bind job %s: %s", job.job_id, error)
-            self._setbacks[job.job_id] = now_s + _RETRY_S, str(error)
-            raise
-        pool.add(job, binding, demand)
-        log.info("job %s %s", job.job_id, why)
-        return why
-
-    def _not_ready(
-        self, job: Job, request: Request, active_siblings: int, now_s: float
-    ) -> str | None:
-        if job.priority == 0:
-            return f"it is held ({job.reason}); see scontrol release"
-        if job.dependency:
-            return f"it depends on {job.dependency}"
-        if request.begin > now_s:
-            return f"it may begin at {datetime.fromtimestamp(request.begin):%Y-%m-%d %H:%M:%S}"
-        if 0 < request.throttle <= active_siblings:
-            return f"its array runs {request.throttle} at a time"
-        if setback := self._setbacks.get(job.job_id):
-            return f"{setback[1]}; next try in {setback[0] - now_s:.0f} s"
-        return None
-
-    def _describe(self, choice: Choice, gpu: GpuStatus, request: Request) -> str:
-        decision = choice.decision
-        place = f"{gpu.node} GPU {gpu.index}"
-        terms = (
-            f"{format_size(decision.memory_mib)}, {request.options.threads_pct or 100}% of threads"
-        )
-        if decision.neighbours:
-            others = f"job{'s' * (len(decision.neighbours) > 1)} {', '.join(decision.neighbours)}"
-            correlation = "n/a" if decision.correlation is None else f"{decision.correlation:.2f}"
-            text = (
-                f"shares {place} with {'other work' if self.hides_jobs else others} "
-                f"(correlation {correlation}, {terms})"
-            )
-        else:
-            text = f"takes the empty {place} ({terms})"
-        notes = [decision.reason, choice.demand.note if choice.demand else None]
-        if request.partition:
-            notes.append(f"it runs in {self._settings.slurm.partition}, not {request.partition}")
-        return f"{text}: {'; '.join(note for note in notes if note)}"
+                self._pool.keep_room_for(job, request)
+            raise ColoError(choice.decisions[0].reason)
+        probe = choice.demand.memory_mib is None and "_" in job.job_id
+        shards = _PROBE_SHARDS if probe else max(each.shards for each in choice.decisions)
+        partition = self._settings.slurm.partition
+        why = wording.describe(choice, request, partition, name_others=not self.hides_jobs)
+        numbers = tuple(sorted(gpu.index for gpu in choice.gpus))
+        binding = Binding(choice.gpus[0].node, numbers, shards, int(now_s), why)
+        self._pool.add(job, binding, choice.demand)
+        return why, self._updates.submit(self._cluster.bind, job, request, binding)

@@ -6,17 +6,24 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from slurm_colo.history.store import Store
-from slurm_colo.model import ProfileKey, Run
+from slurm_colo.model import ColoError, Options, ProfileKey, Run
 from slurm_colo.placement import Demand, Profile, build_profile
+from slurm_colo.problems import Problems
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.records import Job
-from slurm_colo.slurm.request import Request
+from slurm_colo.slurm.request import Request, read_request
+
+WHOLE_GPU = Demand.of(Options())
 
 
 class Demands:
-    def __init__(self, cluster: Cluster, store: Store, min_run_s: float) -> None:
+    def __init__(
+        self, cluster: Cluster, store: Store, min_run_s: float, problems: Problems
+    ) -> None:
         self._cluster, self._store, self._min_run_s = cluster, store, min_run_s
+        self._problems = problems
         self._keys: dict[int, ProfileKey] = {}  # by array id: its tasks have one script
+        self._tenants: dict[str, Demand] = {}
         self._stored: dict[ProfileKey, tuple[Profile | None, bool]] = {}
         self._running: dict[ProfileKey, list[Run]] = {}
         self._observed: dict[ProfileKey, Profile | None] = {}
@@ -25,12 +32,16 @@ class Demands:
     def history_changed(self) -> None:
         self._history_changed = True
 
-    def begin_tick(self, jobs: Iterable[Job], running: Iterable[Run]) -> None:
+    def refresh(self, jobs: Iterable[Job], running: Iterable[Run]) -> None:
         if self._history_changed:
             self._history_changed = False
             self._stored.clear()
-        listed = {job.array_id for job in jobs}
-        self._keys = {array_id: key for array_id, key in self._keys.items() if array_id in listed}
+        arrays, started = set(), set()
+        for job in jobs:
+            arrays.add(job.array_id)
+            started.add(None if job.pending else job.job_id)
+        self._keys = {key: value for key, value in self._keys.items() if key in arrays}
+        self._tenants = {key: value for key, value in self._tenants.items() if key in started}
         self._running, self._observed = defaultdict(list), {}
         for run in running:
             if run.duration_s >= self._min_run_s:
@@ -45,11 +56,28 @@ class Demands:
         key = replace(self._keys[job.array_id], gpu_model=gpu_model)
         return Demand.of(request.options, self._profile(key))
 
+    def of_tenant(self, job: Job, gpu_model: str, run: Run | None) -> Demand:
+        """Worked out once for a running job, whose own samples take over from there."""
+        if job.job_id not in self._tenants:
+            if run:
+                self._keys.setdefault(job.array_id, run.key)  # which spares asking Slurm
+            try:
+                request = read_request(job.comment) if job.binding else None
+                demand = self.of(job, request, gpu_model) if request else WHOLE_GPU
+            except ColoError:
+                return WHOLE_GPU
+            self._tenants[job.job_id] = demand
+        return self._tenants[job.job_id]
+
     def _profile(self, key: ProfileKey) -> Profile | None:
         """Finished runs come first, then ones still running, then those with other arguments."""
         if key not in self._stored:
-            runs, exact = self._store.lookup(key, self._min_run_s)
-            self._stored[key] = build_profile(runs, similar=not exact), exact and bool(runs)
+            try:
+                runs, exact = self._store.lookup(key, self._min_run_s)
+            except ColoError as error:  # then it is placed as a job without history
+                self._problems.note("history", str(error))
+                return None
+            self._stored[key] = build_profile(runs, similar=not exact), exact
         profile, exact = self._stored[key]
         if exact or key not in self._running:
             return profile

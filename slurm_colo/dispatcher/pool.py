@@ -1,134 +1,182 @@
-"""The pool as one tick sees it: its GPUs and tenants, and the CPUs and memory left on its nodes."""
+"""The pool's GPUs and their tenants. It lasts from tick to tick, and takes in only the changes."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from slurm_colo.config import Settings
+from slurm_colo.dispatcher.demands import WHOLE_GPU, Demands
 from slurm_colo.dispatcher.reports import NodeState
+from slurm_colo.dispatcher.room import Hosts, Room
+from slurm_colo.model import Run
 from slurm_colo.placement import Action, Decision, Demand, Fleet
+from slurm_colo.placement.arrays import Mask
 from slurm_colo.protocol import GpuStatus
-from slurm_colo.slurm.constraint import meets
 from slurm_colo.slurm.records import SHARDS_PER_GPU, Job, Node
 from slurm_colo.slurm.request import Binding, Request
 
-Hosts = Callable[[str], frozenset[str]]
+_NOBODY, _SEVERAL = -1, -2  # whose jobs are on a GPU, where it is not one owner's number
 
 
 @dataclass(frozen=True)
 class Choice:
-    decision: Decision
-    demand: Demand | None = None
-    gpu: GpuStatus | None = None
+    """A decision for each of the job's GPUs. Without `gpus`, the one decision is to wait."""
+
+    decisions: Sequence[Decision]
+    gpus: Sequence[GpuStatus] = ()
+    demand: Demand = WHOLE_GPU
+
+
+class _Seat(NamedTuple):
+    demand: Demand
+    shards: int
+    run: Run | None
 
 
 class Pool:
-    def __init__(
-        self,
-        settings: Settings,
-        nodes: Sequence[Node],
-        states: Mapping[str, NodeState],
-        hosts: Hosts,
+    """A GPU's slot is its place in the fleet."""
+
+    def __init__(self, settings: Settings, demands: Demands, hosts: Hosts) -> None:
+        self._settings, self._demands, self._hosts = settings, demands, hosts
+        self._gpus: list[GpuStatus] = []
+        self._layout: object = None
+        self._fleet = Fleet([], settings.placement)
+        self._seats: dict[tuple[str, int], _Seat] = {}  # by job id and slot
+        self._owner_numbers: dict[object, int] = {}
+
+    def refresh(
+        self, nodes: Sequence[Node], states: Mapping[str, NodeState], tenants: Iterable[Job]
     ) -> None:
-        self._nodes, self._states, self._hosts = nodes, states, hosts
-        self._cpus = {node.name: node.free_cpus for node in nodes}
-        self._mem_mib = {node.name: node.free_mem_mib for node in nodes}
-        self._gpus = [
-            gpu
-            for node in nodes
-            if node.name in states
-            for gpu in states[node.name].gpus
-            if gpu.index in node.pool_gpus and gpu.usable
+        """Count the tenants anew. Slurm 22.05 forgets their shards when it restarts."""
+        self._states, self._room = states, Room(nodes, states, self._hosts)
+        self._lay_out(nodes)
+        self._open = np.array([gpu.usable for gpu in self._gpus], bool)
+        self._owners = np.full(len(self._gpus), _NOBODY)
+        self._held = np.zeros(len(self._gpus), np.intp)
+        self._keeping = False
+        seen: dict[str, list[int]] = {}
+        for slot, gpu in enumerate(self._gpus):
+            hopeless = any(job.slo and job.slo.state == "unattainable" for job in gpu.jobs)
+            self._fleet.close_to_training(slot, hopeless)
+            for status in gpu.jobs:
+                seen.setdefault(status.job_id, []).append(slot)
+        self._before, self._seats = self._seats, {}
+        for job in tenants:
+            if binding := job.binding:
+                self.add(job, binding)
+            else:  # a restored job, whose GPUs Slurm chose
+                for slot in seen.get(job.job_id, []):
+                    self._seat(job, slot, _Seat(WHOLE_GPU, SHARDS_PER_GPU, None))
+        for job_id, slot in self._before.keys() - self._seats.keys():
+            self._fleet.remove(job_id, slot)
+        self._before = {}
+
+    def add(self, job: Job, binding: Binding, demand: Demand | None = None) -> None:
+        state = self._states.get(binding.node)
+        run = state.runs.get(job.job_id) if state else None
+        for index in binding.gpus:
+            if (slot := self._slots.get((binding.node, index))) is not None:
+                demand = demand or self._demands.of_tenant(job, self._gpus[slot].model, run)
+                self._seat(job, slot, _Seat(demand, binding.shards, run))
+        if job.pending:
+            self._room.take(job, binding.node)
+
+    def choose(self, job: Job, request: Request) -> Choice:
+        """Prefer joining a GPU, then opening one. A job's demand differs by GPU model."""
+        eligible = self._eligible(job, request, self._room.open_to)
+        if not eligible.any():
+            return Choice([Decision(Action.WAIT, self._room.obstacles(job, request))])
+        choices = [
+            self._decide(self._demands.of(job, request, model), request.gpus, eligible & of_model)
+            for model, of_model in self._models.items()
+            if (eligible & of_model).any()
         ]
+        return min(choices, key=lambda choice: list(Action).index(choice.decisions[0].action))
+
+    def keep_room_for(self, job: Job, request: Request) -> None:
+        """Close the emptiest GPUs that the job could use to later jobs, so that they drain."""
+        if self._keeping:
+            return
+        eligible = self._eligible(job, request, self._room.allowed, any_owner=True).nonzero()[0]
+        by_node: dict[int, list[int]] = {}
+        for slot in sorted(eligible.tolist(), key=self._held.__getitem__):
+            by_node.setdefault(int(self._node_of[slot]), []).append(slot)
+        groups = [slots for slots in by_node.values() if len(slots) >= request.gpus]
+        if groups:
+            slots = min(groups, key=lambda slots: int(self._held[slots[: request.gpus]].sum()))
+            # If it lacks CPUs or host memory, the whole node must drain.
+            fits = self._room.open_to(job, request)[self._node_of[slots[0]]]
+            self._open[slots[: request.gpus] if fits else slots] = False
+            self._keeping = True
+
+    def _lay_out(self, nodes: Sequence[Node]) -> None:
+        placed = [
+            (number, gpu)
+            for number, node in enumerate(nodes)
+            if node.name in self._states
+            for gpu in self._states[node.name].gpus
+            if gpu.index in node.pool_gpus
+        ]
+        self._gpus = [gpu for _, gpu in placed]
+        layout = [(number, gpu.node, gpu.index, gpu.uuid) for number, gpu in placed]
+        if layout == self._layout:
+            return
+        self._layout = layout
         self._slots = {(gpu.node, gpu.index): slot for slot, gpu in enumerate(self._gpus)}
-        self._kept: set[int] = set()
+        self._node_of = np.array([number for number, _ in placed], np.intp)
+        self._index_of = np.array([gpu.index for gpu in self._gpus], np.intp)
+        models = np.array([gpu.model for gpu in self._gpus])
+        self._models = {str(model): models == model for model in np.unique(models)}
+        self._seats = {}
         self._fleet = Fleet(
             [gpu.total_mib for gpu in self._gpus],
-            settings.placement,
+            self._settings.placement,
             shards=SHARDS_PER_GPU,
-            min_run_s=settings.history.min_run_s,
-        )
-        self._held = [0] * len(self._gpus)
-        for slot, gpu in enumerate(self._gpus):
-            if any(job.slo and job.slo.state == "unattainable" for job in gpu.jobs):
-                self._fleet.close_to_training(slot)
-
-    def gpu(self, binding: Binding) -> GpuStatus | None:
-        slot = self._slots.get((binding.node, binding.gpu))
-        return None if slot is None else self._gpus[slot]
-
-    def add(self, job: Job, binding: Binding, demand: Demand) -> None:
-        """Count a bound job. Slurm 22.05 forgets shard usage when it restarts, so we keep count."""
-        slot = self._slots[binding.node, binding.gpu]
-        run = self._states[binding.node].runs.get(job.job_id)
-        self._fleet.add(job.job_id, slot, demand, run=run, shards=binding.shards)
-        self._held[slot] += binding.shards
-        if job.pending:
-            self._cpus[binding.node] -= job.cpus
-            self._mem_mib[binding.node] -= job.mem_mib
-
-    def choose(self, job: Job, request: Request, demand_on: Callable[[str], Demand]) -> Choice:
-        """Prefer joining a GPU, then opening one. A job's demand differs by GPU model."""
-        slots, obstacle = self._eligible(job, request)
-        choices = []
-        for model in sorted({self._gpus[slot].model for slot in slots}):
-            demand = demand_on(model)
-            of_model = [slot for slot in slots if self._gpus[slot].model == model]
-            decision = self._fleet.decide(demand, of_model)
-            gpu = None if decision.gpu is None else self._gpus[decision.gpu]
-            choices.append(Choice(decision, demand, gpu))
-        return min(
-            choices,
-            key=lambda choice: list(Action).index(choice.decision.action),
-            default=Choice(Decision(Action.WAIT, obstacle)),
+            min_run_s=self._settings.history.min_run_s,
         )
 
-    def keep_one_for(self, job: Job, request: Request) -> None:
-        """Let nobody else join the emptiest GPU that the job could use, so that it drains."""
-        if not self._kept and (slots := self._eligible(job, request)[0]):
-            self._kept.add(min(slots, key=self._held.__getitem__))
+    def _seat(self, job: Job, slot: int, seat: _Seat) -> None:
+        key = job.job_id, slot
+        before, self._seats[key] = self._before.get(key), seat
+        if not (before and before.demand is seat.demand and before.run is seat.run):
+            self._fleet.add(job.job_id, slot, seat.demand, run=seat.run, shards=seat.shards)
+        self._held[slot] += seat.shards
+        owner = self._owner(job)
+        self._owners[slot] = owner if self._owners[slot] in (_NOBODY, owner) else _SEVERAL
 
-    def _eligible(self, job: Job, request: Request) -> tuple[list[int], str]:
-        """The GPUs on which the job could start now, and what is in the way if there is none."""
-        allowed = [node for node in self._nodes if self._allows(job, request, node)]
-        if not allowed:
-            return (
-                [],
-                "no pool node matches its GPU model, -w, -x and -C; change them or drop --colo",
+    def _owner(self, job: Job) -> int:
+        """The same number for jobs that the site lets share."""
+        # Without accounting there are no accounts, and then each user is one.
+        owners = {"anyone": None, "account": job.account or job.uid, "user": job.uid}
+        owner = owners[self._settings.access.share_with]
+        return self._owner_numbers.setdefault(owner, len(self._owner_numbers))
+
+    def _eligible(
+        self,
+        job: Job,
+        request: Request,
+        nodes: Callable[[Job, Request], Mask],
+        any_owner: bool = False,
+    ) -> Mask:
+        eligible: Mask = nodes(job, request)[self._node_of] & self._open
+        if not any_owner:
+            eligible &= (self._owners == _NOBODY) | (self._owners == self._owner(job))
+        if pinned := job.pinned_gpus:
+            eligible &= np.isin(self._index_of, list(pinned))
+        return eligible
+
+    def _decide(self, demand: Demand, count: int, eligible: Mask) -> Choice:
+        if count == 1:
+            decisions = [self._fleet.decide(demand, eligible)]
+        else:
+            decisions = self._fleet.decide_group(
+                demand, count, eligible, self._node_of, self._links
             )
-        obstacles = {node.name: self._obstacle(job, node) for node in allowed}
-        # Binding a job to a second shard type would add a GPU to it (Slurm 22.05).
-        earlier = job.binding
-        slots = [
-            slot
-            for slot, gpu in enumerate(self._gpus)
-            if obstacles.get(gpu.node, "") is None
-            and slot not in self._kept
-            and (earlier is None or gpu.index == earlier.gpu)
-        ]
-        nodes_by_obstacle = defaultdict(list)
-        for name, text in obstacles.items():
-            nodes_by_obstacle[text or "no GPU free for it"].append(name)
-        return slots, "; ".join(
-            f"{', '.join(names) if len(names) < 4 else f'{len(names)} nodes'}: {text}"
-            for text, names in nodes_by_obstacle.items()
-        )
+        gpus = [self._gpus[decision.gpu] for decision in decisions if decision.gpu is not None]
+        return Choice(decisions, gpus, demand)
 
-    def _allows(self, job: Job, request: Request, node: Node) -> bool:
-        return (
-            (not request.model or request.model in node.features)
-            and (not request.nodes or node.name in self._hosts(request.nodes))
-            and not (request.exclude and node.name in self._hosts(request.exclude))
-            and meets(job.constraint, node.features)
-        )
-
-    def _obstacle(self, job: Job, node: Node) -> str | None:
-        if not node.usable:
-            return node.state
-        if node.name not in self._states:
-            return "no watcher reporting"
-        if job.cpus > self._cpus[node.name]:
-            return f"fewer than {job.cpus} CPUs free"
-        if job.mem_mib > self._mem_mib[node.name]:
-            return "too little host memory free"
-        return None
+    def _links(self, slot: int) -> list[int]:
+        gpu = self._gpus[slot]
+        return [self._slots[key] for peer in gpu.links if (key := (gpu.node, peer)) in self._slots]

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from slurm_colo.model import Run
 from slurm_colo.protocol import GpuStatus, NodeReport
 
+_RECENT_REPORTS = 20
+
 
 @dataclass(frozen=True)
 class NodeState:
     gpus: list[GpuStatus]
     runs: dict[str, Run]  # so far, by job id
+    problems: list[str]
     heard_s: float
 
 
@@ -24,16 +27,17 @@ class Reports:
     def take(self, report: NodeReport) -> bool:
         """True if the node is new, or a job has left it: waiting jobs may now fit."""
         before = self._nodes.get(report.node)
+        recent = {gpu.uuid: gpu.recent_util_pct for gpu in before.gpus} if before else {}
+        for gpu in report.gpus:
+            gpu.recent_util_pct = [*recent.get(gpu.uuid, ()), gpu.util_pct][-_RECENT_REPORTS:]
         present = {job.job_id for gpu in report.gpus for job in gpu.jobs}
         runs = (before.runs if before else {}) | {str(run.job_id): run for run in report.running}
         runs = {job_id: run for job_id, run in runs.items() if job_id in present}
-        self._nodes[report.node] = NodeState(report.gpus, runs, time.monotonic())
+        self._nodes[report.node] = NodeState(report.gpus, runs, report.problems, time.monotonic())
         return before is None or any(
             job.job_id not in present for gpu in before.gpus for job in gpu.jobs
         )
 
     def heard(self) -> dict[str, NodeState]:
         since_s = time.monotonic() - self._silent_after_s
-        return {
-            name: state for name, state in self._nodes.copy().items() if state.heard_s > since_s
-        }
+        return {name: node for name, node in self._nodes.copy().items() if node.heard_s > since_s}

@@ -5,19 +5,19 @@ import re
 import secrets
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 
 from slurm_colo.model import ColoError, ProfileKey
 from slurm_colo.slurm import records
 from slurm_colo.slurm.identity import profile_key
-from slurm_colo.slurm.records import Job, Node
-from slurm_colo.slurm.request import Binding, with_binding
+from slurm_colo.slurm.records import SHARDS_PER_GPU, Job, Node
+from slurm_colo.slurm.request import Binding, Request, as_restored, with_binding
 
 _TIMEOUT_S = 15
 
 
-def _run(*command: str) -> str:
+def run(*command: str) -> str:
     # SQUEUE_* and the like would filter or reformat the listings.
     hidden = ("SQUEUE_", "SINFO_", "SCONTROL_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
@@ -44,13 +44,18 @@ def _run(*command: str) -> str:
 def _list(fields: Sequence[str], *command: str) -> Iterator[dict[str, str]]:
     separator = f"|{secrets.token_hex(5)}|"
     layout = records.output_format(fields, separator)
-    text = _run(*command, "--noheader", "--noconvert", "-O", layout)
+    text = run(*command, "--noheader", "--noconvert", "-O", layout)
     return records.rows(text, fields, separator)
 
 
 @lru_cache(maxsize=1024)
 def _hosts(hostlist: str) -> frozenset[str]:
-    return frozenset(_run("scontrol", "show", "hostnames", "--", hostlist).split())
+    return frozenset(run("scontrol", "show", "hostnames", "--", hostlist).split())
+
+
+def _gres(request: Request, shards: Sequence[str]) -> str:
+    others = [re.sub("^gres[:/]", "", item) for item in request.gres.split(",") if item]
+    return f"Gres={','.join([*others, *shards])}"
 
 
 class Cluster:
@@ -83,25 +88,39 @@ class Cluster:
 
     def hides_jobs(self) -> bool:
         """Whether PrivateData keeps users from seeing each other's jobs."""
-        return bool(re.search(r"^PrivateData\s*=.*jobs", _run("scontrol", "show", "config"), re.M))
+        return bool(re.search(r"^PrivateData\s*=.*jobs", run("scontrol", "show", "config"), re.M))
 
     def profile_key(self, job: Job, arguments: str, profile: str | None) -> ProfileKey:
         script = ""
         if job.batch and not profile:
-            script = _run("scontrol", "write", "batch_script", str(job.raw_id), "-")
+            script = run("scontrol", "write", "batch_script", str(job.raw_id), "-")
         return profile_key(job, script, arguments, profile)
 
-    def bind(self, job: Job, other_gres: str, binding: Binding) -> None:
-        """Give a parked job its GPU and let it start, in one update."""
-        gres = [re.sub("^gres[:/]", "", item) for item in other_gres.split(",") if item]
-        gres.append(f"shard:g{binding.gpu}:{binding.shards}")
+    def bind(self, job: Job, request: Request, binding: Binding) -> None:
+        """Give a parked job its GPUs and let it start, in one update."""
         self._update(
             job.job_id,
-            f"Gres={','.join(gres)}",
+            _gres(request, [f"shard:g{gpu}:{binding.shards}" for gpu in binding.gpus]),
             f"ReqNodeList={binding.node}",
             "StartTime=now",
             f"AdminComment={with_binding(job.comment, binding)}",
         )
+
+    def restore(self, job: Job, request: Request, gpus: Collection[int]) -> None:
+        """Hand a parked job to Slurm with whole GPUs: these, or without any, one that Slurm picks.
+
+        It asks for all their shards, since Slurm 22.05 gives a gres/gpu job a GPU with tenants.
+        """
+        shards = [f"shard:g{gpu}:{SHARDS_PER_GPU}" for gpu in sorted(gpus)]
+        changes = [_gres(request, shards or [f"shard:{SHARDS_PER_GPU}"])]
+        if job.binding:
+            changes.append(f"ReqNodeList={request.nodes or ''}")
+        if request.model:
+            constraint = f"({job.constraint})&" if job.constraint else ""
+            changes.append(f"Features={constraint}{request.model}")
+        delay_s = max(0, request.begin - int(time.time()))
+        comment = f"AdminComment={as_restored(job.comment)}"
+        self._update(job.job_id, *changes, f"StartTime=now+{delay_s}", comment)
 
     def park(self, job: Job) -> None:
         """Park a bound job again. It keeps its comment, which is our pass through job_submit."""
@@ -112,4 +131,4 @@ class Cluster:
         self._update(job_id, f"TimeLimit=+{minutes}")
 
     def _update(self, job_id: str, *changes: str) -> None:
-        _run("scontrol", "update", f"JobId={job_id}", *changes)
+        run("scontrol", "update", f"JobId={job_id}", *changes)

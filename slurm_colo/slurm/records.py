@@ -14,6 +14,7 @@ JOB_FIELDS = (
     *("JobID", "JobArrayID", "ArrayJobID", "UserID", "UserName", "Name", "State"),
     *("Reason", "PriorityLong", "tres-alloc", "EligibleTime", "SubmitTime", "TimeLimit"),
     *("Dependency", "Feature", "BatchFlag", "Command", "WorkDir", "StdErr", "admin_comment"),
+    *("Account", "tres-per-node"),
 )
 NODE_FIELDS = ("NodeList", "StateLong", "CPUsState", "Memory", "AllocMem", "Features", "Gres")
 
@@ -43,10 +44,17 @@ class Job:
     work_dir: str
     log_pattern: str
     comment: str
+    account: str
+    gres: str
 
     @property
     def binding(self) -> Binding | None:
         return read_binding(self.comment)
+
+    @property
+    def pinned_gpus(self) -> frozenset[int]:
+        """The GPU numbers in its request. On Slurm 22.05 a bind to others would add to them."""
+        return frozenset(map(int, re.findall(r"shard:g(\d+)", self.gres)))
 
     @property
     def pending(self) -> bool:
@@ -143,6 +151,8 @@ def read_job(row: Mapping[str, str]) -> Job:
         work_dir=row["WorkDir"],
         log_pattern=row["StdErr"],
         comment=row["admin_comment"],
+        account=row["Account"],
+        gres=row["tres-per-node"],
     )
 
 

@@ -2,22 +2,27 @@
 
 Each is one word, a versioned tag and a URL query, so other tools' text may stand beside them:
 
-    colo/1?role=train&mem=12G colo-bound/1?node=n1&gpu=2&shards=15&...
+    colo/1?role=train&mem=12G colo-bound/1?node=n1&gpus=2&shards=15&...
 
-etc/colo.lua writes the first word, and the dispatcher the second.
+etc/colo.lua writes the first word, and the dispatcher the second. `colo restore` puts
+colo-restored/1 in place of the second.
 """
 
 import re
+from functools import lru_cache
+from typing import Annotated
 from urllib.parse import parse_qsl, urlencode
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from slurm_colo.model import ColoError, Endpoint, Options, Role, Slo, parse_size_mib
 
 MAX_ARGUMENT_BYTES = 1000  # as in colo.lua
 
 _REQUEST, _BINDING = "colo/1?", "colo-bound/1?"
+_RESTORED = "colo-restored/1"
+_CACHED = 32768  # every tick reads every job's comment again
 _ENDPOINT = re.compile(r"(\d{1,5})(/[\w.~/-]*)?(?:#([A-Za-z_:][\w:]*))?", re.ASCII)
 
 
@@ -25,6 +30,8 @@ class Request(Struct, frozen=True):
     """A --colo job's options, and the parts of its request that parking and binding overwrite."""
 
     options: Options
+    gpus: Annotated[int, Meta(ge=1)] = 1
+    per_task: int = 0  # GPUs that each task sees; 0 for all
     model: str | None = None
     gres: str = ""  # its gres other than GPUs
     args: str = ""
@@ -37,8 +44,8 @@ class Request(Struct, frozen=True):
 
 class Binding(Struct, frozen=True):
     node: str
-    gpu: int
-    shards: int
+    gpus: tuple[int, ...]
+    shards: int  # of each GPU
     bound_s: int
     why: str
 
@@ -77,6 +84,7 @@ def _options(given: dict[str, str]) -> Options:
     )
 
 
+@lru_cache(_CACHED)
 def read_request(comment: str) -> Request | None:
     """The SPANK plugin ran on the user's side, so its checks are repeated here."""
     fields = _fields(comment, _REQUEST)
@@ -91,13 +99,28 @@ def read_request(comment: str) -> Request | None:
         ) from error
 
 
+@lru_cache(_CACHED)
 def read_binding(comment: str) -> Binding | None:
+    fields = _fields(comment, _BINDING) or {}
     try:
-        return msgspec.convert(_fields(comment, _BINDING), Binding | None, strict=False)
+        gpus = fields.get("gpus", "").split("-")
+        return msgspec.convert({**fields, "gpus": gpus}, Binding, strict=False)
     except ValueError:
         return None
 
 
+def is_restored(comment: str) -> bool:
+    return _RESTORED in comment.split()
+
+
+def _unbound(comment: str) -> str:
+    return re.sub(rf" {re.escape(_BINDING)}\S*", "", comment)
+
+
 def with_binding(comment: str, binding: Binding) -> str:
-    rest = re.sub(rf" {re.escape(_BINDING)}\S*", "", comment)
-    return f"{rest} {_BINDING}{urlencode(msgspec.structs.asdict(binding))}"
+    fields = msgspec.structs.asdict(binding) | {"gpus": "-".join(map(str, binding.gpus))}
+    return f"{_unbound(comment)} {_BINDING}{urlencode(fields)}"
+
+
+def as_restored(comment: str) -> str:
+    return f"{_unbound(comment)} {_RESTORED}"

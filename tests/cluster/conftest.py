@@ -1,6 +1,7 @@
 """Tests in this folder run on real Slurm, in a sandbox. They ask Slurm and /proc what happened."""
 
 import json
+import os
 import re
 import shlex
 import time
@@ -185,7 +186,7 @@ def _stopped(process):
 
 @pytest.fixture(scope="session")
 def sandbox():
-    with temporary_sandbox() as sandbox:
+    with temporary_sandbox(slurm=os.environ.get("COLO_TEST_SLURM")) as sandbox:
         yield sandbox
 
 

@@ -52,7 +52,7 @@ def test_a_drained_node_gets_no_jobs(cluster):
     cluster.out("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
     try:
         job = cluster.submit(SMALL, "sleep 300")
-        job.wait_reason("n1: drain")
+        job.wait_reason("n1: drained")
     finally:
         cluster.out("scontrol", "update", "NodeName=n1", "State=RESUME")
     job.wait_running()

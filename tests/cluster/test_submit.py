@@ -115,8 +115,8 @@ def test_a_parked_job_cannot_be_started_by_hand(cluster):
     cluster.out("scontrol", "update", f"JobId={job.id}", "JobName=renamed", "TimeLimit=5")
 
 
-@pytest.mark.parametrize("options", ["--gres=gpu:2", "--gpus-per-task=1 -n 2"])
-def test_a_job_of_several_gpus_runs_unshared(cluster, options):
+@pytest.mark.parametrize("options", ["--gres=gpu:2 --gpu-bind=map_gpu:1,0"])
+def test_a_job_with_its_own_gpu_map_runs_unshared(cluster, options):
     job = cluster.submit(f"--colo {options}", "sleep 300")
-    assert "multi-GPU jobs do not share" in job.stderr
+    assert "mask_gpu jobs do not share" in job.stderr
     assert job.gpu() == ("n3", "0-1")

@@ -1,0 +1,31 @@
+"""`colo restore`."""
+
+import click
+
+from slurm_colo.config import load_settings
+from slurm_colo.dispatcher.restore import dispatcher_down_s, restore
+from slurm_colo.model import ColoError, printable
+
+
+@click.command("restore")
+@click.option(
+    "--if-down",
+    is_flag=True,
+    help="Only once such calls have missed the dispatcher for dispatcher.restore_after_s.",
+)
+def command(if_down: bool) -> None:
+    """Give each waiting --colo job GPUs to itself. Needs no dispatcher."""
+    settings = load_settings()
+    if if_down:
+        down_s = dispatcher_down_s(settings)
+        if down_s is None:
+            return
+        if down_s < settings.dispatcher.restore_after_s:
+            click.echo(f"The dispatcher has been down for {down_s:.0f} s; jobs keep waiting.")
+            return
+    result = restore(settings)
+    click.echo(f"Jobs restored to whole GPUs: {len(result.restored)}")
+    for job_id, reason in result.failed.items():
+        click.echo(f"job {job_id} stays parked: {printable(reason)}", err=True)
+    if result.failed:
+        raise ColoError("some jobs stay parked; run this as root or SlurmUser, or cancel them")
