@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from slurm_colo.config import Settings
 from slurm_colo.dispatcher import readiness, wording
 from slurm_colo.dispatcher.demands import Demands
+from slurm_colo.dispatcher.mixed import Mixed
 from slurm_colo.dispatcher.order import Order, Ready
 from slurm_colo.dispatcher.pool import Pool
 from slurm_colo.dispatcher.reports import NodeState
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _START_S = 60  # how long Slurm's scheduler may take to look at a bound job
 _VERDICT_S = 5  # after this, a pending reason is about the bound job and not the parked one
+_HANDOVER_S = 15  # the same on mixed nodes, where its ticket must end first
 _RETRY_S = 30
 _NODES_S = 60  # how old the list of nodes may be while no job is ready
 _PATIENCE_S = 600  # then a waiting job has room kept for it
@@ -47,6 +49,7 @@ class Binder:
         self._settings, self._cluster, self._demands = settings, cluster, demands
         self._pool = Pool(settings, demands, cluster.hosts)
         self._order = Order(settings, cluster)
+        self._mixed = Mixed(settings, cluster) if settings.slurm.mixed else None
         self._updates = ThreadPoolExecutor(4)  # each is a process of scontrol
         self._nodes: list[Node] = []
         self._nodes_s = -math.inf
@@ -60,6 +63,8 @@ class Binder:
         partition, now_s = self._settings.slurm.partition, time.time()
         self._setbacks = {k: v for k, v in self._setbacks.items() if v[0] > time.monotonic()}
         outcome = Outcome(self._cluster.jobs(partition))
+        if self._mixed:
+            outcome.jobs = self._mixed.begin(outcome.jobs, now_s)
         tenants, ready = self._sort_out(outcome, now_s)
         # After the jobs, so that one that starts in between is counted twice rather than missed.
         if ready or time.monotonic() > self._nodes_s + _NODES_S:
@@ -68,8 +73,12 @@ class Binder:
         if ready:
             runs = (run for state in states.values() for run in state.runs.values())
             self._demands.refresh(outcome.jobs, runs)
-            self._pool.refresh(self._nodes, states, tenants)
+            nodes = self._mixed.survey(self._nodes, tenants, now_s) if self._mixed else self._nodes
+            self._pool.refresh(nodes, states, tenants)
             self._place_all(self._order.sort(ready, tenants, now_s), tenants, asked, outcome)
+        if self._mixed:
+            for job_id, note in self._mixed.end().items():
+                outcome.waiting[job_id] += f"; {note}"
         self._refusals = {k: v for k, v in self._refusals.items() if k in outcome.waiting}
         return outcome
 
@@ -104,9 +113,10 @@ class Binder:
         if not (binding := job.binding):
             return False  # not ours: it was queued before its partition became the pool
         undecided = job.reason in ("None", "BeginTime", "Priority")
+        verdict_s = _HANDOVER_S if self._mixed else _VERDICT_S
         if job.eligible_s > now_s + _VERDICT_S:
             delay_s, reason = min(job.eligible_s - now_s, _PATIENCE_S), "it was requeued"
-        elif abs(now_s - binding.bound_s) > (_START_S if undecided else _VERDICT_S):
+        elif abs(now_s - binding.bound_s) > (_START_S if undecided else verdict_s):
             delay_s, reason = _RETRY_S, f"Slurm did not start it ({job.reason})"
         else:
             return False
@@ -126,15 +136,18 @@ class Binder:
         alike: dict[object, str] = {}  # what one task of an array was told goes for the next
         binds: dict[str, tuple[str, Future[None]]] = {}
         searched_s = 0.0
+        if mixed := self._mixed:
+            ready = sorted(ready, key=lambda entry: not mixed.has_won(entry[0]))
         for job, request in ready:
             began_s, kind = time.monotonic(), (job.array_id, job.gres, job.cpus, job.mem_mib)
             tried_s, reason = self._refusals.get(job.job_id, (-math.inf, "others come first"))
             allowance_s = _SEARCH_S * (2 if began_s > tried_s + _RETRY_S else 1)
-            if 0 < request.throttle <= active[job.array_id]:
+            won = mixed is not None and mixed.has_won(job)
+            if throttled := 0 < request.throttle <= active[job.array_id]:
                 reason = f"its array runs {request.throttle} at a time"
-            elif kind in alike:
+            elif kind in alike and not won:
                 reason = alike[kind]
-            elif searched_s < allowance_s or job.array_id in asked:
+            elif searched_s < allowance_s or job.array_id in asked or won:
                 try:
                     binds[job.job_id] = self._place(job, request)
                     active[job.array_id] += 1
@@ -144,6 +157,11 @@ class Binder:
                 self._refusals[job.job_id] = began_s, reason
                 searched_s += time.monotonic() - began_s
             outcome.waiting[job.job_id] = reason
+            if won:  # in vain, and another ticket at once would idle another GPU
+                self._setbacks[job.job_id] = time.monotonic() + _RETRY_S, reason
+            elif mixed and mixed.has_tickets_left and not throttled:
+                nodes = self._pool.nodes_for(job, request)
+                active[job.array_id] += mixed.queue(job, request.gpus, nodes)
         for job_id, (why, update) in binds.items():
             try:
                 update.result()
@@ -157,7 +175,8 @@ class Binder:
 
     def _place(self, job: Job, request: Request) -> tuple[str, Future[None]]:
         """Begin to bind the job and say what it gets, or raise the reason why it waits."""
-        choice, now_s = self._pool.choose(job, request), time.time()
+        among = self._mixed.open_to(job) if self._mixed else None
+        choice, now_s = self._pool.choose(job, request, among), time.time()
         if not choice.gpus:
             if now_s - max(job.submit_s, request.begin) > _PATIENCE_S:
                 self._pool.keep_room_for(job, request)
@@ -167,6 +186,9 @@ class Binder:
         partition = self._settings.slurm.partition
         why = wording.describe(choice, request, partition, name_others=not self.hides_jobs)
         numbers = tuple(sorted(gpu.index for gpu in choice.gpus))
-        binding = Binding(choice.gpus[0].node, numbers, shards, int(now_s), why)
+        binding = Binding(choice.gpus[0].node, numbers, shards, int(now_s), why, job.nice)
         self._pool.add(job, binding, choice.demand)
-        return why, self._updates.submit(self._cluster.bind, job, request, binding)
+        if self._mixed:
+            self._mixed.seat(job, binding)
+        first = self._mixed is not None
+        return why, self._updates.submit(self._cluster.bind, job, request, binding, first=first)

@@ -1,7 +1,9 @@
 """The pool's GPUs and their tenants. It lasts from tick to tick, and takes in only the changes."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -83,17 +85,34 @@ class Pool:
         if job.pending:
             self._room.take(job, binding.node)
 
-    def choose(self, job: Job, request: Request) -> Choice:
+    def choose(
+        self, job: Job, request: Request, among: Iterable[tuple[str, int]] | None = None
+    ) -> Choice:
         """Prefer joining a GPU, then opening one. A job's demand differs by GPU model."""
         eligible = self._eligible(job, request, self._room.open_to)
         if not eligible.any():
             return Choice([Decision(Action.WAIT, self._room.obstacles(job, request))])
+        if among is not None:
+            slots = [self._slots[gpu] for gpu in among if gpu in self._slots]
+            eligible &= np.isin(np.arange(eligible.size), slots)
+            if not eligible.any():
+                return Choice([Decision(Action.WAIT, "the GPUs are taken, or others come first")])
         choices = [
             self._decide(self._demands.of(job, request, model), request.gpus, eligible & of_model)
             for model, of_model in self._models.items()
             if (eligible & of_model).any()
         ]
         return min(choices, key=lambda choice: list(Action).index(choice.decisions[0].action))
+
+    def nodes_for(self, job: Job, request: Request) -> list[str]:
+        """The nodes on which the job could run if they were empty."""
+        eligible = self._room.allowed(job, request)[self._node_of]
+        counts = Counter(
+            gpu.node
+            for gpu in compress(self._gpus, eligible)
+            if gpu.usable and gpu.total_mib >= (request.options.mem_mib or 0)
+        )
+        return [node for node, count in counts.items() if count >= request.gpus]
 
     def keep_room_for(self, job: Job, request: Request) -> None:
         """Close the emptiest GPUs that the job could use to later jobs, so that they drain."""
@@ -163,7 +182,7 @@ class Pool:
         eligible: Mask = nodes(job, request)[self._node_of] & self._open
         if not any_owner:
             eligible &= (self._owners == _NOBODY) | (self._owners == self._owner(job))
-        if pinned := job.pinned_gpus:
+        if (pinned := job.pinned_gpus) and not self._settings.slurm.mixed:  # which is never 22.05
             eligible &= np.isin(self._index_of, list(pinned))
         return eligible
 

@@ -25,7 +25,7 @@ class Reports:
         self._nodes: dict[str, NodeState] = {}
 
     def take(self, report: NodeReport) -> bool:
-        """True if the node is new, or a job has left it: waiting jobs may now fit."""
+        """True if the node is new, or its jobs have changed: one has left, or a ticket has won."""
         before = self._nodes.get(report.node)
         recent = {gpu.uuid: gpu.recent_util_pct for gpu in before.gpus} if before else {}
         for gpu in report.gpus:
@@ -34,9 +34,7 @@ class Reports:
         runs = (before.runs if before else {}) | {str(run.job_id): run for run in report.running}
         runs = {job_id: run for job_id, run in runs.items() if job_id in present}
         self._nodes[report.node] = NodeState(report.gpus, runs, report.problems, time.monotonic())
-        return before is None or any(
-            job.job_id not in present for gpu in before.gpus for job in gpu.jobs
-        )
+        return before is None or present != {job.job_id for gpu in before.gpus for job in gpu.jobs}
 
     def heard(self) -> dict[str, NodeState]:
         since_s = time.monotonic() - self._silent_after_s

@@ -9,6 +9,7 @@ from pathlib import Path
 from slurm_colo.config import Settings
 from slurm_colo.model import ColoError
 from slurm_colo.protocol import Dispatcher
+from slurm_colo.slurm import tickets
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.request import read_request
 
@@ -25,13 +26,17 @@ def restore(settings: Settings) -> Restoration:
         return result
     numbers = sorted({gpu for node in cluster.nodes(partition) for gpu in node.pool_gpus})
     turns = itertools.cycle(numbers)
-    for job in cluster.jobs(partition):
+    jobs = cluster.jobs(partition)
+    with suppress(ColoError):  # they end by themselves too
+        tickets.cancel([job for job in jobs if tickets.is_ticket(job)])
+    for job in jobs:
         if not job.parked(time.time()):
             continue
         try:
             request = read_request(job.comment)
             if request is None:
                 raise ColoError("its --colo request is gone from AdminComment")
+            tickets.demote(job)
             # A request that names no GPU cannot span several.
             spanning = itertools.islice(turns, request.gpus if request.gpus > 1 else 0)
             cluster.restore(job, request, job.pinned_gpus or set(spanning))

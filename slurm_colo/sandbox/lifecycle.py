@@ -157,7 +157,8 @@ class Sandbox:
                 log = self.folder / f"log/{name}.log"
                 last = " ".join(log.read_text(errors="replace").splitlines()[-3:])
                 raise ColoError(f"the sandbox's {name} ended at once ({last}); see {log}")
-        states = self.run("sinfo", "--noheader", "--Node", "--format=%T").stdout.split()
+        # A set, since a mixed node is listed in each of its two partitions.
+        states = set(self.run("sinfo", "--noheader", "--Node", "--format=%N:%T").stdout.split())
         if not states or any("*" in state or "unknown" in state for state in states):
             return False
         status = self.status()

@@ -41,7 +41,7 @@ def run(*command: str) -> str:
     return done.stdout.decode(errors="replace")
 
 
-def _list(fields: Sequence[str], *command: str) -> Iterator[dict[str, str]]:
+def listing(fields: Sequence[str], *command: str) -> Iterator[dict[str, str]]:
     separator = f"|{secrets.token_hex(5)}|"
     layout = records.output_format(fields, separator)
     text = run(*command, "--noheader", "--noconvert", "-O", layout)
@@ -63,25 +63,25 @@ class Cluster:
 
     def jobs(self, partition: str) -> list[Job]:
         """The partition's pending and running jobs, each array task by itself."""
-        listing = _list(
+        found = listing(
             records.JOB_FIELDS, "squeue", "--all", "--array", f"--partition={partition}"
         )
-        return [records.read_job(row) for row in listing]
+        return [records.read_job(row) for row in found]
 
     def job(self, raw_id: int) -> Job | None:
         """None once Slurm has forgotten it."""
         try:
-            listing = _list(records.JOB_FIELDS, "squeue", "--states=all", f"--jobs={raw_id}")
+            found = listing(records.JOB_FIELDS, "squeue", "--states=all", f"--jobs={raw_id}")
         except ColoError as error:
             if "Invalid job id" in str(error):
                 return None
             raise
         # An array's id also lists its other tasks.
-        return next((records.read_job(row) for row in listing if row["JobID"] == str(raw_id)), None)
+        return next((records.read_job(row) for row in found if row["JobID"] == str(raw_id)), None)
 
     def nodes(self, partition: str) -> list[Node]:
-        listing = _list(records.NODE_FIELDS, "sinfo", "--Node", f"--partition={partition}")
-        return [records.read_node(row) for row in listing]
+        found = listing(records.NODE_FIELDS, "sinfo", "--Node", f"--partition={partition}")
+        return [records.read_node(row) for row in found]
 
     def hosts(self, hostlist: str) -> frozenset[str]:
         return _hosts(hostlist)
@@ -96,13 +96,14 @@ class Cluster:
             script = run("scontrol", "write", "batch_script", str(job.raw_id), "-")
         return profile_key(job, script, arguments, profile)
 
-    def bind(self, job: Job, request: Request, binding: Binding) -> None:
-        """Give a parked job its GPUs and let it start, in one update."""
+    def bind(self, job: Job, request: Request, binding: Binding, *, first: bool = False) -> None:
+        """Give a parked job its GPUs and let it start, in one update; `first`: before any other."""
         self._update(
             job.job_id,
             _gres(request, [f"shard:g{gpu}:{binding.shards}" for gpu in binding.gpus]),
             f"ReqNodeList={binding.node}",
             "StartTime=now",
+            *[f"Priority={records.TOP_PRIORITY}"] * first,
             f"AdminComment={with_binding(job.comment, binding)}",
         )
 

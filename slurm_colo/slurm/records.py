@@ -8,13 +8,14 @@ from slurm_colo.model import ColoError, parse_size_mib
 from slurm_colo.slurm.request import Binding, read_binding
 
 SHARDS_PER_GPU = 100
+TOP_PRIORITY = 2**32 - 3  # the two numbers above it mean unset and infinite
 PARKED_S = 5 * 365 * 86400  # as in colo.lua
 
 JOB_FIELDS = (
     *("JobID", "JobArrayID", "ArrayJobID", "UserID", "UserName", "Name", "State"),
     *("Reason", "PriorityLong", "tres-alloc", "EligibleTime", "SubmitTime", "TimeLimit"),
     *("Dependency", "Feature", "BatchFlag", "Command", "WorkDir", "StdErr", "admin_comment"),
-    *("Account", "tres-per-node"),
+    *("Account", "Nice", "tres-per-node"),
 )
 NODE_FIELDS = ("NodeList", "StateLong", "CPUsState", "Memory", "AllocMem", "Features", "Gres")
 
@@ -45,6 +46,7 @@ class Job:
     log_pattern: str
     comment: str
     account: str
+    nice: int
     gres: str
 
     @property
@@ -152,8 +154,14 @@ def read_job(row: Mapping[str, str]) -> Job:
         log_pattern=row["StdErr"],
         comment=row["admin_comment"],
         account=row["Account"],
+        nice=int(row["Nice"] or 0),
         gres=row["tres-per-node"],
     )
+
+
+def whole_gpus(gres: str) -> frozenset[int]:
+    """The numbers of the pool GPUs that a node's GresUsed, or a job's GRES, shows as held whole."""
+    return frozenset(map(int, re.findall(r"\bgpu:g(\d+):1\b", gres)))
 
 
 def read_node(row: Mapping[str, str]) -> Node:

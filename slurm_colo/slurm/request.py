@@ -48,6 +48,7 @@ class Binding(Struct, frozen=True):
     shards: int  # of each GPU
     bound_s: int
     why: str
+    nice: int = 0  # on mixed nodes the bind wipes it
 
 
 def _fields(comment: str, tag: str) -> dict[str, str] | None:
