@@ -26,6 +26,14 @@ groups:
           summary: "The watcher on {{ $labels.node }} does not report"
           description: The node gets no new --colo jobs. Run `systemctl status colo-watcher` there.
 
+      - alert: ColoNodeProblem
+        expr: colo_node_problems > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A node has a problem, such as a hung driver or a missing GPU
+          description: "`colo-status` names the node and the problem."
+
       - alert: ColoGpuProblem
         expr: colo_gpu_problem == 1
         for: 5m

@@ -99,7 +99,8 @@ def _page_name(context: click.Context) -> str:
 
 def _page(context: click.Context) -> str:
     command, name = context.command, _page_name(context)
-    records = (param.get_help_record(context) for param in command.get_params(context))
+    options = [param for param in command.get_params(context) if isinstance(param, click.Option)]
+    records = (option.get_help_record(context) for option in options)
     children = _children(context)
     related = [f"{name}-{child}" for child, _ in children]
     related += [_page_name(context.parent)] if context.parent else []

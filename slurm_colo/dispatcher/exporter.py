@@ -37,10 +37,16 @@ def exporting(
         ):
             yield gauge(f"colo_pool_{name}", meaning, [({}, value)])
         heard = {gpu.node for gpu in now.gpus}
+        silent = set(pool_nodes()) - heard
         yield gauge(
             "colo_node_reporting",
             "0 for a node of the pool whose watcher is silent.",
-            (({"node": node}, node in heard) for node in sorted({*heard, *pool_nodes()})),
+            (({"node": node}, node in heard) for node in sorted(heard | silent)),
+        )
+        yield gauge(
+            "colo_node_problems",
+            "The other problems that colo-status lists, such as a hung driver or a missing GPU.",
+            [({}, max(0, len(now.problems) - len(faulty) - len(silent)))],
         )
         yield gauge(
             "colo_dispatcher_fault",

@@ -36,7 +36,9 @@ async def exporting(
             await asyncio.sleep(rest_s)
 
     def collect() -> Iterator[Metric]:
-        now = [({"node": node, "gpu": str(gpu.index)}, gpu) for gpu in gpus()]
+        now: list[tuple[Labels, GpuStatus]] = [
+            ({"node": node, "gpu": str(gpu.index)}, gpu) for gpu in gpus()
+        ]
         yield from _gpu_metrics(now)
         if show_jobs:
             yield from _job_metrics(

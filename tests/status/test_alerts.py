@@ -14,6 +14,7 @@ CASES = {
     "ColoDispatcherDown": ("colo_pool_gpus", 8, "stale"),
     "ColoDispatcherFault": ('colo_dispatcher_fault{subject="slurm"}', 0, "1x40"),
     "ColoWatcherSilent": ('colo_node_reporting{node="n1"}', 1, "0x40"),
+    "ColoNodeProblem": ("colo_node_problems", 0, "1x40"),
     "ColoGpuProblem": ('colo_gpu_problem{node="n1",gpu="0"}', 0, "1x40"),
     "ColoSloMissed": ('colo_gpu_slos{node="n1",gpu="0",state="unattainable"}', 0, "1x40"),
     "ColoSloUnmeasured": ('colo_gpu_slos{node="n1",gpu="0",state="stale"}', 0, "1x40"),

@@ -112,6 +112,8 @@ def test_jobs_are_named_only_where_slurm_would(site, status, monkeypatch, series
 
 
 def test_the_dispatchers_page(site, status):
+    status.problems += ["the history is full", "n1: NVML hangs"]
+
     async def main():
         sources = lambda: status, lambda: ["n1", "n3"], lambda: {"history"}
         async with dispatcher.exporting(site.settings(), *sources):
@@ -121,6 +123,7 @@ def test_the_dispatchers_page(site, status):
     assert page["colo_pool_gpus_saved"] == [({}, 1)]
     assert [labels for labels, up in page["colo_node_reporting"] if not up] == [{"node": "n3"}]
     assert [value for _, value in page["colo_dispatcher_fault"]] == [1, 0]
+    assert page["colo_node_problems"] == [({}, 1)]
     assert dispatcher.totals(status.gpus[:4], 5) == Totals(4, 1, 2, 1, 5)
 
 
