@@ -1,13 +1,10 @@
--- A site that has its own job_submit.lua ends each of its two functions with these calls.
-local colo = dofile("@etc_dir@/colo.lua")({
-    partition = "@partition@",
-    gpu_mib = { a100 = 81920 }, -- the pool's GPU models, named as its nodes' features
-})
-
-function slurm_job_submit(job, _partitions, _uid)
-    return colo.submit(job)
+-- `colo setup` wrote this file because the site had none. Once you edit it, it is yours.
+function slurm_job_submit(_job, _partitions, _uid)
+    return slurm.SUCCESS
 end
 
-function slurm_job_modify(change, job, _partitions, _uid)
-    return colo.modify(change, job)
+function slurm_job_modify(_change, _job, _partitions, _uid)
+    return slurm.SUCCESS
 end
+
+pcall(dofile, "@etc_dir@/colo_submit.lua")

@@ -1,9 +1,8 @@
 """The programs that a sandbox needs: Slurm, munge and a C compiler, found or else unpacked."""
 
 import os
-import re
+import shlex
 import shutil
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,8 +10,8 @@ from pathlib import Path
 
 from slurm_colo.model import ColoError
 from slurm_colo.sandbox import debian
+from slurm_colo.setup.plugin import OLDEST_SLURM, Release, compile_library, headers_release
 
-_OLDEST_SLURM = (22, 5)  # the first with shards
 _DAEMONS = ("slurmctld", "slurmd", "slurmstepd", "munged")
 _SLURM_PACKAGES = "slurmctld slurmd slurm-client slurm-wlm-basic-plugins libslurm-dev munge"
 _ELSEWHERE = (
@@ -30,10 +29,12 @@ class Slurm:
     libraries: Sequence[Path] = ()
 
     @property
-    def version(self) -> tuple[int, int]:
-        headers = (path.read_text() for path in self.headers.glob("slurm/slurm*.h"))
-        match = re.search(r"define SLURM_VERSION_NUMBER 0x(..)(..)", "".join(headers))
-        return (int(match[1], 16), int(match[2], 16)) if match else (0, 0)
+    def version(self) -> Release:
+        return headers_release(self.headers)
+
+    @property
+    def library_path(self) -> str:
+        return ":".join(map(str, self.libraries))
 
 
 def _unpack(name: str, packages: str, elsewhere: str) -> Path:
@@ -73,21 +74,28 @@ def _unpacked_slurm() -> Slurm:
 
 def find_slurm() -> Slurm:
     slurm = _installed_slurm() or _unpacked_slurm()
-    if slurm.version < _OLDEST_SLURM:
+    if slurm.version < OLDEST_SLURM:
         raise ColoError("this Slurm is too old to share GPUs; put Slurm 22.05 or later on PATH")
     return slurm
 
 
-def build_library(output: Path, sources: Sequence[Path], *flags: str) -> None:
-    env = dict(os.environ)
-    compiler = [found] if (found := shutil.which(env.get("CC", "cc"))) else []
-    if not compiler or not Path("/usr/include/stdio.h").exists():
-        root = _unpack("compiler", "gcc libc6-dev linux-libc-dev", "gcc and libc's headers")
-        env["PATH"] = f"{root}/usr/bin:{env.get('PATH', os.defpath)}"
-        env["LD_LIBRARY_PATH"] = ":".join(map(str, debian.library_dirs(root)))
+def unpacked_compiler() -> str | None:
+    """None if the machine has a compiler of its own."""
+    if shutil.which(os.environ.get("CC") or "cc") and Path("/usr/include/stdio.h").exists():
+        return None
+    root = _unpack("compiler", "gcc libc6-dev linux-libc-dev", "gcc and libc's headers")
+    program = root / "cc"
+    if not program.exists():
+        libraries = ":".join(map(str, debian.library_dirs(root)))
         # libc itself is not under that root. The program that loads the library supplies it.
-        compiler = [f"{root}/usr/bin/gcc", f"--sysroot={root}", "-nostdlib"]
-    command = [*compiler, "-shared", "-fPIC", "-O2", *flags, "-o", str(output), *map(str, sources)]
-    done = subprocess.run([*command, "-lgcc"], env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise ColoError(f"cannot build {output.name}; the compiler said:\n{done.stderr}")
+        command = ["env", f"LD_LIBRARY_PATH={libraries}", "gcc", f"--sysroot={root}", "-nostdlib"]
+        path = shlex.quote(f"{root}/usr/bin")
+        draft = root / f"cc.{os.getpid()}"
+        draft.write_text(f'#!/bin/sh\nPATH={path}:"$PATH" exec {shlex.join(command)} "$@"\n')
+        draft.chmod(0o755)
+        draft.replace(program)
+    return str(program)
+
+
+def build_library(output: Path, sources: Sequence[Path], *flags: str) -> None:
+    compile_library(unpacked_compiler(), output, sources, *flags)

@@ -1,0 +1,129 @@
+"""`colo setup`."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from slurm_colo.dispatcher.restore import restore
+from slurm_colo.gpu.inventory import Inventory, scan
+from slurm_colo.model import ColoError, printable
+from slurm_colo.setup import admin
+from slurm_colo.setup.plan import Host, Plan, install, uninstall
+from slurm_colo.setup.record import Record, read_scans
+
+_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+
+
+@click.command("setup")
+@click.option("--observe-only", is_flag=True, help="Record GPU jobs, and change no scheduling.")
+@click.option("--pool", metavar="NODES", help="Share the GPUs of these nodes, such as gpu[01-04].")
+@click.option("--partition", metavar="NAME", help="The pool's partition, if not colo.")
+@click.option(
+    "--gpus",
+    metavar="FILE",
+    type=click.File(encoding="utf-8-sig", errors="replace"),
+    multiple=True,
+    help="What --scan printed on the pool's nodes.",
+)
+@click.option("--scan", "scan_only", is_flag=True, help="Print this node's GPUs, for --gpus.")
+@click.option("--node", help="This node's name in Slurm, if it is not the short host name.")
+@click.option("--uninstall", "remove", is_flag=True, help="Restore waiting jobs, then undo it all.")
+@click.option("--apply", is_flag=True, help="Make the changes, instead of showing them.")
+def command(
+    observe_only: bool,
+    pool: str | None,
+    partition: str | None,
+    gpus: Sequence[IO[str]],
+    scan_only: bool,
+    node: str | None,
+    remove: bool,
+    apply: bool,
+) -> None:
+    """Install the toolkit in this Slurm cluster. Shows a diff unless --apply is given.
+
+    The first run only observes, unless --pool is given. A later run without options keeps what was
+    chosen, and brings the files up to date. With DESTDIR set, files are written under that folder.
+    """
+    if sum([observe_only, pool is not None, scan_only, remove]) > 1:
+        raise click.UsageError("give only one of --observe-only, --pool, --scan and --uninstall")
+    if partition is not None and not re.fullmatch(r"(?!(?i:default|all)$)[\w.-]+", partition):
+        raise click.BadParameter("write a plain name, such as colo", param_hint="--partition")
+    node = node or admin.short_hostname()
+    if scan_only:
+        click.echo(msgspec.json.encode(scan(node)))
+        return
+    destdir = os.environ.get("DESTDIR")
+    host = admin.this_host(Path(destdir) if destdir else None)
+    before = host.record or Record()
+    if pool is None and before.pool and not (observe_only or remove):
+        pool = ",".join(found.node for found in before.pool)
+    if pool is None and gpus:
+        raise click.UsageError("--gpus describes a pool; add --pool NODES")
+    scans = [*before.pool, *(found for file in gpus for found in read_scans(file, file.name))]
+    chosen = [] if pool is None else admin.choose_pool(pool, host.read_slurm(), scans, node)
+    if remove:
+        plan = uninstall(host, scripts_in_use=not destdir and admin.runs_our_scripts())
+    else:
+        plan = install(host, partition or before.partition, chosen)
+    if apply and plan.changes:
+        if not destdir:
+            _make_way(host, before, chosen, partition or before.partition)
+        host.tree.apply(plan.changes)
+    _report(plan, applied=apply, under=destdir or "")
+    closing = admin.closing_steps(installed=not remove, sharing=bool(chosen))
+    _list_steps([*plan.steps, *(closing if plan.changes else [])])
+    if plan.changes and not apply:
+        click.echo("\nNothing was changed. Add --apply to make these changes.")
+
+
+def _make_way(host: Host, before: Record, chosen: Sequence[Inventory], partition: str) -> None:
+    """Leave no job parked for a pool that goes, or running on GPUs that are renamed."""
+    wanted = {found.node for found in chosen}
+    if not (wanted or before.pool):
+        return
+    try:
+        shared = admin.live_pool(before.partition)
+    except ColoError as error:
+        raise ColoError(
+            f"{error}; setup must ask slurmctld about the pool's jobs, so start it, or stage the "
+            "files with DESTDIR"
+        ) from error
+    if shared and (not wanted or partition != before.partition):
+        _restore(host, before.partition)
+        admin.require_empty(before.partition)
+    admin.require_idle(shared ^ wanted)
+
+
+def _restore(host: Host, partition: str) -> None:
+    settings = host.settings()
+    result = restore(replace(settings, slurm=replace(settings.slurm, partition=partition)))
+    click.echo(f"Waiting jobs restored to whole GPUs: {len(result.restored)}")
+    for job_id, reason in result.failed.items():
+        click.echo(f"job {job_id} stays parked: {printable(reason)}", err=True)
+
+
+def _report(plan: Plan, *, applied: bool, under: str) -> None:
+    for change in plan.changes:
+        if applied:
+            verb = "removed" if change.new is None else "wrote"
+            click.echo(f"{verb} {under.rstrip('/')}{change.path}")
+            continue
+        for line in change.diff():
+            click.secho(printable(line.expandtabs()), fg=_COLOURS.get(line[:1]))
+    if not plan.changes:
+        click.echo("There is nothing to change.")
+    elif plan.notes:
+        click.echo("\n" + "\n".join(plan.notes))
+
+
+def _list_steps(steps: Sequence[str]) -> None:
+    if steps:
+        click.echo("\nLeft for you to do:")
+    for number, step in enumerate(steps, 1):
+        click.echo(f"  {number}. {step}")

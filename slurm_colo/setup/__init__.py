@@ -1,0 +1,1 @@
+"""Installing the toolkit on a cluster, and checking the installation."""

@@ -1,0 +1,113 @@
+"""What the checks look at, each thing asked for once."""
+
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar, cast
+
+from slurm_colo.config import Settings, load_settings
+from slurm_colo.gpu.inventory import Inventory, scan
+from slurm_colo.model import ColoError
+from slurm_colo.protocol import Dispatcher, Status
+from slurm_colo.setup import admin, pool
+from slurm_colo.setup.conffile import Pairs
+from slurm_colo.setup.hostlist import expand
+from slurm_colo.setup.plan import Host
+from slurm_colo.slurm.cluster import run
+
+Fact = TypeVar("Fact")
+
+
+class UnknownError(Exception):
+    """A check needs a fact that is not to be had, and another check has said why."""
+
+
+def _fact(subject: str) -> Callable[[Callable[["Facts"], Fact]], Callable[["Facts"], Fact]]:
+    """The first check that asks gets the ColoError. Later ones are skipped."""
+
+    def decorate(ask: Callable[["Facts"], Fact]) -> Callable[["Facts"], Fact]:
+        @wraps(ask)
+        def cached(facts: "Facts") -> Fact:
+            if subject not in facts.known:
+                facts.known[subject] = None
+                facts.known[subject] = ask(facts)
+            if facts.known[subject] is None:
+                raise UnknownError(f"needs {subject}")
+            return cast(Fact, facts.known[subject])
+
+        return cached
+
+    return decorate
+
+
+class Facts:
+    def __init__(self, node: str | None) -> None:
+        self._node = node
+        self.known: dict[str, object] = {}
+
+    @_fact("colo.toml")
+    def settings(self) -> Settings:
+        return load_settings()
+
+    @_fact("Slurm's commands")
+    def host(self) -> Host:
+        return admin.this_host()
+
+    @_fact("slurmctld")
+    def config(self) -> dict[str, str]:
+        """As slurmctld runs, by keys in lower case. An unset value is empty."""
+        self.host()
+        text = _ask("scontrol", "show", "config")
+        pairs = re.findall(r"^(\S+)[ \t]*=[ \t]*(.*)$", text, re.M)
+        return {key.lower(): value.strip().replace("(null)", "") for key, value in pairs}
+
+    @_fact("Slurm's nodes")
+    def nodes(self) -> dict[str, Pairs]:
+        self.config()
+        lines = map(Pairs, _ask("scontrol", "-ao", "show", "nodes").splitlines())
+        return {line["NodeName"]: line for line in lines}
+
+    @_fact("Slurm's partitions")
+    def partitions(self) -> dict[str, Pairs]:
+        self.config()
+        lines = map(Pairs, _ask("scontrol", "-ao", "show", "partitions").splitlines())
+        return {line["PartitionName"]: line for line in lines}
+
+    @_fact("the dispatcher")
+    def status(self) -> Status:
+        return Dispatcher(self.settings(), timeout_s=10).call("status", None, Status)
+
+    @_fact("NVML")
+    def gpus(self) -> Inventory:
+        return scan(self.gpu_node())
+
+    def gpu_node(self) -> str:
+        name = self._node or admin.short_hostname()
+        if not self._node and not pool.has_gpus(self.nodes().get(name, Pairs())):
+            raise UnknownError("run `colo doctor` on a GPU node too")
+        return name
+
+    def partition(self) -> str:
+        if not self.settings().slurm.partition:
+            raise UnknownError("this site only observes")
+        return self.settings().slurm.partition
+
+    def pool(self) -> Pairs:
+        if self.partition() not in self.partitions():
+            raise UnknownError("needs the pool's partition")
+        return self.partitions()[self.partition()]
+
+    def members(self, partition: Pairs) -> list[str]:
+        return expand(partition["Nodes"].replace("(null)", ""))
+
+    def lists(self, key: str, item: str) -> bool:
+        return item in self.config().get(key, "").lower().split(",")
+
+
+def _ask(*command: str) -> str:
+    try:
+        return run(*command)
+    except ColoError as error:
+        raise ColoError(
+            f"{error}; start slurmctld and munged, and check `scontrol ping`"
+        ) from error
