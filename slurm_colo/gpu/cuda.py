@@ -63,7 +63,8 @@ def compile_kernel(arch: int, driver_cuda_major: int) -> bytes:
     if major > driver_cuda_major or not older:
         raise ColoError(
             f"NVRTC {major}.{minor} is too new for an sm_{arch} GPU whose driver has CUDA "
-            f"{driver_cuda_major}; run `pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`"
+            f"{driver_cuda_major}; run `pip uninstall nvidia-cuda-nvrtc`, then "
+            "`pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`"
         )
     target, get_size, get_image = (
         (f"sm_{arch}", nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)

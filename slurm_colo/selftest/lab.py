@@ -20,13 +20,6 @@ class NotRunError(Exception):
     """The check cannot tell here. The message says why, and how to make it run."""
 
 
-class Daemon(MpsDaemon):
-    def clients(self) -> set[int]:
-        return {
-            pid for server in self._servers() for pid in self._pids(f"get_client_list {server}")
-        }
-
-
 @dataclass
 class Setting:
     """What all checks share."""
@@ -49,15 +42,15 @@ class Lab(ExitStack):
         self.deadline_s = time.monotonic() + seconds
         self.figures: dict[str, float | None] = {}
         self._folder = folder
-        self._daemons: dict[int, Daemon] = {}
+        self._daemons: dict[int, MpsDaemon] = {}
 
-    def daemon(self, uid: int | None = None) -> Daemon:
+    def daemon(self, uid: int | None = None) -> MpsDaemon:
         uid = os.geteuid() if uid is None else uid
         if self.setting.no_mps:
             raise NotRunError(self.setting.no_mps)
         if uid not in self._daemons:
             program, gpu_uuid = self.setting.mps_control, self.setting.device.uuid
-            daemon = self._daemons[uid] = Daemon(program, self._folder / str(uid), gpu_uuid, uid)
+            daemon = self._daemons[uid] = MpsDaemon(program, self._folder / str(uid), gpu_uuid, uid)
             self.callback(daemon.stop)
             try:
                 daemon.start()

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from slurm_colo.gpu.cuda_words import Attachment
+from slurm_colo.gpu.mps import MpsDaemon
 from slurm_colo.model import printable
 from slurm_colo.selftest.client import Client
-from slurm_colo.selftest.lab import Daemon
 
 _DEADLINE_S = 60.0
 
@@ -21,7 +21,8 @@ def probe(worker: Sequence[str], mps_control: str) -> tuple[Attachment, bool | N
         seen = client.attachment
         if seen.mps is not None or not (directory and shutil.which(mps_control)):
             return seen, seen.mps
-        return seen, client.pid in Daemon(mps_control, Path(directory), seen.uuid, uid).clients()
+        daemon = MpsDaemon(mps_control, Path(directory), seen.uuid, uid)
+        return seen, daemon.answers() and client.pid in daemon.clients()
 
 
 def describe(seen: Attachment, attached: bool | None) -> str:

@@ -21,7 +21,7 @@ from slurm_colo.selftest.slo import slo
 
 TRIAL_S = 25.0
 _ALL_S = 270.0  # leaves time to start and to clean up, within five minutes
-_LEAVING_S = 5.0  # NVML may list our own processes for a moment after they end
+_LEAVING_S = 10.0  # NVML may list our own processes for a moment after they end
 _PACKAGES = "slurm-colo", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"
 
 

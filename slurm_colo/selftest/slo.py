@@ -85,6 +85,8 @@ def slo(lab: Lab) -> str:
         speed = steps_per_s / alone_per_s
         lab.figures.update({f"{name}_p99_ms": p99_ms, f"{name}_training_speed": speed})
         texts.append(f"{name}: {p99_ms:.0f} ms with training at {speed:.0%}")
+        if not objective and p99_ms <= target.target_ms:
+            texts[-1] += ", which meets the SLO already, so control is hardly tested"
     text = "; ".join(texts) + (" (without MPS)" if lab.setting.no_mps else "")
     if p99_ms > target.target_ms or speed < _LEAST_TRAINING_SPEED:  # of the last, the default
         raise ColoError(f"auto did not both hold the SLO and let training advance: {text}")

@@ -1,7 +1,7 @@
 """A process with one CUDA context. It answers each order on stdin with a line of JSON.
 
-It queues nothing before it has waited for its last work, except to be stopped, and exits when its
-stdin closes. So it neither outlives the selftest nor leaves MPS with work outstanding.
+It exits when its stdin closes, after the step or request under way, so that MPS is not left with
+work outstanding.
 """
 
 import json
@@ -22,8 +22,8 @@ def _say(**message: object) -> None:
     print(msgspec.json.encode(message).decode(), flush=True)
 
 
-def _order_waits(timeout_s: float | None, *others: socket.socket) -> bool:
-    return 0 in select.select([0, *others], [], [], timeout_s)[0]
+def _order_waits(timeout_s: float | None, *other_fds: int) -> bool:
+    return 0 in select.select([0, *other_fds], [], [], timeout_s)[0]
 
 
 class _Orders:
@@ -63,7 +63,7 @@ class _Orders:
         """Answers with its port, and serves one request at a time until the next order."""
         with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
             _say(answer=listener.getsockname()[1])
-            while not _order_waits(None, listener):
+            while not _order_waits(None, listener.fileno()):
                 with listener.accept()[0] as connection:
                     connection.settimeout(5)
                     try:

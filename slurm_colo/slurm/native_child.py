@@ -66,6 +66,7 @@ def _read(job: Any) -> Iterator[Job]:
         work_dir=job.working_directory or "",
         log_pattern=job.standard_error or "",
         comment=job.admin_comment or "",
+        nice=job.nice or 0,
         account=job.account or "",
         gres=",".join(f"{name}:{count}" for name, count in job.gres_per_node.items()),
     )

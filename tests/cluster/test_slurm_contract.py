@@ -66,7 +66,7 @@ def test_the_queue_agrees_with_a_job_read_alone(cluster, slurm):
     running = cluster.submit("--colo --colo-mem=4G -c 2 --mem-per-cpu=300M", "sleep 300")
     running.wait_running()
     for options in (
-        "",
+        "--nice=7",
         "-n 2 -c 2 --mem-per-cpu=100M",
         f"-d afterok:{running.id}",
         f"-d afterany:{running.id}?afterok:{running.id}",

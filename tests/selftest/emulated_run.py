@@ -9,10 +9,12 @@ from pathlib import Path
 import msgspec
 
 from slurm_colo.gpu.nvml import Nvml
+from slurm_colo.selftest import run
 from slurm_colo.selftest.choice import choose
 from slurm_colo.selftest.lab import Setting
 from slurm_colo.selftest.run import CHECKS, run_checks
 
+run._LEAVING_S = 2  # the emulator forgets a process at once
 mps_control, trial_s, *names = sys.argv[1:]
 deadlines_s = dict(name.partition("=")[::2] for name in names)
 chosen = [

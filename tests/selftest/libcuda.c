@@ -95,7 +95,7 @@ static int cuLaunchKernel(void *handle, unsigned gx, unsigned gy, unsigned gz, u
                           void **arguments, void **extra) {
     IN_CONTEXT;
     NEED(handle == &function && !stream, INVALID_HANDLE);
-    NEED(bx * by * bz && bx * by * bz <= 1024 && !shared && !extra, INVALID_VALUE);
+    NEED(bx * by * bz > 0 && bx * by * bz <= 1024 && !shared && !extra, INVALID_VALUE);
     NEED(*(unsigned **)arguments[1] == &counter, INVALID_VALUE);
     now_ms += *(unsigned *)arguments[0] / 1000.0f; /* a round takes a microsecond */
     counter += gx * gy * gz - setting("DOUBLE_LOST_BLOCKS", 0);

@@ -19,7 +19,7 @@ from slurm_colo.selftest.client import CUDA_WORKER, Client
 def env(tmp_path_factory):
     folder = tmp_path_factory.mktemp("libcuda")
     source = Path(__file__).with_name("libcuda.c")
-    build_library(folder / "libcuda.so.1", [source], "-Wl,-soname,libcuda.so.1")
+    build_library(folder / "libcuda.so.1", [source], "-Wall", "-Werror", "-Wl,-soname,libcuda.so.1")
     return os.environ | {"LD_LIBRARY_PATH": str(folder)}
 
 
