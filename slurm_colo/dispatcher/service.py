@@ -20,7 +20,7 @@ from slurm_colo.history.store import Store
 from slurm_colo.model import ColoError
 from slurm_colo.problems import Problems
 from slurm_colo.protocol import Decide, NodeReport, Status, Waiting
-from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.native import connect
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _REST_S = 0.05  # between ticks however often we are woken, to spare slurmctld
 class DispatcherService:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._cluster = Cluster()
+        self._cluster = connect()
         self._store = Store(Path(settings.history.path), settings.history)
         self._reports = Reports(settings.watcher.report_s)
         self._problems = Problems()

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import pynvml
 from msgspec import Meta, Struct
 
-from slurm_colo.gpu.nvml import Nvml, _ask
+from slurm_colo.gpu.nvml import Nvml, ask
 from slurm_colo.model import ColoError
 
 _Count = Annotated[int, Meta(ge=0)]
@@ -36,14 +36,14 @@ def scan(node: str) -> Inventory:
     if not devices or len(devices) != pynvml.nvmlDeviceGetCount():
         raise ColoError("NVML sees no GPU, or cannot read one; check them with nvidia-smi")
     handles = [pynvml.nvmlDeviceGetHandleByIndex(device.index) for device in devices]
-    buses = [_bus(_ask(pynvml.nvmlDeviceGetPciInfo, handle)) for handle in handles]
+    buses = [_bus(ask(pynvml.nvmlDeviceGetPciInfo, handle)) for handle in handles]
     socket_of = _cpu_sockets()
     gpus = []
     for device, handle in zip(devices, handles, strict=True):
-        minor = _ask(pynvml.nvmlDeviceGetMinorNumber, handle)
+        minor = ask(pynvml.nvmlDeviceGetMinorNumber, handle)
         if minor is None:
             raise ColoError(f"GPU {device.index} has no /dev/nvidiaN; check it with nvidia-smi -q")
-        mig = _ask(pynvml.nvmlDeviceGetMigMode, handle)
+        mig = ask(pynvml.nvmlDeviceGetMigMode, handle)
         gpus.append(
             Gpu(
                 device.model,
@@ -52,7 +52,7 @@ def scan(node: str) -> Inventory:
                 _near_sockets(handle, socket_of),
                 _links(handle, buses),
                 mig=bool(mig and mig[0]),
-                exclusive=bool(_ask(pynvml.nvmlDeviceGetComputeMode, handle)),
+                exclusive=bool(ask(pynvml.nvmlDeviceGetComputeMode, handle)),
             )
         )
     return Inventory(node, tuple(gpus), len(set(socket_of.values())))
@@ -64,9 +64,9 @@ def _bus(pci: Any) -> tuple[int, int, int] | None:
 
 def _links(handle: Any, buses: list[tuple[int, int, int] | None]) -> tuple[int, ...]:
     peers = [
-        _bus(_ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link))
+        _bus(ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link))
         for link in range(pynvml.NVML_NVLINK_MAX_LINKS)
-        if _ask(pynvml.nvmlDeviceGetNvLinkState, handle, link)
+        if ask(pynvml.nvmlDeviceGetNvLinkState, handle, link)
     ]
     counts = tuple(peers.count(bus) if bus else 0 for bus in buses)
     return counts if any(counts) else ()
@@ -84,6 +84,6 @@ def _cpu_sockets() -> dict[int, int]:
 
 def _near_sockets(handle: Any, socket_of: dict[int, int]) -> tuple[int, ...]:
     words = (os.cpu_count() or 1) // _WORD_BITS + 1
-    masks = _ask(pynvml.nvmlDeviceGetCpuAffinity, handle, words) or []
+    masks = ask(pynvml.nvmlDeviceGetCpuAffinity, handle, words) or []
     near = sum(mask << (_WORD_BITS * word) for word, mask in enumerate(masks))
     return tuple(sorted({socket for cpu, socket in socket_of.items() if near >> cpu & 1}))

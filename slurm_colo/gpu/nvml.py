@@ -31,7 +31,7 @@ class Reading:
     problem: str | None = None
 
 
-def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+def ask(query: Callable[..., Any], *arguments: object) -> Any:
     try:
         return query(*arguments)
     except pynvml.NVMLError:
@@ -51,7 +51,7 @@ class Nvml:
         self._handles: dict[int, Any] = {}
         self._seen_us: dict[int, int] = {}
         for index in range(count):
-            _ask(self._open, index)  # one lost GPU must not hide the others
+            ask(self._open, index)  # one lost GPU must not hide the others
         self.devices = [replace(device, links=self._links(device)) for device in self.devices]
 
     def _links(self, device: Device) -> tuple[int, ...]:
@@ -60,7 +60,7 @@ class Nvml:
             index
             for index, peer in self._handles.items()
             if index != device.index
-            and _ask(query, mine, peer, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+            and ask(query, mine, peer, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
             == pynvml.NVML_P2P_STATUS_OK
         )
 
@@ -76,10 +76,10 @@ class Nvml:
             memory_mib = pynvml.nvmlDeviceGetMemoryInfo(handle).used // _MIB
         except pynvml.NVMLError as error:
             return Reading(None, None, {}, {}, f"NVML cannot read it ({error})")
-        rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
-        direct = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
-        clients = _ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
-        mig = _ask(pynvml.nvmlDeviceGetMigMode, handle)
+        rates = ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        direct = ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+        clients = ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
+        mig = ask(pynvml.nvmlDeviceGetMigMode, handle)
         return Reading(
             util_pct=None if rates is None else min(100.0, rates.gpu),
             memory_mib=memory_mib,
@@ -97,6 +97,6 @@ class Nvml:
         """Samples can be seconds apart, so a process without one is unknown, not idle."""
         since_us = self._seen_us.get(device.index, 0)
         query = pynvml.nvmlDeviceGetProcessUtilization
-        samples = (pids and _ask(query, self._handles[device.index], since_us)) or []
+        samples = (pids and ask(query, self._handles[device.index], since_us)) or []
         self._seen_us[device.index] = max((s.timeStamp for s in samples), default=since_us)
         return {sample.pid: min(100.0, sample.smUtil) for sample in samples if sample.pid in pids}
