@@ -7,7 +7,12 @@ import sys
 import click
 
 from slurm_colo.client._link import SOCKET_VARIABLE
-from slurm_colo.client._supervisor import Rules, Supervisor, tracked_by_cgroup
+from slurm_colo.client._supervisor import (
+    Rules,
+    Supervisor,
+    tracked_by_cgroup,
+    warn_if_sigterm_cannot_arrive,
+)
 from slurm_colo.model import printable
 
 _SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP")
@@ -63,6 +68,7 @@ def command(
             term_wait,
             not tracked_by_cgroup() if ignore_term is None else ignore_term,
         )
+        warn_if_sigterm_cannot_arrive()
         sys.exit(Supervisor(argv, rules).run())
     except (OSError, ValueError) as error:
         fault = error.strerror if isinstance(error, OSError) else "its name is empty"

@@ -35,9 +35,18 @@ class Rules:
 def tracked_by_cgroup() -> bool:
     """With proctrack/cgroup, Slurm sends SIGTERM to a step's tasks and not to their children."""
     with suppress(OSError):
-        pattern = r"^(0:|\d+:freezer):.*/slurm.*/step_"
+        pattern = r"^(0:|\d+:freezer):.*slurm.*/step_"
         return bool(re.search(pattern, Path("/proc/self/cgroup").read_text(), re.MULTILINE))
     return False
+
+
+def warn_if_sigterm_cannot_arrive() -> None:
+    with suppress(psutil.Error):
+        if tracked_by_cgroup() and psutil.Process(os.getppid()).name() != "slurmstepd":
+            _say(
+                "Slurm's SIGTERM may not reach `colo exec` under a shell, so scancel could harm "
+                "this GPU's other jobs; write `exec colo exec` or `srun colo exec`"
+            )
 
 
 def _say(text: str) -> None:

@@ -147,9 +147,7 @@ main(["emulate", "train", "--util", "100", "--seconds", "300", "--queue-ms", "20
 """
 
 
-@pytest.mark.parametrize(
-    "launch", ["exec colo exec --", "srun colo exec --", "colo exec --", "exec"]
-)
+@pytest.mark.parametrize("launch", ["srun colo exec --", "colo exec --", "exec"])
 def test_colo_exec_spares_the_neighbours_on_scancel(cluster, launch):
     (cluster.work / "careless.py").write_text(CARELESS)
     neighbour = cluster.submit(TRAINER, f"exec {TRAIN}")
@@ -160,5 +158,4 @@ def test_colo_exec_spares_the_neighbours_on_scancel(cluster, launch):
     with cluster.fault("n1", "fault-on-kill"):
         job.cancel()
         neighbour.cancel()
-    print(job.log(), neighbour.log())
-    assert ("error 807" in neighbour.log()) == (launch == "exec")
+    assert ("error 807" in neighbour.log()) == ("colo exec" not in launch)

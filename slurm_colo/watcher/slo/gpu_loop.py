@@ -6,11 +6,11 @@ import math
 import time
 from collections.abc import Callable
 
-from slurm_colo.control import Controller
+from slurm_colo.control import Change, Controller
 
 log = logging.getLogger(__name__)
 
-_LOG_EVERY_S = 10.0  # for each setting of each job
+_LOG_EVERY_S = 10.0
 
 
 class Alarm:
@@ -43,7 +43,8 @@ class GpuLoop:
         self.paused = False
         self.threads_pct: int | None = None  # the controller's advice
         self._alarm = Alarm(self.decide)
-        self._logged_s: dict[tuple[int, str], float] = {}
+        self._unlogged: dict[tuple[int, str], Change] = {}  # by job and setting
+        self._quiet_s: dict[tuple[int, str], float] = {}
 
     def decide(self) -> None:
         """Ask the controller and do as it says. Call this after telling it anything."""
@@ -60,15 +61,15 @@ class GpuLoop:
         self.controller.remove(job_id, time.monotonic())
         self.trainers.pop(job_id, None)
         self.slo_uids.pop(job_id, None)
-        self._logged_s = {key: at_s for key, at_s in self._logged_s.items() if key[0] != job_id}
 
     def log_changes(self) -> None:
-        """Every change is logged at DEBUG, and the first in any ten seconds at INFO."""
-        for change in self.controller.take_changes():
-            key, level = (change.job_id, change.setting), logging.DEBUG
-            if change.at_s >= self._logged_s.get(key, -math.inf) + _LOG_EVERY_S:
-                self._logged_s[key], level = change.at_s, logging.INFO
-            log.log(level, "%s", change)
+        """Of a setting that keeps moving, only the latest change is logged, every ten seconds."""
+        self._unlogged |= {(c.job_id, c.setting): c for c in self.controller.take_changes()}
+        now_s = time.monotonic()
+        self._quiet_s = {key: until_s for key, until_s in self._quiet_s.items() if until_s > now_s}
+        for key in [key for key in self._unlogged if key not in self._quiet_s]:
+            self._quiet_s[key] = now_s + _LOG_EVERY_S
+            log.info("%s", self._unlogged.pop(key))
 
     def close(self) -> None:
         self._alarm.cancel()
