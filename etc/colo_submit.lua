@@ -5,9 +5,11 @@ if slurm_colo_hooked then
     return
 end
 
-local colo = dofile("@etc_dir@/colo.lua")({
+local pool = {
     -- @pool@
-})
+}
+local colo = dofile("@etc_dir@/colo.lua")(pool)
+local mixed = pool.mixed and dofile("@etc_dir@/colo_mixed.lua")(pool)
 local site_submit, site_modify = slurm_job_submit, slurm_job_modify
 
 local function refusal(code)
@@ -15,11 +17,17 @@ local function refusal(code)
 end
 
 function slurm_job_submit(job, partitions, uid)
-    return refusal(site_submit(job, partitions, uid)) or colo.submit(job)
+    if mixed and mixed.is_ticket(job) then -- the site's rules have seen the job that it stands for
+        return slurm.SUCCESS
+    end
+    return refusal(site_submit(job, partitions, uid)) or refusal(colo.submit(job))
+        or mixed and mixed.submit(job) or slurm.SUCCESS
 end
 
 function slurm_job_modify(change, job, partitions, uid)
-    return refusal(site_modify(change, job, partitions, uid)) or colo.modify(change, job)
+    return refusal(site_modify(change, job, partitions, uid))
+        or refusal(colo.modify(change, job))
+        or mixed and mixed.modify(change, job) or slurm.SUCCESS
 end
 
 slurm_colo_hooked = true

@@ -23,6 +23,11 @@ _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 @click.command("setup")
 @click.option("--observe-only", is_flag=True, help="Record GPU jobs, and change no scheduling.")
 @click.option("--pool", metavar="NODES", help="Share the GPUs of these nodes, such as gpu[01-04].")
+@click.option(
+    "--mixed/--no-mixed",
+    default=None,
+    help="Keep ordinary jobs on the pool's nodes too (Slurm 24.11 or later).",
+)
 @click.option("--partition", metavar="NAME", help="The pool's partition, if not colo.")
 @click.option(
     "--gpus",
@@ -38,6 +43,7 @@ _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 def command(
     observe_only: bool,
     pool: str | None,
+    mixed: bool | None,
     partition: str | None,
     gpus: Sequence[IO[str]],
     scan_only: bool,
@@ -65,15 +71,17 @@ def command(
         pool = ",".join(found.node for found in before.pool)
     if pool is None and gpus:
         raise click.UsageError("--gpus describes a pool; add --pool NODES")
+    if pool is None and mixed:
+        raise click.UsageError("--mixed is a kind of pool; add --pool NODES")
     scans = [*before.pool, *(found for file in gpus for found in read_scans(file, file.name))]
     chosen = [] if pool is None else admin.choose_pool(pool, host.read_slurm(), scans, node)
     if remove:
         plan = uninstall(host, scripts_in_use=not destdir and admin.runs_our_scripts())
     else:
-        plan = install(host, partition or before.partition, chosen)
+        plan = install(host, partition or before.partition, chosen, mixed)
     if apply and plan.changes:
         if not destdir:
-            _make_way(host, before, chosen, partition or before.partition)
+            _make_way(host, before, chosen, partition or before.partition, mixed)
         host.tree.apply(plan.changes)
     _report(plan, applied=apply, under=destdir or "")
     closing = admin.closing_steps(installed=not remove, sharing=bool(chosen))
@@ -82,7 +90,9 @@ def command(
         click.echo("\nNothing was changed. Add --apply to make these changes.")
 
 
-def _make_way(host: Host, before: Record, chosen: Sequence[Inventory], partition: str) -> None:
+def _make_way(
+    host: Host, before: Record, chosen: Sequence[Inventory], partition: str, mixed: bool | None
+) -> None:
     """Leave no job parked for a pool that goes, or running on GPUs that are renamed."""
     wanted = {found.node for found in chosen}
     if not (wanted or before.pool):
@@ -97,7 +107,8 @@ def _make_way(host: Host, before: Record, chosen: Sequence[Inventory], partition
     if shared and (not wanted or partition != before.partition):
         _restore(host, before.partition)
         admin.require_empty(before.partition)
-    admin.require_idle(shared ^ wanted)
+    unmixing = mixed is False and host.settings().slurm.mixed  # a pool has no place for whole GPUs
+    admin.require_idle(shared | wanted if unmixing else shared ^ wanted)
 
 
 def _restore(host: Host, partition: str) -> None:

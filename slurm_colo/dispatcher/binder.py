@@ -56,6 +56,7 @@ class Binder:
         # By job id, a time on the monotonic clock and a reason.
         self._setbacks: dict[str, tuple[float, str]] = {}  # not to be tried before then
         self._refusals: dict[str, tuple[float, str]] = {}  # it did not fit then
+        self._failed_starts: Counter[str] = Counter()
         self.hides_jobs = True
 
     def tick(self, states: Mapping[str, NodeState], asked: Collection[int] = ()) -> Outcome:
@@ -80,6 +81,9 @@ class Binder:
             for job_id, note in self._mixed.end().items():
                 outcome.waiting[job_id] += f"; {note}"
         self._refusals = {k: v for k, v in self._refusals.items() if k in outcome.waiting}
+        for job_id in list(self._failed_starts):
+            if job_id not in outcome.waiting and job_id not in outcome.placed:
+                del self._failed_starts[job_id]
         return outcome
 
     def _sort_out(self, outcome: Outcome, now_s: float) -> tuple[list[Job], list[Ready]]:
@@ -117,7 +121,10 @@ class Binder:
         if job.eligible_s > now_s + _VERDICT_S:
             delay_s, reason = min(job.eligible_s - now_s, _PATIENCE_S), "it was requeued"
         elif abs(now_s - binding.bound_s) > (_START_S if undecided else verdict_s):
-            delay_s, reason = _RETRY_S, f"Slurm did not start it ({job.reason})"
+            # Ever longer, since each such try keeps other jobs off the node for a moment.
+            delay_s = min(_RETRY_S * 2 ** self._failed_starts[job.job_id], _PATIENCE_S)
+            self._failed_starts[job.job_id] += 1
+            reason = f"Slurm did not start it ({job.reason})"
         else:
             return False
         try:
@@ -161,7 +168,7 @@ class Binder:
                 self._setbacks[job.job_id] = time.monotonic() + _RETRY_S, reason
             elif mixed and mixed.has_tickets_left and not throttled:
                 nodes = self._pool.nodes_for(job, request)
-                active[job.array_id] += mixed.queue(job, request.gpus, nodes)
+                active[job.array_id] += mixed.queue(job, request, nodes)
         for job_id, (why, update) in binds.items():
             try:
                 update.result()

@@ -19,7 +19,7 @@ from slurm_colo.model import ColoError
 from slurm_colo.slurm import rivals, tickets
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.records import TOP_PRIORITY, Job, Node
-from slurm_colo.slurm.request import Binding, is_restored
+from slurm_colo.slurm.request import Binding, Request, is_restored
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _RETRY_S = 30
 
 class _Wish(NamedTuple):
     job: Job
-    gpus: int
+    request: Request
     nodes: frozenset[str]
     priority: int
 
@@ -38,7 +38,7 @@ class _Wish(NamedTuple):
     def name(self) -> str:
         """It changes with whatever the ticket asks for, so that a stale ticket is replaced."""
         job = self.job
-        terms = self.gpus, sorted(self.nodes), job.cpus, job.mem_mib, job.time_limit_min
+        terms = sorted(self.nodes), job.cpus, job.mem_mib, job.time_limit_min
         return f"{tickets.PREFIX}{job.job_id}:{zlib.crc32(repr(terms).encode()):08x}"
 
 
@@ -94,7 +94,7 @@ class Mixed:
         self._turns = Turns(self._nodes, found, now_s)
         for job in tenants:
             if job.binding:
-                self._turns.seat(job, job.binding)
+                self._turns.seat(job, job.binding, just_bound=False)
         return self._nodes
 
     def has_won(self, job: Job) -> bool:
@@ -104,13 +104,13 @@ class Mixed:
         return [*self._won.get(job.job_id, ()), *self._turns.open_to(job)]
 
     def seat(self, job: Job, binding: Binding) -> None:
-        self._turns.seat(job, binding)
+        self._turns.seat(job, binding, just_bound=True)
 
     @property
     def has_tickets_left(self) -> bool:
         return len(self._wishes) < _MOST
 
-    def queue(self, job: Job, gpus: int, nodes: Collection[str]) -> bool:
+    def queue(self, job: Job, request: Request, nodes: Collection[str]) -> bool:
         """Ask for a ticket for a job that could run on these nodes. Says whether it gets one."""
         where = frozenset(nodes)
         if not where or self._alike[where] >= _MOST_ALIKE:
@@ -119,7 +119,7 @@ class Mixed:
         self._turns.claim(where)
         # Among equal priorities Slurm goes by age, and a ticket is younger than its job.
         leads = all(self._turns.leads(job, node) for node in where)
-        wish = _Wish(job, gpus, where, min(job.priority + leads, TOP_PRIORITY - 1))
+        wish = _Wish(job, request, where, min(job.priority + leads, TOP_PRIORITY - 1))
         self._wishes[wish.name] = wish
         return True
 
@@ -152,7 +152,7 @@ class Mixed:
                 tickets.submit(
                     wish.name,
                     wish.job,
-                    wish.gpus,
+                    wish.request,
                     partition=self._partition,
                     exclude={node.name for node in self._nodes} - wish.nodes,
                     priority=wish.priority,

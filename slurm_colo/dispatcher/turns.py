@@ -24,10 +24,12 @@ class Turns:
         self._shared_until_s: dict[Gpu, float] = {}
         self._claimed: set[str] = set()
 
-    def seat(self, job: Job, binding: Binding) -> None:
+    def seat(self, job: Job, binding: Binding, *, just_bound: bool) -> None:
         if job.state == "COMPLETING" or binding.node not in self._cpus:
             return
-        end_s = _end_s(job, self._now_s if job.pending else binding.bound_s)
+        end_s = _end_s(job, self._now_s if just_bound else binding.bound_s)
+        if end_s == math.inf and not just_bound:  # or jobs could join out of turn for ever
+            end_s = -math.inf
         for gpu in ((binding.node, number) for number in binding.gpus):
             self._shared_until_s[gpu] = max(end_s, self._shared_until_s.get(gpu, end_s))
         if job.pending:
@@ -58,7 +60,7 @@ class Turns:
         """It must end before the GPU's last tenant, and leave the first in line its room."""
         rival, end_s = self._rivals.first[node], _end_s(job, self._now_s)
         return (
-            end_s <= shared_until_s < math.inf
+            end_s <= shared_until_s
             and job.cpus + rival.cpus <= self._cpus[node]
             and job.mem_mib + rival.mem_mib <= self._mem_mib[node]
         )

@@ -48,7 +48,13 @@ class Sandbox:
         return supervisor.running(self.folder, "supervisor") is not None
 
     def up(
-        self, pool_nodes: int = 2, gpus: int = 4, *, slurm: str | None = None, mixed: bool = False
+        self,
+        pool_nodes: int = 2,
+        gpus: int = 4,
+        *,
+        slurm: str | None = None,
+        mixed: bool = False,
+        hurried: bool = True,
     ) -> None:
         """A sandbox that was down keeps its history. In one that is up, dead daemons restart."""
         if parent := supervisor.running(self.folder, "supervisor"):
@@ -61,7 +67,7 @@ class Sandbox:
             tools = releases.unpack(slurm) if slurm else find_slurm()
             self._claim()
             try:
-                self._start(Site(self._short_path(), tools, pool_nodes, gpus))
+                self._start(Site(self._short_path(), tools, pool_nodes, gpus, mixed, hurried))
                 wait_for(self._ready, f"the sandbox to start; see the logs in {self.folder}/log")
             except BaseException:
                 self.down()
@@ -195,7 +201,12 @@ class Sandbox:
 
 @contextmanager
 def temporary_sandbox(
-    pool_nodes: int = 2, gpus: int = 4, *, slurm: str | None = None, mixed: bool = False
+    pool_nodes: int = 2,
+    gpus: int = 4,
+    *,
+    slurm: str | None = None,
+    mixed: bool = False,
+    hurried: bool = True,
 ) -> Iterator[Sandbox]:
     """Goes down however the block ends. After an error, its logs stay."""
     sandbox = Sandbox(Path(tempfile.mkdtemp(prefix="colo-")))
@@ -204,7 +215,7 @@ def temporary_sandbox(
     handlers = [signal.signal(number, signal.default_int_handler) for number in endings]
     keep = False
     try:
-        sandbox.up(pool_nodes, gpus, slurm=slurm, mixed=mixed)
+        sandbox.up(pool_nodes, gpus, slurm=slurm, mixed=mixed, hurried=hurried)
         yield sandbox
     except Exception:
         keep = True

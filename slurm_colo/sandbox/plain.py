@@ -34,17 +34,18 @@ MinJobAge=3600
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=4096
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 PriorityType=priority/multifactor
 Licenses=widget:1
 GresTypes=gpu
 """
+_HURRY = "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0"  # starts in 1 s, not 3
 
 
 def configure_slurm(
-    root: Path, slurm: Slurm, nodes: Sequence[str], gpus: int, ports: Iterator[int]
+    root: Path, slurm: Slurm, nodes: Sequence[str], gpus: int, ports: Iterator[int], hurried: bool
 ) -> None:
     lines = [_SLURM_CONF.format(root=root, port=next(ports), user=psutil.Process().username())]
+    lines += [_HURRY] * hurried
     lines += [f"PluginDir={slurm.plugins}"] if slurm.plugins else []
     lines += [
         f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={next(ports)} CPUs=32 "

@@ -8,12 +8,13 @@ import os
 import platform
 import re
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from slurm_colo.model import ColoError
 from slurm_colo.sandbox import debian
-from slurm_colo.sandbox.tools import Slurm
+from slurm_colo.sandbox.tools import Slurm, slurm_under
 
 SUITES = {"22.05": "bookworm", "24.11": "trixie", "26.05": "forky"}
 
@@ -34,16 +35,7 @@ def unpack(release: str) -> Slurm:
         raise ColoError(
             f"cannot unpack Slurm {release}: {error}; check the network and apt's sources"
         ) from error
-    daemons = {
-        name: root / "usr/sbin" / name for name in ("slurmctld", "slurmd", "slurmstepd", "munged")
-    }
-    plugins = next(root.glob("usr/lib/*/slurm-wlm"))
-    for path in daemons.values():
-        if not path.exists():
-            path.symlink_to(f"{path.name}-wlm")
-    return Slurm(
-        daemons, root / "usr/bin", root / "usr/include", plugins, debian.library_dirs(host)
-    )
+    return replace(slurm_under(root), libraries=debian.library_dirs(host))  # libmunge, for us
 
 
 def _mirror() -> str:

@@ -63,11 +63,13 @@ class Site:
     slurm: Slurm
     pool_nodes: int
     gpus: int
+    mixed: bool = False
+    hurried: bool = True  # else the scheduler has its default settings
 
     @property
     def nodes(self) -> list[str]:
-        """The pool's, then the ordinary one."""
-        return [f"n{number + 1}" for number in range(self.pool_nodes + 1)]
+        """The pool's, then the ordinary one, unless they are mixed."""
+        return [f"n{number + 1}" for number in range(self.pool_nodes + (not self.mixed))]
 
     def write(self) -> None:
         root, ports = self.root, _free_ports()
@@ -75,7 +77,7 @@ class Site:
             shutil.rmtree(root / folder, ignore_errors=True)
         for folder in ("bin", "dev", "etc", "lib/nvml", "log", "run", "state/slurmctld"):
             (root / folder).mkdir(parents=True, exist_ok=True)
-        configure_slurm(root, self.slurm, self.nodes, self.gpus, ports)
+        configure_slurm(root, self.slurm, self.nodes, self.gpus, ports, self.hurried)
         build_library(root / "lib/loopback.so", [PACKAGE / "sandbox/loopback.c"])
         build_library(root / "lib/nvml/libnvidia-ml.so.1", [PACKAGE / "emulator/nvml.c"])
         self._install_toolkit(next(ports))
@@ -128,5 +130,5 @@ class Site:
             compiler=unpacked_compiler(),
         )
         gpus = tuple(Gpu(NAME, MEMORY_MIB, minor) for minor in range(self.gpus))
-        pool = [Inventory(node, gpus) for node in self.nodes[:-1]]
-        host.tree.apply(install(host, "colo", pool).changes)
+        pool = [Inventory(node, gpus) for node in self.nodes[: self.pool_nodes]]
+        host.tree.apply(install(host, "colo", pool, self.mixed).changes)

@@ -60,8 +60,8 @@ def _installed_slurm() -> Slurm | None:
     return Slurm(found, commands, headers)
 
 
-def _unpacked_slurm() -> Slurm:
-    root = _unpack("slurm", _SLURM_PACKAGES, _ELSEWHERE)
+def slurm_under(root: Path) -> Slurm:
+    """In a folder of unpacked Debian packages."""
     daemons = {name: root / "usr/sbin" / name for name in _DAEMONS}
     for path in daemons.values():
         # Debian makes these links on install. Slurm ignores its GPUs if it runs under another name.
@@ -73,7 +73,7 @@ def _unpacked_slurm() -> Slurm:
 
 
 def find_slurm() -> Slurm:
-    slurm = _installed_slurm() or _unpacked_slurm()
+    slurm = _installed_slurm() or slurm_under(_unpack("slurm", _SLURM_PACKAGES, _ELSEWHERE))
     if slurm.version < OLDEST_SLURM:
         raise ColoError("this Slurm is too old to share GPUs; put Slurm 22.05 or later on PATH")
     return slurm

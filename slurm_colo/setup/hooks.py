@@ -93,6 +93,9 @@ class Hooks:
         for name in (hook.wrapper, hook.module):
             self.files[etc_dir / name] = templates.render(f"etc/{name}", etc_dir=etc_dir, pool=pool)
 
+    def add_mixed(self) -> None:
+        self.files[self._etc_dir / "colo_mixed.lua"] = templates.render("etc/colo_mixed.lua")
+
     def remove_lua(self, hook: LuaHook) -> None:
         entry = self._etc_dir / hook.entry
         text, in_use = self.tree.text(entry) or "", self.slurm.lists(hook.key, "lua")

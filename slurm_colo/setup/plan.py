@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from slurm_colo.config import Settings, parse_settings
 from slurm_colo.gpu.inventory import Inventory
 from slurm_colo.model import ColoError
-from slurm_colo.setup import plugin, settings_file, templates
+from slurm_colo.setup import mixed_nodes, plugin, settings_file, templates
 from slurm_colo.setup.conffile import Conf
 from slurm_colo.setup.hooks import CLI_FILTER, JOB_SUBMIT, Hooks
 from slurm_colo.setup.pool import Pool
 from slurm_colo.setup.record import Record, read_record, record_path
 from slurm_colo.setup.tree import Change, Tree, encode
+from slurm_colo.slurm.tickets import require_mixed
 
 _SLURM_CONF = Path("/etc/slurm/slurm.conf")
 _OBSERVING_UNITS = ("colo-dispatcher.service", "colo-watcher.service")
@@ -94,11 +95,15 @@ class _Draft:
         self._files[library] = self._plugin(library)
         self._add_units(_OBSERVING_UNITS)
 
-    def add_sharing(self, partition: str, inventories: Sequence[Inventory]) -> None:
+    def add_sharing(self, partition: str, inventories: Sequence[Inventory], mixed: bool) -> None:
         if not has_cons_tres(self.slurm["SelectType"], self.host.release):
             raise ColoError("shards need SelectType=select/cons_tres; set that in slurm.conf first")
         pool = Pool(self.slurm, self.gres, {found.node: found for found in inventories})
-        pool.write(partition)
+        if mixed:
+            require_mixed(self.host.release)
+            self.notes += mixed_nodes.check(self.slurm, pool.models)
+            self.hooks.add_mixed()
+        pool.write(partition, mixed)
         self.notes += pool.notes
         self.slurm.add_to("PrologFlags", "Alloc")
         table = templates.lua_pool(
@@ -106,6 +111,7 @@ class _Draft:
             pool.gpu_mib,
             max(len(found.gpus) for found in inventories),
             self.settings.access.slo_users,
+            mixed,
         )
         for hook in (JOB_SUBMIT, CLI_FILTER):
             self.hooks.add_lua(hook, table)
@@ -158,16 +164,21 @@ def _encoded(texts: Mapping[Path, str | None]) -> dict[Path, bytes | None]:
     return {path: None if text is None else encode(text) for path, text in texts.items()}
 
 
-def install(host: Host, partition: str, pool: Sequence[Inventory]) -> Plan:
-    """With no pool, the toolkit only observes."""
+def install(
+    host: Host, partition: str, pool: Sequence[Inventory], mixed: bool | None = None
+) -> Plan:
+    """With no pool, the toolkit only observes. Unless `mixed` is given, colo.toml says."""
     if host.release < plugin.OLDEST_SLURM:
         raise ColoError(f"Slurm {plugin.release_name(host.release)} is too old; 22.05 is needed")
     slurm, path = host.read_slurm(), host.colo_toml
-    toml = settings_file.updated(host.tree.text(path), path, slurm, partition if pool else "")
+    mixed = bool(pool) and (host.settings().slurm.mixed if mixed is None else mixed)
+    toml = settings_file.updated(
+        host.tree.text(path), path, slurm, partition if pool else "", mixed
+    )
     draft = _Draft(host, slurm, parse_settings(toml, path))
     draft.add_observing(only=not pool)
     if pool:
-        draft.add_sharing(partition, pool)
+        draft.add_sharing(partition, pool, mixed)
     else:
         draft.drop_sharing()
     if draft.slurm.lists("SlurmctldParameters", "enable_configless"):
@@ -184,7 +195,7 @@ def uninstall(host: Host, *, scripts_in_use: bool) -> Plan:
     draft.drop_sharing()
     draft.hooks.remove_scripts(in_use=scripts_in_use)
     toml = host.tree.text(host.colo_toml)
-    named = draft.settings.slurm.partition
-    untouched = toml == settings_file.updated(None, host.colo_toml, draft.slurm, named)
+    named, mixed = draft.settings.slurm.partition, draft.settings.slurm.mixed
+    untouched = toml == settings_file.updated(None, host.colo_toml, draft.slurm, named, mixed)
     draft.notes.append(f"The history stays in {draft.settings.history.path}.")
     return draft.plan(None, None if untouched else toml)

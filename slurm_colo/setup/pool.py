@@ -30,6 +30,10 @@ def has_gpus(node: Pairs) -> bool:
     return any(item.partition(":")[0] == "gpu" for item in node.items("Gres"))
 
 
+def gpu_types(node: Pairs) -> set[str]:
+    return set(re.findall(r"(?:^|,)gpu:([^:,]+):\d", node["Gres"]))
+
+
 def _only(line: Pairs, names: Collection[str]) -> Pairs:
     """A NodeName line for some of its nodes."""
     places = [place for place, name in enumerate(expand(line["NodeName"])) if name in names]
@@ -70,12 +74,16 @@ class Pool:
         devices = [device for devices in self._devices.values() for device in devices]
         return {d.model: d.total_mib for d in sorted(devices, key=lambda d: d.total_mib)}
 
-    def write(self, partition: str) -> None:
+    @property
+    def models(self) -> dict[str, set[str]]:
+        return {name: {d.model for d in devices} for name, devices in self._devices.items()}
+
+    def write(self, partition: str, mixed: bool) -> None:
         self._slurm.add_to("GresTypes", "gpu", "shard")
         if "slurmdbd" in self._slurm["AccountingStorageType"]:  # without it, slurmctld would stop
             self._slurm.add_to("AccountingStorageTRES", "gres/shard")
-        self._write_partitions(partition)
-        self._write_nodes()
+        self._write_partitions(partition, mixed)
+        self._write_nodes(mixed)
         self._write_gres()
 
     def _describe(self, found: Inventory) -> list[_Device]:
@@ -118,17 +126,20 @@ class Pool:
     def _outside(self, names: Collection[str]) -> list[str]:
         return [name for name in names if name not in self._devices]
 
-    def _write_nodes(self) -> None:
+    def _write_nodes(self, mixed: bool) -> None:
         for line, values in self._slurm.records("NodeName"):
             names = expand(values["NodeName"])
             rest = self._outside(names)
             alike = defaultdict(list)
             for name in filter(self._devices.__contains__, names):
                 alike[self._retyped(values, self._devices[name])].append(name)
-            if alike:
-                line.replace(*([_only(line.pairs, rest)] if rest else []))
+            key = "Feature" if "Feature" in values else "Features"
+            # Once requests for these models ask for a feature, other nodes need it too.
+            lacking = sorted(gpu_types(values) & self.gpu_mib.keys() - set(_features(values)))
+            named = {key: ",".join([*_features(values), *lacking])} if mixed and lacking else {}
+            if alike or named:
+                line.replace(*([_only(line.pairs, rest).changed(named)] if rest else []))
             for (gres, features), group in alike.items():
-                key = "Feature" if "Feature" in values else "Features"
                 line.follow_with(_only(line.pairs, group).changed({"Gres": gres, key: features}))
 
     @staticmethod
@@ -174,7 +185,7 @@ class Pool:
                 names.append(name)
         return list(dict.fromkeys(names))
 
-    def _write_partitions(self, partition: str) -> None:
+    def _write_partitions(self, partition: str, mixed: bool) -> None:
         pool, former, defined = compress(self._devices), [], False
         for line, values in self._slurm.records("PartitionName"):
             name, members = values["PartitionName"], self._members(values["Nodes"])
@@ -188,8 +199,9 @@ class Pool:
                     )
             elif rest != members:
                 former.append((line, values))
-                line.replace(line.pairs.changed({"Nodes": compress(rest)}))
-                if not rest:
+                if not mixed:
+                    line.replace(line.pairs.changed({"Nodes": compress(rest)}))
+                if not (rest or mixed):
                     self.notes.append(f"Partition {name} is left with no nodes.")
         ours = {"PartitionName": partition, "Nodes": pool, "Default": "NO"}
         if defined:

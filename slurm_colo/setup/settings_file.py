@@ -24,10 +24,12 @@ def _controller(slurm: Conf) -> str:
     return primary.partition(",")[0].rstrip(")").rpartition("(")[2]
 
 
-def updated(text: str | None, path: Path, slurm: Conf, partition: str) -> str:
-    """Sets the partition, and what slurm.conf tells unless the file says it already."""
+def updated(text: str | None, path: Path, slurm: Conf, partition: str, mixed: bool) -> str:
+    """Sets the partition and `mixed`, and what slurm.conf tells unless the file says it already."""
     parse_settings(text or "", path)  # for its errors
     text = _with(text or _HEADER, path, "slurm", "partition", partition)
+    if mixed != _table(text)["slurm"].get("mixed", False):
+        text = _with(text, path, "slurm", "mixed", mixed)
     munge = re.search(r"(?:^|,)(?:socket=|(?=/))([^,]+)", slurm["AuthInfo"])
     for section, key, value in [
         ("slurm", "munge_socket", munge and munge[1]),
@@ -43,7 +45,7 @@ def _table(text: str) -> dict[str, dict[str, object]]:
     return tomllib.loads(text.removeprefix("\ufeff"))
 
 
-def _with(text: str, path: Path, section: str, key: str, value: str) -> str:
+def _with(text: str, path: Path, section: str, key: str, value: str | bool) -> str:
     wanted = _table(text)
     if wanted.setdefault(section, {}).get(key) == value:
         return text
@@ -51,7 +53,7 @@ def _with(text: str, path: Path, section: str, key: str, value: str) -> str:
     line, end = f"{key} = {json.dumps(value)}", "\r\n" if "\r\n" in text else "\n"
     header = rf"^\ufeff?[ \t]*\[[ \t]*{section}[ \t]*\][^\r\n]*"
     for edited in (
-        re.sub(rf"""\b{key}[ \t]*=[ \t]*("[^"]*"|'[^']*')""", lambda _: line, text),
+        re.sub(rf"""\b{key}[ \t]*=[ \t]*("[^"]*"|'[^']*'|true|false)""", lambda _: line, text),
         re.sub(header, lambda match: match[0] + end + line, text, flags=re.M),
         end.join([text, f"[{section}]", line, ""]),
     ):

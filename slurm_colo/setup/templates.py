@@ -34,7 +34,11 @@ def _unit_word(text: str) -> str:
 
 
 def lua_pool(
-    partition: str, gpu_mib: Mapping[str, int], gpus_per_node: int, slo_users: Iterable[str] | None
+    partition: str,
+    gpu_mib: Mapping[str, int],
+    gpus_per_node: int,
+    slo_users: Iterable[str] | None,
+    mixed: bool,
 ) -> str:
     """The fields of the table that colo.lua takes."""
     sizes = ", ".join(f"[{_lua(model)}] = {mib}" for model, mib in sorted(gpu_mib.items()))
@@ -43,6 +47,8 @@ def lua_pool(
         f"gpu_mib = {{ {sizes} }},",
         f"gpus_per_node = {gpus_per_node},",
     ]
+    if mixed:
+        fields.append("mixed = true,")
     if slo_users is not None:
         fields.append(f"slo_users = {{ {', '.join(map(_lua, slo_users))} }},")
     return "\n    ".join(fields)

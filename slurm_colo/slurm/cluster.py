@@ -24,7 +24,7 @@ def run(*command: str) -> str:
     try:
         done = subprocess.run(
             command,
-            env=env | {"SLURM_TIME_FORMAT": "%s"},
+            env=env | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"},  # no list is cut short
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_TIMEOUT_S,
@@ -53,9 +53,10 @@ def _hosts(hostlist: str) -> frozenset[str]:
     return frozenset(run("scontrol", "show", "hostnames", "--", hostlist).split())
 
 
-def _gres(request: Request, shards: Sequence[str]) -> str:
+def gres_with(request: Request, gpus: Sequence[str]) -> str:
+    """The job's other gres, and these in place of its GPUs."""
     others = [re.sub("^gres[:/]", "", item) for item in request.gres.split(",") if item]
-    return f"Gres={','.join([*others, *shards])}"
+    return ",".join([*others, *gpus])
 
 
 class Cluster:
@@ -98,9 +99,10 @@ class Cluster:
 
     def bind(self, job: Job, request: Request, binding: Binding, *, first: bool = False) -> None:
         """Give a parked job its GPUs and let it start, in one update; `first`: before any other."""
+        shards = [f"shard:g{gpu}:{binding.shards}" for gpu in binding.gpus]
         self._update(
             job.job_id,
-            _gres(request, [f"shard:g{gpu}:{binding.shards}" for gpu in binding.gpus]),
+            f"Gres={gres_with(request, shards)}",
             f"ReqNodeList={binding.node}",
             "StartTime=now",
             *[f"Priority={records.TOP_PRIORITY}"] * first,
@@ -113,7 +115,7 @@ class Cluster:
         It asks for all their shards, since Slurm 22.05 gives a gres/gpu job a GPU with tenants.
         """
         shards = [f"shard:g{gpu}:{SHARDS_PER_GPU}" for gpu in sorted(gpus)]
-        changes = [_gres(request, shards or [f"shard:{SHARDS_PER_GPU}"])]
+        changes = ["Gres=" + gres_with(request, shards or [f"shard:{SHARDS_PER_GPU}"])]
         if job.binding:
             changes.append(f"ReqNodeList={request.nodes or ''}")
         if request.model:

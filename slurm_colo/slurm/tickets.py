@@ -7,8 +7,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from slurm_colo.model import ColoError
-from slurm_colo.slurm.cluster import run
+from slurm_colo.slurm.cluster import gres_with, run
 from slurm_colo.slurm.records import TOP_PRIORITY, Job, whole_gpus
+from slurm_colo.slurm.request import Request
 
 PREFIX = "colo-ticket:"  # of their names, as in colo_mixed.lua
 
@@ -37,7 +38,7 @@ def is_ticket(job: Job) -> bool:
 def submit(
     name: str,
     job: Job,
-    gpus: int,
+    request: Request,
     *,
     partition: str,
     exclude: Collection[str],
@@ -50,7 +51,7 @@ def submit(
         "partition": partition,
         "priority": priority,
         "nodes": 1,
-        "gres": f"gpu:{gpus}",
+        "gres": gres_with(request, [f"gpu:{request.gpus}"]),
         "cpus-per-task": job.cpus,
         "mem": job.mem_mib or None,
         "time": job.time_limit_min or "UNLIMITED",

@@ -75,7 +75,8 @@ def pool(facts: Facts) -> Iterator[Finding]:
         faults.append(broken(f"{plain} in partition {name} has no shards", _RESTART))
     if out := compress(node for node in nodes if re.search("DRAIN|DOWN|INV", nodes[node]["State"])):
         faults.append(warning(f"{out} takes no jobs", "see why with `sinfo -R`, and resume it"))
-    for other, partition in facts.partitions().items():
+    others = {} if facts.settings().slurm.mixed else facts.partitions()
+    for other, partition in others.items():
         if other != name and (both := compress(n for n in facts.members(partition) if n in nodes)):
             message = f"{both} is also in partition {other}, whose jobs may get a GPU in use"
             faults.append(warning(message, _RESTART))
