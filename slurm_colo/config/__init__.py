@@ -30,7 +30,7 @@ class SlurmSettings(_Section, frozen=True):
 
 
 class DispatcherSettings(_Section, frozen=True):
-    host: str = "127.0.0.1"
+    host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"  # an empty one would mean every address
     port: Annotated[int, Meta(ge=1, le=65535)] = 6830
     user: str = "slurm"  # clients trust replies that it, or root, has signed
     tick_s: Positive = 3.0

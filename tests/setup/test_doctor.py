@@ -1,5 +1,6 @@
 """The checks that a sandbox cannot be made to fail, on facts as Slurm and NVML give them."""
 
+import os
 from types import SimpleNamespace
 
 import psutil
@@ -9,7 +10,7 @@ from slurm_colo.config import DispatcherSettings, Settings
 from slurm_colo.gpu import inventory
 from slurm_colo.gpu.inventory import Gpu, Inventory
 from slurm_colo.setup.conffile import Pairs
-from slurm_colo.setup.doctor import CHECKS, cluster, examine
+from slurm_colo.setup.doctor import CHECKS, cluster, examine, services
 from slurm_colo.setup.doctor.facts import Facts
 from slurm_colo.setup.record import Record
 
@@ -75,6 +76,14 @@ def test_the_dispatcher_must_be_in_reach_and_allowed():
     assert "loopback" in check("address", config=config)[0]
     settings = Settings(dispatcher=DispatcherSettings(host="192.0.2.9", user="ada"))
     assert "may not update" in check("address", config=config, settings=settings)[0]
+
+
+def test_code_must_be_safe_from_users_and_open_to_slurm(monkeypatch, tmp_path):
+    monkeypatch.setattr(services, "PACKAGE", tmp_path)
+    config = {"slurmuser": "slurm(64030)", "slurmduser": f"me({os.getuid()})"}
+    for mode, fault in ((0o777, "others can change"), (0o700, "cannot enter")):
+        tmp_path.chmod(mode)
+        assert f"{fault} {tmp_path}" in check("ownership", config=config)[0]
 
 
 def test_off_the_cluster_each_fault_is_told_once(monkeypatch, tmp_path):

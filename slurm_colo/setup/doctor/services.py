@@ -53,16 +53,18 @@ def _uid(user: str) -> int:
 
 
 def ownership(facts: Facts) -> Iterator[Finding]:
-    trusted = {0, _uid(facts.config()["slurmuser"]), _uid(facts.config()["slurmduser"])}
+    slurm_uid = _uid(facts.config()["slurmuser"])
+    trusted = {0, slurm_uid, _uid(facts.config()["slurmduser"])}
+    fix = "install slurm-colo as root, with the system's Python, in a folder under /opt"
     code = (PACKAGE, Path(sys.executable), Path(sys.executable).resolve())
     for path in dict.fromkeys(part for each in code for part in (each, *each.parents)):
         status = path.stat()
         open_to_all = status.st_mode & 0o002 and not status.st_mode & 0o1000
         if status.st_uid not in trusted or open_to_all:
-            message = f"Slurm runs our code as its own user, and others can change {path}"
-            yield warning(
-                message, "install slurm-colo as root, in a folder such as /opt/slurm-colo"
-            )
+            yield warning(f"Slurm runs our code as its own user, and others can change {path}", fix)
+            return
+        if not status.st_mode & 0o011 and slurm_uid not in (0, status.st_uid):
+            yield broken(f"SlurmUser cannot enter {path}, so the dispatcher cannot start", fix)
             return
     yield ok("no ordinary user owns the installed code")
 
