@@ -8,7 +8,7 @@ from slurm_colo.placement.candidates import Candidates, Verdict
 from slurm_colo.placement.demand import Demand
 from slurm_colo.placement.tenants import typical_durations_s
 
-# Chosen on drawn mixes (replay/mixes.py). Halving or doubling one moves GPU-hours by under 0.5%.
+# Chosen on drawn mixes (replay/mixes.py), where GPU-hours are flat over a wide range around them.
 _DOUBT_MARGIN = 0.2
 _SPARE_MEMORY_COST = 0.6
 _IDLE_COST = 0.7
