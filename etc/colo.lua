@@ -99,7 +99,7 @@ local function why_unshared(pool, job, gpus)
     elseif (given(job.min_nodes) or 1) > 1 then
         return "multi-node"
     elseif gpus > (pool.gpus_per_node or 1) then
-        return "such large"
+        return "node-spanning"
     elseif gpus > 1 and not job.script then
         return "interactive multi-GPU"
     elseif gpus > 1 and (job.tres_bind or ""):find("ma%l+_gpu") then

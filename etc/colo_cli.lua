@@ -5,6 +5,9 @@
 -- relies on it for safety.
 
 local GPU_OPTIONS = { "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket" }
+local PER_GPU_OPTIONS = { -- and what to write instead
+    { "mem-per-gpu", "mem" }, { "cpus-per-gpu", "cpus-per-task" }, { "ntasks-per-gpu", "ntasks" },
+}
 
 local function colo_given(options)
     local ours = (options.spank or {}).colo
@@ -87,8 +90,19 @@ local function rewrite_srun(pool, options)
     if not shards then
         return
     end
+    -- Slurm lets a filter change these but not remove them, and refuses them without a GPU.
+    for _, pair in ipairs(PER_GPU_OPTIONS) do
+        local number = tonumber((options[pair[1]] or ""):match("^%d+") or "") or 0
+        if number > 0 and number < slurm.NO_VAL16 - 1 then
+            return string.format("under --colo, srun cannot take --%s; write --%s, "
+                .. "or give the option to sbatch or salloc", pair[1], pair[2])
+        end
+    end
     gres[#gres + 1] = shards
     options.gres = table.concat(gres, ",")
+    if options["gpus-per-task"] or options["gpu-bind"] then
+        options["gpu-bind"] = "none" -- or an emptied --gpus-per-task crashes the tasks (22.05)
+    end
     for _, name in ipairs(GPU_OPTIONS) do
         if options[name] then
             options[name] = ""
@@ -99,14 +113,13 @@ local function rewrite_srun(pool, options)
     end
 end
 
+-- Returns the reason, if the request must be refused.
 local function pre_submit(pool, options)
-    if options.type == "srun" then
-        rewrite_srun(pool, options)
-    end
     if colo_given(options) and options["test-only"] == "set" then
         io.stderr:write("colo: a --colo job starts once it is placed; ",
             "the start time below is only where it waits until then\n")
     end
+    return options.type == "srun" and rewrite_srun(pool, options)
 end
 
 -- pool: { partition = NAME }
@@ -115,6 +128,9 @@ return function(pool)
         local ok, fault = pcall(pre_submit, pool, options)
         if not ok then -- every submission passes through here, and must not fail because of us
             slurm.log_verbose("colo: %s", tostring(fault))
+        elseif fault then
+            io.stderr:write("colo: ", fault, "\n")
+            return slurm.ERROR
         end
         return slurm.SUCCESS
     end

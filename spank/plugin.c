@@ -22,6 +22,17 @@ static void find_wrapper(void)
 	unsetenv("COLO_WRAPPER_FD"); /* before sbatch copies its environment into the job */
 }
 
+/* salloc passes per-GPU requests on to srun, though job_submit has restated them for the job. */
+static void forget_salloc_per_gpu(void)
+{
+	if (!getenv("_SLURM_SPANK_OPTION_colo_colo"))
+		return;
+	unsetenv("SLURM_CPUS_PER_GPU");
+	unsetenv("SLURM_NTASKS_PER_GPU");
+	if (getenv("SLURM_MEM_PER_NODE"))
+		unsetenv("SLURM_MEM_PER_GPU");
+}
+
 /* What follows `key` in one of the plugin's arguments in plugstack.conf. */
 static const char *argument(int argc, char **argv, const char *key, const char *otherwise)
 {
@@ -39,6 +50,8 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 		options_forget_inherited();
 		return options_register(spank);
 	case S_CTX_LOCAL:
+		if (!argument(argc, argv, "observe_only", NULL))
+			forget_salloc_per_gpu();
 		return options_register(spank);
 	case S_CTX_REMOTE:
 		options_register(spank);

@@ -54,7 +54,7 @@ class Processes:
             self._seen[pid] = self.job_of(pid)
         by_job: dict[int, set[int]] = defaultdict(set)
         for pid, raw_id in self._seen.items():
-            if raw_id is not None:
+            if raw_id is not None and raw_id in folders:
                 by_job[raw_id].add(pid)
         return by_job
 

@@ -94,8 +94,10 @@ class Roster:
 
     async def _admit(self, raw_id: int) -> None:
         numbers, began_s = self.folder.beginning(raw_id)
-        gpus = [self._devices[number] for number in numbers if number in self._devices]
         listed = await asyncio.to_thread(self._cluster.job, raw_id)
+        if listed and listed.pinned_gpus:  # Slurm 22.05 tells the prolog only one of them
+            numbers = [str(number) for number in sorted(listed.pinned_gpus)]
+        gpus = [self._devices[number] for number in numbers if number in self._devices]
         if not (listed and gpus):
             log.warning("ignoring job %d: it has ended, or NVML lacks its GPU %s", raw_id, numbers)
             self.folder.end(raw_id)
@@ -177,12 +179,13 @@ class Roster:
         if job := self.jobs.get(job_id):
             job.write_summary(text)
 
-    async def end_clients(self, job_id: int) -> bool:
+    async def end_clients(self, job_id: int, pids: frozenset[int] | None = None) -> bool:
         job = self.jobs.get(job_id)
         if not (job and job.record.mps):
             return True
         daemon = self.daemons.of(job)
-        return await _succeeds(job_id, lambda: daemon.end_clients(frozenset(job.pids)))
+        chosen = frozenset(job.pids if pids is None else job.pids & pids)
+        return await _succeeds(job_id, lambda: daemon.end_clients(chosen))
 
     async def extend_time_limit(self, job_id: int, minutes: int) -> bool:
         job = self.jobs.get(job_id)

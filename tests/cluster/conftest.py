@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import sys
 import time
 import uuid
 from contextlib import contextmanager
@@ -89,7 +90,7 @@ class Cluster:
 
     def __init__(self, sandbox, work):
         self.sandbox, self.work = sandbox, work
-        self.folder = sandbox.folder
+        self.folder, self.python = sandbox.folder, sys.executable
 
     def run(self, *argv):
         return self.sandbox.run(*map(str, argv), cwd=self.work)
@@ -118,6 +119,9 @@ class Cluster:
 
     def status(self):
         return json.loads(self.out("colo-status", "--json"))
+
+    def log(self, name):
+        return (self.folder / f"log/{name}.log").read_text()
 
     def daemon(self, name):
         return supervisor.running(self.folder, name)
@@ -217,3 +221,33 @@ def paused_trainer(cluster):
         process.job = trainer
         cluster.wait(lambda: _stopped(process), "training to be paused")
         yield process
+
+
+@pytest.fixture
+def reconfigure(cluster):
+    """Call it with lines to add to slurm.conf and colo.toml. They hold until the test ends."""
+    files = [cluster.folder / "etc/slurm.conf", cluster.folder / "etc/colo.toml"]
+    originals = [file.read_text() for file in files]
+
+    def apply(slurm="", colo=""):
+        for file, original, addition in zip(files, originals, (slurm, colo), strict=True):
+            file.write_text(f"{original}\n{addition}\n")
+        supervisor.end([cluster.daemon("slurmctld"), cluster.daemon("dispatcher")], grace_s=30)
+        cluster.sandbox.up()
+
+    yield apply
+    cluster.drain()
+    apply()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A failure shows the queue and the ends of the daemons' logs, which go with the sandbox."""
+    report = yield
+    cluster = (getattr(item, "funcargs", None) or {}).get("cluster")
+    if report.failed and cluster and cluster.sandbox.is_up:
+        report.sections.append(("squeue", cluster.run("squeue").stdout))
+        for log in sorted(cluster.folder.glob("log/[dsw][ila]*.log")):
+            lines = log.read_text(errors="replace").splitlines()[-12:]
+            report.sections.append((log.name, "\n".join(lines)))
+    return report
