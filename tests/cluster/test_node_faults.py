@@ -1,0 +1,114 @@
+"""MPS, NVML and disks fail. Each fault is logged once, is shown, and drains no node."""
+
+import json
+import re
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+SMALL = "--colo --colo-mem=8G --colo-util=30 -w n1"
+TRAIN = "colo emulate train --util 30 --mem 4G --seconds 300"
+TWICE = f"{TRAIN}; until [ -e again ]; do sleep 0.1; done; echo again; {TRAIN}"
+
+
+@contextmanager
+def reported(cluster, daemon, text):
+    """The block's fault must come to be in colo-status, and once in the daemon's log."""
+    log = cluster.folder / f"log/{daemon}.log"
+    before = log.read_text().count(text)
+    yield lambda: cluster.wait(lambda: text in json.dumps(cluster.status()), f"{text!r} to show")
+    cluster.wait(lambda: log.read_text().count(text) > before, f"{text!r} in {log.name}")
+    assert log.read_text().count(text) == before + 1
+
+
+def mps_daemon(cluster):
+    (directory,) = cluster.mps_directories()
+    pid = int((directory / "nvidia-cuda-mps-control.pid").read_text())
+    return next(process for process in cluster.processes() if process.pid == pid)
+
+
+def test_a_missing_mps_tool(cluster):
+    tool = next(cluster.folder.glob("lib/n1/nvidia-cuda-mps-control"))
+    hidden = tool.rename(tool.with_name("hidden"))
+    try:
+        with reported(cluster, "watcher-n1", "cannot run nvidia-cuda-mps-control") as shown:
+            cluster.submit(SMALL, TRAIN).wait_log("MPS could not start (?s:.*)without MPS")
+            shown()
+    finally:
+        hidden.rename(tool)
+
+
+def test_a_tenant_that_faults_the_server_gets_it_replaced_and_its_neighbour_told(cluster):
+    neighbour = cluster.submit(SMALL, TWICE)
+    victim = cluster.submit(f"{SMALL} --colo-util=10", f"{TRAIN} --util 100 --queue-ms 500")
+    victim.wait_log(neighbour.wait_log(r"MPS server \d+")[0])
+    cluster.wait(lambda: victim.status().get("memory_mib"), "work to be queued")
+    with reported(cluster, "watcher-n1", "in FAULT"), cluster.fault("n1", "fault-on-kill"):
+        victim.process().kill()
+        neighbour.wait_log("colo: the MPS server is in FAULT")
+    cluster.wait(lambda: "FAULT" not in json.dumps(cluster.status()), "recovery")
+    cluster.wait(lambda: "is fine again" in cluster.log("watcher-n1").splitlines()[-1], "the log")
+    (cluster.work / "again").touch()
+    neighbour.wait_log("again\n.*attached to MPS")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["crashed", "hung"])
+def test_a_failed_daemon_is_replaced_once_nothing_runs_on_it(cluster, number):
+    job = cluster.submit(SMALL, f"until [ -e again ]; do sleep 0.1; done; {TRAIN}")
+    leaving = cluster.submit(SMALL, "echo begun; sleep 300")
+    leaving.wait_log("begun")
+    old = mps_daemon(cluster)
+    with reported(cluster, "watcher-n1", "crashed or hangs"):
+        old.send_signal(number)
+        leaving.cancel()
+        job.wait_log("colo: the MPS daemon has crashed or hangs")
+    cluster.wait(lambda: "is fine again" in cluster.log("watcher-n1").splitlines()[-1], "recovery")
+    (cluster.work / "again").touch()
+    job.wait_log("attached to MPS")
+    assert mps_daemon(cluster) != old
+
+
+@pytest.mark.parametrize(
+    ("fault", "text"), [("lost-0", "NVML cannot read"), ("mig-0", "MIG is on")]
+)
+def test_a_gpu_that_cannot_be_read_gets_no_jobs(cluster, fault, text):
+    with cluster.fault("n1", fault), reported(cluster, "watcher-n1", text) as shown:
+        shown()
+        assert cluster.submit(SMALL, "sleep 300").gpu() != ("n1", "0")
+    cluster.wait(lambda: text not in json.dumps(cluster.status()), "the GPU to return")
+
+
+def test_a_run_survives_a_spool_that_cannot_be_written(cluster):
+    spool = next(cluster.folder.glob("state/spool/n3"))
+    script = cluster.script("sleep 2")
+    moved = spool.rename(spool.with_name("moved"))
+    try:
+        with reported(cluster, "watcher-n3", "runs wait in memory") as shown:
+            cluster.submit(f"--gres=gpu:1 {script}")
+            shown()
+        cluster.wait(lambda: script.name in cluster.out("colo", "history", "list"), "the run")
+    finally:
+        moved.rename(spool)
+
+
+def test_a_damaged_history_is_kept_and_jobs_still_run(cluster):
+    history = cluster.folder / "state/history.db"
+    script = cluster.script("sleep 2")
+    with reported(cluster, "dispatcher", "is damaged") as shown:
+        cluster.daemon("dispatcher").terminate()
+        cluster.wait(lambda: not cluster.daemon("dispatcher"), "the dispatcher to end")
+        backup = history.rename(history.with_name("backup"))
+        history.write_bytes(b"not a database" * 100)
+        cluster.sandbox.up()
+        try:
+            shown()
+            assert cluster.submit(f"{SMALL} {script}").wait_ended() == "COMPLETED"
+            assert history.read_bytes() == b"not a database" * 100
+        finally:
+            backup.replace(history)
+    listed = cluster.wait(
+        lambda: re.search(rf"(?m)^(\d+) .*{script.name}", cluster.out("colo", "history", "list")),
+        "the run that waited on its node",
+    )
+    assert listed[1] == "1"

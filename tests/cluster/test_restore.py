@@ -1,0 +1,93 @@
+"""No job is lost, stranded or double-booked, whatever happens to the dispatcher and to Slurm."""
+
+import re
+
+SMALL = "--colo --colo-mem=8G --colo-util=30 -w n1"
+
+
+def gpus(job):
+    held = re.findall(r"shard:g(\d):([1-9]\d*)\(", job.wait_running().show())
+    return {number: int(count) for number, count in held}
+
+
+def test_restore_gives_each_parked_job_gpus_to_itself(cluster):
+    tenant = cluster.submit(SMALL, "sleep 300")
+    taken = gpus(tenant)
+    with cluster.without("dispatcher"):
+        plain = cluster.submit(f"{SMALL} --gres=gpu:a100:1", "colo emulate train --seconds 300")
+        pair = cluster.submit("--colo --gres=gpu:2 -w n2", "sleep 300")
+        held = cluster.submit(f"{SMALL} --hold", "sleep 300")
+        later = cluster.submit(f"{SMALL} --begin=now+1hour", "true")
+        assert "whole GPUs: 4" in cluster.out("colo", "restore")
+        assert list(gpus(plain).values()) == [100]
+        assert list(gpus(pair).values()) == [100, 100]
+        plain.wait_log("attached to MPS")
+        assert held.field("Reason") == "JobHeldUser"
+        cluster.out("scontrol", "release", held.id)
+        assert len({*taken, *gpus(plain), *gpus(held)}) == 3
+        assert later.field("JobState") == "PENDING"
+        assert "whole GPUs: 0" in cluster.out("colo", "restore")
+    later.wait_reason("restored")
+    cluster.wait(lambda: "role" in held.status(), "the dispatcher to see the restored job")
+    newcomer = cluster.submit("--colo --colo-mem=80G -w n1", "sleep 300")
+    assert len({*taken, *gpus(plain), *gpus(held), *gpus(newcomer)}) == 4
+
+
+def test_the_timer_restores_only_after_the_set_time(cluster):
+    patient = (cluster.folder / "etc/colo.toml").read_text()
+    config = cluster.work / "colo.toml"
+    config.write_text(patient.replace("[dispatcher]", "[dispatcher]\nrestore_after_s = 0.001"))
+    hasty = (
+        "env",
+        f"COLO_CONFIG={config}",
+        cluster.python,
+        "-m",
+        "slurm_colo",
+        "restore",
+        "--if-down",
+    )
+    job = cluster.submit(f"{SMALL} --hold", "sleep 300")
+    assert cluster.out(*hasty) == cluster.out(*hasty) == ""
+    with cluster.without("dispatcher"):
+        for _ in range(2):
+            assert "keep waiting" in cluster.out("colo", "restore", "--if-down")
+        assert job.field("TresPerNode") is None
+        assert "whole GPUs: 1" in cluster.out(*hasty)
+    assert cluster.out(*hasty) == ""
+
+
+def test_shards_are_not_double_booked_after_slurmctld_and_the_dispatcher_restart(cluster):
+    large = "--colo --colo-mem=64G --colo-util=10 -w n1"
+    tenants = [cluster.submit(large, "sleep 300").wait_running() for _ in range(4)]
+    with cluster.without("dispatcher"):
+        late = cluster.submit("--colo --colo-mem=24G --colo-util=10 -w n1", "sleep 300")
+        cluster.daemon("slurmctld").terminate()
+        cluster.wait(lambda: not cluster.daemon("slurmctld"), "slurmctld to end")
+    late.wait_reason("24 GiB")
+    freed = tenants[1].gpu()
+    tenants[1].cancel()
+    assert late.gpu() == freed
+
+
+def test_a_bound_job_that_slurm_refuses_is_parked_again_and_blocks_nobody(cluster):
+    holder = cluster.submit("-L widget", "sleep 300").wait_running()
+    refused = cluster.submit(f"{SMALL} -L widget", "sleep 300")
+    refused.wait_reason(r"Slurm did not start it \(Licenses\)")
+    cluster.submit("--colo --colo-mem=80G -w n1", "sleep 300").wait_running().cancel()
+    holder.cancel()
+    assert len(gpus(refused)) == 1
+
+
+def test_a_node_drained_after_the_bind_strands_nothing(cluster):
+    cluster.out("scontrol", "update", "PartitionName=colo", "State=DOWN")  # holds the bound job
+    try:
+        job = cluster.submit("--colo --colo-mem=8G --colo-util=30", "sleep 300")
+        node = job.field("ReqNodeList")
+        assert node in ("n1", "n2")
+        cluster.out("scontrol", "update", f"NodeName={node}", "State=DRAIN", "Reason=test")
+        cluster.out("scontrol", "update", "PartitionName=colo", "State=UP")
+        assert job.gpu()[0] != node
+        assert len(gpus(job)) == 1
+    finally:
+        cluster.run("scontrol", "update", "PartitionName=colo", "State=UP")
+        cluster.run("scontrol", "update", "NodeName=n1,n2", "State=RESUME")

@@ -1,0 +1,109 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slurm_colo.model import ColoError
+from slurm_colo.slurm import records
+from slurm_colo.slurm.constraint import meets
+from slurm_colo.slurm.identity import profile_key
+
+
+def job(**cells):
+    row = dict.fromkeys(records.JOB_FIELDS, "")
+    row |= {"JobID": "14", "JobArrayID": "14", "UserID": "7", "BatchFlag": "1", "WorkDir": "/w"}
+    return records.read_job(row | cells)
+
+
+def key(script, command="", arguments="", **cells):
+    return profile_key(job(Command=command, **cells), script, arguments, None)
+
+
+@given(st.lists(st.text().map("<{}>".format), min_size=2, max_size=2))
+def test_no_text_can_break_a_listing(cells):
+    line = "".join(f"{cell}|secret|" for cell in cells) + "\n"
+    assert (
+        list(records.rows(line * 2, "ab", "|secret|")) == [dict(zip("ab", cells, strict=True))] * 2
+    )
+
+
+def test_a_listing_cut_short_is_not_half_believed():
+    with pytest.raises(ColoError):
+        list(records.rows("1|2|\n3|", "ab", "|"))
+
+
+@pytest.mark.parametrize(
+    ("text", "minutes"), [("5:00", 5), ("2:03:00", 123), ("1-00:00:00", 1440), ("UNLIMITED", None)]
+)
+def test_time_limits(text, minutes):
+    assert job(TimeLimit=text).time_limit_min == minutes
+
+
+@pytest.mark.parametrize("gres", ["gres:shard:g2:30,gres:nic:1", "gres/shard:g2=30"])
+def test_each_release_spells_gres_its_own_way(gres):
+    assert job(**{"tres-per-node": gres}).pinned_gpus == {2}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path"),
+    [
+        ("/w/slurm-14.out", "/w/slurm-12_3.out"),
+        ("", "/w/slurm-12_3.out"),
+        ("logs/%x-%4j-%A_%a.err", "/w/logs/fit-0014-12_3.err"),
+    ],
+)
+def test_an_array_tasks_log(pattern, path):
+    assert job(JobArrayID="12_3", ArrayJobID="12", Name="fit", StdErr=pattern).log_path == path
+
+
+@pytest.mark.parametrize(
+    ("state", "usable"),
+    [("idle", True), ("mixed-", True), ("completing", True), ("idle*", False), ("draining", False)],
+)
+def test_nodes(state, usable):
+    cells = "n1", state, "2/30/0/32", "1000", "300", "a100,ib", "gpu:g1:1(S:0),shard:g1:100(S:0)"
+    node = records.read_node(dict(zip(records.NODE_FIELDS, cells, strict=True)))
+    assert (node.usable, node.free_cpus, node.free_mem_mib, node.pool_gpus) == (
+        usable,
+        30,
+        700,
+        {1},
+    )
+
+
+@pytest.mark.parametrize(
+    ("constraint", "met"),
+    [
+        ("", True),
+        ("a100&ib", True),
+        ("a100,amd", False),
+        ("h100|a100", True),
+        ("(h100|v100)&ib", False),
+        ("[h100|(a100&ib)*1]", True),
+    ],
+)
+def test_constraints(constraint, met):
+    assert meets(constraint, {"a100", "ib"}) is met
+
+
+def test_a_script_is_the_same_under_any_slurm_name_or_comments():
+    old = key("#!/bin/sh\npython a.py\n", "/w/my job.sh --lr 1", "--lr 1", Name="x")
+    new = key("#!/bin/sh\n#SBATCH --colo\n\npython  a.py", "/w/my job.sh", "--lr 1", Name="y")
+    assert old == new
+    assert old.script == "/w/my job.sh"
+
+
+def test_other_arguments_or_an_edit_fall_back_to_the_same_script():
+    keys = [key("a", "/w/j.sh", "1"), key("a", "/w/j.sh", "2"), key("b", "/w/j.sh", "1")]
+    assert (len(set(keys)), len({k.script for k in keys})) == (3, 1)
+
+
+def test_wrapped_commands_fall_back_only_to_the_same_program():
+    small, large = key("python a.py --batch 8"), key("python a.py --batch=512 --amp")
+    assert (small.script, small != large) == (large.script, True)
+    others = [
+        key("python b.py --batch 8"),
+        key("python a.py --batch 8", WorkDir="/other"),
+        key("torchrun --standalone a.py"),
+        key("torchrun --standalone b.py"),
+    ]
+    assert len({k.script for k in (small, *others)}) == 5
