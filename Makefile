@@ -1,12 +1,18 @@
 # Each target sets up what it needs, in .venv and a cache folder. None needs root.
-BIN = .venv/bin
+SLURM = 26.05
+# What Slurm's releases could change. The other cluster tests choose their own release, or are
+# about the node.
+PER_RELEASE = sharing submit workflows multi_gpu restore
 
 demo: .venv/installed
-	@$(BIN)/colo demo
+	@.venv/bin/colo demo
 
-# The tests mostly wait for Slurm, so two at a time fit on any machine.
 test: lint
-	$(BIN)/pytest -q -rs --numprocesses 2 --dist loadfile
+	scripts/pytest
+	COLO_TEST_SLURM=24.11 scripts/pytest $(PER_RELEASE:%=tests/cluster/test_%.py)
+
+test-slurm: .venv/installed-dev
+	COLO_TEST_SLURM=$(SLURM) scripts/pytest tests/cluster
 
 lint: .venv/installed-dev
 	scripts/lint
@@ -19,4 +25,4 @@ lint: .venv/installed-dev
 	@scripts/venv '.[dev]'
 	@touch .venv/installed $@
 
-.PHONY: demo test lint
+.PHONY: demo test test-slurm lint

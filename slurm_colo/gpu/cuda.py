@@ -44,7 +44,7 @@ def _call(function: Callable[..., Any], *arguments: object) -> Any:
         cause = str(error).partition("\n")[0]
         raise ColoError(
             f"{function.__name__} cannot be called ({cause}); check the driver with nvidia-smi, "
-            "and that slurm-colo[cuda] is installed"
+            "and that the cuda extra is installed"
         ) from error
     if code := int(status):
         next_step = f"; {_NEXT_STEPS[code]}" if code in _NEXT_STEPS else ""

@@ -27,7 +27,7 @@ def fewest_gpus(
         from scipy.sparse import csr_array, eye, kron
     except ImportError as error:
         raise ColoError(
-            "the integer program needs SciPy; run `pip install 'slurm-colo[solver]'`"
+            "the integer program needs SciPy; install the solver extra: pip install '.[solver]'"
         ) from error
 
     # x[g, j] = 1 puts job j on GPU g. A GPU is named after its first job, so x[g, g] says whether

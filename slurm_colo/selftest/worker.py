@@ -96,7 +96,7 @@ def _open_cuda() -> Gpu:
         from slurm_colo.gpu.cuda import Cuda
     except ImportError as error:
         raise ColoError(
-            f"cuda-bindings cannot be imported ({error}); install slurm-colo[cuda]"
+            f"cuda-bindings cannot be imported ({error}); install the cuda extra"
         ) from error
     return Cuda()
 

@@ -15,6 +15,7 @@ from slurm_colo.gpu.nvml import Device
 from slurm_colo.model import ColoError, Run, format_size
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.request import read_request
+from slurm_colo.slurm.tickets import is_ticket
 from slurm_colo.watcher import joblog
 from slurm_colo.watcher.daemons import Daemons
 from slurm_colo.watcher.job import NodeJob, Record
@@ -143,7 +144,7 @@ class Roster:
             except ColoError as error:
                 log.warning("job %d goes unrecorded: %s", raw_id, error)
             room_mib = await asyncio.to_thread(_room_run_out_of, job)
-            if run := job.run(self._node, ended_s, room_mib):
+            if not is_ticket(job.record.slurm) and (run := job.run(self._node, ended_s, room_mib)):
                 self._on_run(run)
             if job.record.request:
                 await self.daemons.release(job)

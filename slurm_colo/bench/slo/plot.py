@@ -11,7 +11,7 @@ from slurm_colo.replay.serving import Outcome
 def check(path: Path) -> None:
     """Fail now, not after the runs."""
     if find_spec("matplotlib") is None:
-        raise ColoError("a plot needs matplotlib; pip install 'slurm-colo[plot]'")
+        raise ColoError("a plot needs matplotlib; in a clone, pip install '.[plot]'")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ColoError(f"cannot plot to {path}; end the name with .png, .svg or .pdf")
     if not path.parent.is_dir():
