@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 
 from slurm_colo.config.control import ControlSettings as ControlSettings
 from slurm_colo.config.export import ExportSettings as ExportSettings
+from slurm_colo.config.fairness import FairnessSettings as FairnessSettings
 from slurm_colo.config.history import HistorySettings as HistorySettings
 from slurm_colo.config.placement import PlacementSettings as PlacementSettings
 from slurm_colo.model import ColoError, Positive
@@ -63,6 +64,7 @@ class Settings(_Section, frozen=True):
     history: HistorySettings = field(default_factory=HistorySettings)
     placement: PlacementSettings = field(default_factory=PlacementSettings)
     control: ControlSettings = field(default_factory=ControlSettings)
+    fairness: FairnessSettings = field(default_factory=FairnessSettings)
     access: AccessSettings = field(default_factory=AccessSettings)
     export: ExportSettings = field(default_factory=ExportSettings)
     setup: SetupSettings = field(default_factory=SetupSettings)

@@ -44,8 +44,8 @@ def test_gpu_limits_that_shards_escape_are_named(monkeypatch):
     assert check("gpu-limits", config=config, partition="TRESBillingWeights=CPU=1,GRES/gpu=9") == [
         "warning: TRESBillingWeights weighs GPUs, but not shards",
         "warning: shards are not accounted",
-        "warning: --colo jobs escape the GPU limits of QOS small",
-        "warning: --colo jobs escape the GPU limits of account vision",
+        "warning: only the dispatcher, not Slurm, holds shards to the limits of QOS small",
+        "warning: only the dispatcher, not Slurm, holds shards to the limits of account vision",
     ]
 
 

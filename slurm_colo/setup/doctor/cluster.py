@@ -16,6 +16,7 @@ from slurm_colo.slurm.cluster import run
 
 SETUP = "run `colo setup --apply`"
 _RESTART = f"{SETUP}, then restart slurmctld and every slurmd"
+_BACKSTOP = "for restored jobs, put gres/shard beside each gres/gpu limit; a GPU is 100 shards"
 _GPU_LIMITS = {
     "qos": "Name,GrpTRES,GrpTRESMins,GrpTRESRunMins,MaxTRES,MaxTRESMins,MaxTRESPU,MaxTRESPA",
     "assoc": "Account,GrpTRES,GrpTRESMins,GrpTRESRunMins,MaxTRES,MaxTRESMins",
@@ -158,14 +159,10 @@ def _gpus_only(tres: str) -> bool:
 
 
 def gpu_limits(facts: Facts) -> Iterator[Finding]:
-    partition = facts.pool()
     faults = []
-    for key, weights in (
-        ("TRESBillingWeights", partition["TRESBillingWeights"]),
-        ("PriorityWeightTRES", facts.config().get("priorityweighttres", "")),
-    ):
-        if _gpus_only(weights):
-            faults.append(warning(f"{key} weighs GPUs, but not shards", f"add GRES/shard to {key}"))
+    if _gpus_only(facts.pool()["TRESBillingWeights"]):
+        message = "TRESBillingWeights weighs GPUs, but not shards"
+        faults.append(warning(message, "add GRES/shard to it, at a hundredth of a GPU"))
     if "slurmdbd" in facts.config().get("accountingstoragetype", ""):
         if not facts.lists("accountingstoragetres", "gres/shard"):
             faults.append(warning("shards are not accounted", _RESTART))
@@ -174,8 +171,6 @@ def gpu_limits(facts: Facts) -> Iterator[Finding]:
             rows = [line.split("|") for line in listing.splitlines()]
             if names := sorted({name for name, *limits in rows if any(map(_gpus_only, limits))}):
                 whose = f"{'QOS' if table == 'qos' else 'account'} {', '.join(names[:10])}"
-                fix = (
-                    "with sacctmgr, put gres/shard beside each gres/gpu limit; a GPU is 100 shards"
-                )
-                faults.append(warning(f"--colo jobs escape the GPU limits of {whose}", fix))
+                message = f"only the dispatcher, not Slurm, holds shards to the limits of {whose}"
+                faults.append(warning(message, _BACKSTOP))
     yield from faults or [ok("no GPU limit or weight leaves shards out")]
