@@ -12,11 +12,12 @@ job's copy of this package may be older or newer than the node's. T is time.mono
     supervise PCT 0|1   the command of `colo exec` has PCT% of the threads, and can restart or
                         not; asks for `threads`, now and on each change
     ending              that command is ending, so don't pause it for the next seconds
-    end-clients         end this job's MPS contexts; answered by `ended`
+    end-clients PID...  the caller's pid, then those whose MPS contexts to end, or none for the
+                        whole job's; answered by `ended`
 
     beside 0|1          whether a job with an SLO is on this GPU
     threads [PCT]       the thread percentage advised, if any
-    ended 0|1           whether the job's processes can now be killed safely
+    ended 0|1           whether those processes can now be killed safely
 """
 
 import os

@@ -12,11 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from slurm_colo.client._link import Link
+from slurm_colo.client._link import MAX_MESSAGE_BYTES, Link
 
 THREADS_VARIABLE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _RELAYED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-_AWAITED = {*_RELAYED, signal.SIGTERM, signal.SIGCHLD}
+_AWAITED = {*_RELAYED, signal.SIGTERM}
+_POLL_S = 0.1
 _SI_KERNEL = 0x80
 _CAUGHT = re.compile(rb"\nSigCgt:\t([0-9a-f]+)")
 _ADVICE_WAIT_S = 1.0
@@ -129,7 +130,7 @@ class Supervisor:
 
     def run(self) -> int:
         """Returns the command's exit status. Raises OSError if it can't be started."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED | {self._rules.checkpoint_signal})
+        signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # to hand down; blocked, it still reaches us
         self._announce(self._wanted_pct, can_restart=False)
@@ -157,7 +158,7 @@ class Supervisor:
             if differs and warned_pct != self._wanted_pct:
                 warned_pct = self._wanted_pct
                 _say(f"not restarting with {warned_pct}% of threads: no {checkpoint.name} handler")
-            self._listen(0.25)
+            self._listen()
         return False
 
     def _end(self, command: _Command) -> int:
@@ -184,14 +185,16 @@ class Supervisor:
             self._wait(1.0, lambda: not command.family(), ending=True)
         killed = bool(command.family()) and self._kill(command)
         while (status := command.poll()) is None:
-            self._listen(0.05)
+            self._listen()
         return 128 + signum if killed else status
 
     def _kill(self, command: _Command) -> bool:
         """True if the command itself was still running."""
         running = command.poll() is None
         self._answers.pop("ended", None)
-        if self._link.send("end-clients"):
+        caller = f"end-clients {os.getpid()}"
+        message = " ".join([caller, *(str(process.pid) for process in command.family())])
+        if self._link.send(message if len(message) <= MAX_MESSAGE_BYTES else caller):
             self._wait(_MPS_WAIT_S, lambda: "ended" in self._answers, ending=True)
         if self._answers.get("ended") != ["1"]:
             _say("MPS did not confirm the end of the command's GPU work; killing it all the same")
@@ -209,15 +212,13 @@ class Supervisor:
         while not done() and time.monotonic() < deadline_s:
             if ending:
                 self._link.send("ending")
-            self._listen(0.05)
+            self._listen()
 
-    def _listen(self, wait_s: float) -> None:
-        """Take one signal, if it comes in time, and the watcher's messages."""
-        awaited = _AWAITED | {self._rules.checkpoint_signal}
-        info = signal.sigtimedwait(awaited, wait_s)
-        # Python 3.11 returns garbage if we were stopped past the timeout, as by scontrol suspend.
-        if not info or info.si_signo not in awaited - {signal.SIGCHLD}:
-            pass
+    def _listen(self) -> None:
+        """Take one signal, or else sleep a moment, and then the watcher's messages."""
+        # With a timeout, Python 3.11 makes up a signal if we are suspended for longer than that.
+        if not (info := signal.sigtimedwait(_AWAITED, 0)):
+            time.sleep(_POLL_S)
         elif info.si_signo == signal.SIGTERM:
             self._told_to_end = True
         elif self._command and info.si_code != _SI_KERNEL:  # a terminal signals the command too

@@ -31,8 +31,8 @@ class Host(Protocol):
     def set_summary(self, job_id: int, text: str) -> None:
         """Replace the line that the job's log gets at its end."""
 
-    async def end_clients(self, job_id: int) -> bool:
-        """End the job's MPS contexts. True if its processes can now be killed safely."""
+    async def end_clients(self, job_id: int, pids: frozenset[int] | None) -> bool:
+        """End these pids' MPS contexts, or all the job's. True if they can now be killed."""
 
     async def extend_time_limit(self, job_id: int, minutes: int) -> bool:
         """Raise the job's time limit. False if it has none, at the cap, or if Slurm refused."""

@@ -141,8 +141,8 @@ class Rig:
     def set_summary(self, job_id, text):
         self.summaries[job_id] = text
 
-    async def end_clients(self, job_id):
-        self.alive_when_ended[job_id] = family(self.jobs[job_id][0])
+    async def end_clients(self, job_id, pids):
+        self.alive_when_ended[job_id] = family(self.jobs[job_id][0]) & (pids or set())
         return True
 
     async def extend_time_limit(self, job_id, minutes):

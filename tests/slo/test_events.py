@@ -141,7 +141,7 @@ def test_no_message_breaks_the_keeper(rig, caplog, slo, messages):
     with connect(rig) as connection:
         for verb, words in messages:
             connection.send(b" ".join([verb, *words]))
-        connection.send(b"end-clients")
+        connection.send(b"end-clients 0")
         while connection.recv(99) != b"ended 1":
             pass
     assert not [record for record in caplog.records if record.levelname == "ERROR"]

@@ -74,7 +74,7 @@ def test_a_command_that_stays_after_its_checkpoint_is_ended_safely(rig, script):
     before = family(job.pid)
     advise(rig, script, 40)
     assert [job.stdout.readline() for _ in range(2)] == ["saved on SIGUSR2\n", "threads 40\n"]
-    assert rig.alive_when_ended[2] == before
+    assert rig.alive_when_ended[2] == before - {job.pid}
 
 
 def test_mps_ends_a_client_before_it_is_killed(rig):
@@ -84,7 +84,7 @@ def test_mps_ends_a_client_before_it_is_killed(rig):
         os.kill(pid, signal.SIGTERM)
     assert job.communicate(timeout=60) == ("", "")
     assert job.returncode == 128 + signal.SIGTERM
-    assert rig.alive_when_ended[2] == before
+    assert rig.alive_when_ended[2] == before - {job.pid}
 
 
 def test_a_paused_commands_term_handler_runs(rig, script):

@@ -79,8 +79,7 @@ def test_training_resumes(rig, script, ending):
         rig.stop_keeper()
     else:
         script.decide = lambda *_: 1 / 0
-        with pytest.raises(ZeroDivisionError):
-            rig.sync()
+        rig.sync()
     assert not halted(trainer)
 
 

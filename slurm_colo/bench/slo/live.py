@@ -10,6 +10,7 @@ import math
 import os
 import time
 from collections.abc import Sequence
+from functools import cache
 
 import psutil
 
@@ -36,12 +37,12 @@ def run_live(
     if pytorch and not importlib.util.find_spec("torch"):
         raise ColoError("PyTorch is not installed; run `pip install torch` in this environment")
     cpus = os.sched_getaffinity(0)
-    job_arguments = max(cpus), service_ms, "pytorch" if pytorch else "spin"
+    work = (_batches(max(cpus), service_ms), "pytorch") if pytorch else (service_ms, "spin")
 
     async def run() -> Outcome:
         async with running_node(settings) as node:
             trial = _Trial(node)
-            await trial.start_jobs(slo, trainers, job_arguments)
+            await trial.start_jobs(slo, trainers, (max(cpus), *work))
             return await trial.measure(arrivals_s, duration_s)
 
     os.sched_setaffinity(0, cpus - {max(cpus)} or cpus)
@@ -49,6 +50,17 @@ def run_live(
         return asyncio.run(run())
     finally:
         os.sched_setaffinity(0, cpus)
+
+
+@cache
+def _batches(cpu: int, service_ms: float) -> int:
+    """How many make a request of that length. Timed once, so that every run does the same work."""
+
+    async def time_ms(batches: int) -> float:
+        async with running_node(ControlSettings()) as node:
+            return float((await node.start(_JOBS, "time", cpu, batches, "pytorch"))[1])
+
+    return max(1, round(100 * service_ms / asyncio.run(time_ms(100))))
 
 
 class _Trial:

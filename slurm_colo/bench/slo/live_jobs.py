@@ -1,13 +1,16 @@
-"""The stand-in's server and trainer: `python -m ... serve|train CPU SERVICE_MS spin|pytorch`.
+"""The stand-in's server and trainer: `python -m ... serve|train|time CPU UNITS spin|pytorch`.
 
-Each prints one line when it is ready: the server, its port.
+A request is UNITS milliseconds of spinning, or UNITS batches of PyTorch. Each role prints one line
+when it is ready: `serve` its port, and `time` the milliseconds that a request takes.
 """
 
 import os
 import socket
+import statistics
 import sys
 import threading
 import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 
@@ -20,7 +23,7 @@ def _spin(cpu_s: float) -> None:
         sum(range(100))
 
 
-def _pytorch_work(role: str, service_s: float) -> Work:
+def _pytorch_work(role: str, batches: int) -> Work:
     import torch
 
     torch.set_num_threads(1)
@@ -36,17 +39,12 @@ def _pytorch_work(role: str, service_s: float) -> Work:
         nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
 
-    def infer(batches: int) -> None:
+    def infer() -> None:
         with torch.inference_mode():
             for _ in range(batches):
                 model(images)
 
-    if role == "train":
-        return train
-    infer(20)
-    began_s = time.thread_time()
-    infer(200)
-    return partial(infer, max(1, round(200 * service_s / (time.thread_time() - began_s))))
+    return train if role == "train" else infer
 
 
 def _serve(work: Work) -> None:
@@ -65,13 +63,19 @@ def _end_with_parent() -> None:
     os._exit(0)
 
 
-def _main(role: str, cpu: str, service_ms: str, kind: str) -> None:
+def _main(role: str, cpu: str, units: str, kind: str) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.sched_setaffinity(0, {int(cpu)})
-    service_s = float(service_ms) / 1000
-    work = _pytorch_work(role, service_s) if kind == "pytorch" else partial(_spin, service_s)
+    work = (
+        _pytorch_work(role, int(units))
+        if kind == "pytorch"
+        else partial(_spin, float(units) / 1000)
+    )
     if role == "serve":
         _serve(work)
+    if role == "time":
+        times_s = timeit.repeat(work, timer=time.thread_time, number=1)
+        print(1000 * statistics.median(times_s), end="")
     print(flush=True)
     while True:
         work()

@@ -80,7 +80,7 @@ class Node:
     def set_summary(self, job_id: int, text: str) -> None:
         """These jobs have no logs."""
 
-    async def end_clients(self, job_id: int) -> bool:
+    async def end_clients(self, job_id: int, pids: frozenset[int] | None) -> bool:
         return True
 
     async def extend_time_limit(self, job_id: int, minutes: int) -> bool:

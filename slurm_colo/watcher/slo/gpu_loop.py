@@ -43,17 +43,21 @@ class GpuLoop:
         self.paused = False
         self.threads_pct: int | None = None  # the controller's advice
         self._alarm = Alarm(self.decide)
+        self._failed = False
         self._unlogged: dict[tuple[int, str], Change] = {}  # by job and setting
         self._quiet_s: dict[tuple[int, str], float] = {}
 
     def decide(self) -> None:
         """Ask the controller and do as it says. Call this after telling it anything."""
-        self.paused = False  # so that a fault in the controller leaves nothing stopped
         try:
             self.paused, self.threads_pct, next_s = self.controller.decide(time.monotonic())
-        finally:
-            for follow in self.trainers.values():
-                follow()
+        except Exception:  # it must leave nothing stopped, and the other GPUs under control
+            self.paused, next_s = False, math.inf
+            if not self._failed:
+                log.exception("the controller for jobs %s failed", sorted(self.slo_uids))
+            self._failed = True
+        for follow in self.trainers.values():
+            follow()
         if self.slo_uids and self.trainers:
             self._alarm.ring_by(next_s)
 

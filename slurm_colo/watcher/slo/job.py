@@ -14,6 +14,7 @@ from slurm_colo.watcher.tenant import Host, Tenant
 log = logging.getLogger(__name__)
 
 _ENDING_S = 3.0  # `colo exec` says it again for as long as it is true
+_BETWEEN_ENDINGS_S = 0.02
 
 
 class Job:
@@ -28,7 +29,8 @@ class Job:
         self.inbox = Inbox(self)
         self.tasks: set[asyncio.Task[None]] = set()
         self._summary = ""
-        self._awaiting_end: set[Peer] = set()
+        self._to_end: dict[Peer, frozenset[int] | None] = {}
+        self._ending_clients = False
 
     def update(self, tenant: Tenant) -> None:
         self.tenant = tenant
@@ -53,15 +55,17 @@ class Job:
                 peer.send("threads")
             case [b"ending"]:
                 self.pauser.spare(_ENDING_S)
-            case [b"end-clients"]:
+            case [b"end-clients", caller, *pids]:
+                # In a pid namespace its numbers are not ours, which leaves only the whole job.
+                known = pids and int(caller) == peer.pid
+                self._to_end[peer] = frozenset(map(int, pids)) if known else None
                 self.pauser.spare(_ENDING_S)  # MPS may hang on ending a stopped client
-                if not self._awaiting_end:
+                if not self._ending_clients:
+                    self._ending_clients = True
                     self.start(self._end_clients())
-                self._awaiting_end.add(peer)
 
     def left(self, peer: Peer) -> None:
-        if len(self._awaiting_end) > 1:  # the last one marks the call as under way
-            self._awaiting_end.discard(peer)
+        self._to_end.pop(peer, None)
 
     def caught_up(self) -> None:
         pass
@@ -85,9 +89,11 @@ class Job:
             log.error("job %d: SLO control failed", self.job_id, exc_info=error)
 
     async def _end_clients(self) -> None:
-        safe = False
+        """One call to MPS at a time, however often the job asks."""
         try:
-            safe = await self.host.end_clients(self.job_id)
+            while self._to_end:
+                peer, pids = self._to_end.popitem()
+                peer.send(f"ended {await self.host.end_clients(self.job_id, pids):d}")
+                await asyncio.sleep(_BETWEEN_ENDINGS_S)
         finally:
-            while self._awaiting_end:
-                self._awaiting_end.pop().send(f"ended {safe:d}")
+            self._ending_clients = False

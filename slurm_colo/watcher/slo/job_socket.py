@@ -41,8 +41,9 @@ class _Budget:
 class Peer:
     """One connection from a job."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, pid: int) -> None:
         self.connection = connection
+        self.pid = pid
 
     def send(self, message: str) -> None:
         with suppress(OSError):  # it has left, or does not read
@@ -67,11 +68,11 @@ class Inbox:
         self._peers: set[Peer] = set()
         self._budget = _Budget(_MESSAGES_PER_S, _MESSAGES_AT_ONCE)
 
-    def admit(self, connection: socket.socket) -> None:
+    def admit(self, connection: socket.socket, pid: int) -> None:
         if len(self._peers) >= MAX_PEERS:
             connection.close()
             return
-        peer = Peer(connection)
+        peer = Peer(connection, pid)
         self._peers.add(peer)
         self._listen(peer)
 
@@ -154,6 +155,6 @@ class JobSocket:
         pid, uid, _ = _CREDENTIALS.unpack(caller)
         budget = self._budgets.setdefault(uid, _Budget(_CALLS_PER_S, _CALLS_AT_ONCE))
         if budget.take() and (inbox := self._inbox_of(pid, uid)):
-            inbox.admit(connection)
+            inbox.admit(connection, pid)
         else:
             connection.close()
