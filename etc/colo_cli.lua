@@ -75,6 +75,14 @@ local function pass_binding(options)
     end
 end
 
+-- Slurm 22.05 crashes a task that holds shards under a binding such as "none", or the one that an
+-- emptied --gpus-per-task implies. This one it passes over.
+local function make_binding_harmless(options)
+    if options["gpus-per-task"] or options["gpu-bind"] then
+        options["gpu-bind"] = "per_task:1"
+    end
+end
+
 local function rewrite_srun(pool, options)
     local in_job = os.getenv("SLURM_JOB_ID")
     if in_job and os.getenv("SLURM_JOB_PARTITION") ~= pool.partition then
@@ -85,6 +93,9 @@ local function rewrite_srun(pool, options)
     local gpus, model, gres = read_request(options)
     if in_job then
         pass_binding(options)
+    end
+    if in_job or gpus == 1 then
+        make_binding_harmless(options)
     end
     local shards = in_job and gpus > 0 and shards_for(gpus) or gpus == 1 and "shard:1"
     if not shards then
@@ -100,9 +111,6 @@ local function rewrite_srun(pool, options)
     end
     gres[#gres + 1] = shards
     options.gres = table.concat(gres, ",")
-    if options["gpus-per-task"] or options["gpu-bind"] then
-        options["gpu-bind"] = "none" -- or an emptied --gpus-per-task crashes the tasks (22.05)
-    end
     for _, name in ipairs(GPU_OPTIONS) do
         if options[name] then
             options[name] = ""

@@ -25,6 +25,7 @@ bool step_is_batch(void);
 bool step_speaks(spank_t spank);
 
 /* task.c */
+void task_note_gpus(spank_t spank);
 void task_prepare(spank_t spank);
 
 #pragma GCC visibility pop

@@ -78,6 +78,12 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 	return 0;
 }
 
+int slurm_spank_task_init_privileged(spank_t spank, int argc, char **argv)
+{
+	task_note_gpus(spank);
+	return 0;
+}
+
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
 	task_prepare(spank);

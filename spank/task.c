@@ -21,6 +21,8 @@ static const char *const our_variables[] = {
 	"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", NULL,
 };
 
+static char step_gpus[MAX_GPUS * 4]; /* those of the job's that Slurm gave to this step */
+
 /* Empty if it is unset. Good until the next call. */
 static const char *variable(spank_t spank, const char *name)
 {
@@ -73,9 +75,7 @@ static void apply(spank_t spank, FILE *file, int per_task)
 			if (step_speaks(spank))
 				dprintf(STDERR_FILENO, "colo: %s\n", line + 1);
 		} else if (gpus < MAX_GPUS && sscanf(line, "gpu %d %63s", &number, uuids[gpus]) == 2) {
-			const char *granted = step_is_batch() ? "" : variable(spank, "SLURM_STEP_GPUS");
-
-			gpus += !*granted || lists(granted, number);
+			gpus += !step_gpus[0] || lists(step_gpus, number);
 		} else if ((value = strchr(line, '='))) {
 			*value++ = '\0';
 			spank_setenv(spank, line, value, 1);
@@ -84,6 +84,13 @@ static void apply(spank_t spank, FILE *file, int per_task)
 	if (!per_task)
 		per_task = atoi(variable(spank, "COLO_GPUS_PER_TASK"));
 	show_gpus(spank, uuids, gpus, per_task);
+}
+
+/* Under a GPU binding, Slurm has cleared this variable by the time of task_prepare. */
+void task_note_gpus(spank_t spank)
+{
+	if (!step_is_batch())
+		spank_getenv(spank, "SLURM_STEP_GPUS", step_gpus, sizeof(step_gpus));
 }
 
 void task_prepare(spank_t spank)

@@ -44,9 +44,9 @@ def test_tasks_keep_their_gpu_binding(cluster):
 def test_steps_divide_the_gpus_as_they_ask(cluster):
     # Each of the two waits for the other, so they cannot have had the same GPU in turn.
     meet = "; touch $SLURM_STEP_ID.here; until [ $(ls *.here | wc -l) = 2 ]; do sleep 0.1; done"
-    one = f"srun --exact -n1 --gres=gpu:1 {SHOW.format('one', meet)}"
+    one = f"srun --exact -n1 $1 {SHOW.format('one', meet)}"
     script = cluster.script(
-        f"{one} &\n{one}\nwait\n"
+        f"one() {{ {one}; }}\none --gres=gpu:1 &\none --gpus-per-task=1\nwait\n"
         f"srun --gres=gpu:2 {SHOW.format('all', '')}\n"
         f"srun -n2 --gpus-per-task=1 {SHOW.format('each', '')}"
     )

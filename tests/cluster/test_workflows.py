@@ -30,6 +30,7 @@ def test_srun_explains_the_options_that_it_cannot_take(cluster):
 
 def test_steps_may_repeat_the_gpu_request(cluster):
     requests = ["--gres=gpu:1", "--gres=gpu:a100:1", "--gpus=1", "--gpus-per-task=1 -n1"]
+    requests.append("--gpu-bind=none")
     steps = "; ".join(f"srun {request} {PROBE}" for request in requests)
     job = cluster.submit(f"{SMALL} --gres=gpu:1", steps)
     assert job.wait_ended() == "COMPLETED"
