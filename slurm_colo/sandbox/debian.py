@@ -91,11 +91,20 @@ def cached(name: str, what: str, fill: Callable[[Path, Path], None]) -> Path:
     return root
 
 
-def unpack(name: str, packages: Sequence[str]) -> Path:
-    """The folder that holds these packages, and those of their dependencies that are missing."""
-    return cached(
-        name, ", ".join(packages), lambda work, _: extract(download(packages, work), work / "root")
-    )
+def unpack(
+    name: str, packages: Sequence[str], finish: Callable[[Path, Path], None] | None = None
+) -> Path:
+    """The folder that holds these packages, and those of their dependencies that are missing.
+
+    `finish(draft, folder)` may alter them before they are moved into it.
+    """
+
+    def fill(work: Path, folder: Path) -> None:
+        extract(download(packages, work), work / "root")
+        if finish:
+            finish(work / "root", folder)
+
+    return cached(name, ", ".join(packages), fill)
 
 
 if __name__ == "__main__":

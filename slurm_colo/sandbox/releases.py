@@ -14,13 +14,13 @@ from pathlib import Path
 
 from slurm_colo.model import ColoError
 from slurm_colo.sandbox import debian
+from slurm_colo.sandbox.relocation import PROGRAM_DIRS, relocate
 from slurm_colo.sandbox.tools import Slurm, slurm_under
 
 SUITES = {"22.05": "bookworm", "24.11": "trixie", "26.05": "forky"}
 
 _HOST_PACKAGES = ("debian-archive-keyring", "libmunge2", "patchelf")
 _PACKAGES = ("slurmctld", "slurmd", "slurmdbd", "slurm-client", "libslurm-dev", "munge")
-_PROGRAM_DIRS = ("usr/bin", "usr/sbin")
 
 
 def unpack(release: str) -> Slurm:
@@ -63,32 +63,11 @@ def _fill(release: str, host: Path, work: Path, final: Path) -> None:
     root = work / "root"
     ours = [path for name, path in archives.items() if re.search("slurm|munge", name)]
     debian.extract((path for path in archives.values() if path not in ours), root)
-    for unused in (*_PROGRAM_DIRS, "usr/share"):  # usr/bin goes on PATH, so it is Slurm's alone
+    for unused in (*PROGRAM_DIRS, "usr/share"):  # usr/bin goes on PATH, so it is Slurm's alone
         shutil.rmtree(root / unused, ignore_errors=True)
     debian.extract(ours, root)
-    _relocate(host / "usr/bin/patchelf", root, final)
+    relocate(host / "usr/bin/patchelf", root, final)
 
 
 def _numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
-
-
-def _relocate(patchelf: Path, root: Path, final: Path) -> None:
-    plugins = next(root.glob("usr/lib/*/slurm-wlm"))
-    folders = [plugins, *debian.library_dirs(root)]
-    rpath = ":".join(str(final / folder.relative_to(root)) for folder in folders)
-    # A program's RPATH also serves the libraries that it loads, unless they have a path themselves.
-    libraries = filter(_is_elf, [*plugins.glob("*.so"), *plugins.parent.glob("libslurm*")])
-    debian.run(patchelf, "--remove-rpath", *libraries)
-    programs = [path for name in _PROGRAM_DIRS for path in (root / name).iterdir() if _is_elf(path)]
-    debian.run(patchelf, "--force-rpath", "--set-rpath", rpath, *programs)
-    loader = Path(debian.run(patchelf, "--print-interpreter", programs[0]).strip()).name
-    if own := next((folder for folder in folders if (folder / loader).exists()), None):
-        debian.run(patchelf, "--set-interpreter", final / own.relative_to(root) / loader, *programs)
-
-
-def _is_elf(path: Path) -> bool:
-    if path.is_symlink() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"\x7fELF"

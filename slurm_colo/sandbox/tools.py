@@ -3,13 +3,15 @@
 import os
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from slurm_colo.model import ColoError
 from slurm_colo.sandbox import debian
+from slurm_colo.sandbox.relocation import relocate
 from slurm_colo.setup.plugin import OLDEST_SLURM, Release, compile_library, headers_release
 
 _DAEMONS = ("slurmctld", "slurmd", "slurmstepd", "munged")
@@ -37,13 +39,24 @@ class Slurm:
         return ":".join(map(str, self.libraries))
 
 
-def _unpack(name: str, packages: str, elsewhere: str) -> Path:
+def _unpack(
+    name: str, packages: str, elsewhere: str, finish: Callable[[Path, Path], None] | None = None
+) -> Path:
     if not debian.available():
-        raise ColoError(f"the sandbox cannot unpack {name} on this system; install {elsewhere}")
+        raise ColoError(
+            f"the sandbox unpacks packages only on Debian and Ubuntu; install {elsewhere}"
+        )
     try:
-        return debian.unpack(name, packages.split())
+        return debian.unpack(name, packages.split(), finish)
     except (debian.UnpackError, OSError) as error:
         raise ColoError(f"{error}; check the network, or install {packages}") from error
+
+
+def _unpacked_slurm() -> Slurm:
+    patchelf = _unpack("slurm-tools", "patchelf", _ELSEWHERE) / "usr/bin/patchelf"
+    return slurm_under(
+        _unpack("own-slurm", _SLURM_PACKAGES, _ELSEWHERE, partial(relocate, patchelf))
+    )
 
 
 def _installed_slurm() -> Slurm | None:
@@ -68,12 +81,12 @@ def slurm_under(root: Path) -> Slurm:
         with suppress(FileExistsError):
             path.symlink_to(f"{path.name}-wlm")
     plugins = next(root.glob("usr/lib/*/slurm-wlm"))
-    libraries = [plugins, *debian.library_dirs(root)]
+    libraries = debian.library_dirs(root)  # libmunge, for us
     return Slurm(daemons, root / "usr/bin", root / "usr/include", plugins, libraries)
 
 
 def find_slurm() -> Slurm:
-    slurm = _installed_slurm() or slurm_under(_unpack("slurm", _SLURM_PACKAGES, _ELSEWHERE))
+    slurm = _installed_slurm() or _unpacked_slurm()
     if slurm.version < OLDEST_SLURM:
         raise ColoError("this Slurm is too old to share GPUs; put Slurm 22.05 or later on PATH")
     return slurm
