@@ -134,7 +134,7 @@ local function check(pool, job, options, model)
         return refuse("--colo-mem=%s exceeds the pool's largest GPU (%gG); lower it or drop --colo",
             options.mem, math.floor(largest_mib / 102.4) / 10)
     elseif options.slo and not may_set_slo(pool, job) then
-        return refuse("this site lets only some users set an SLO; drop --colo-slo or ask your admin")
+        return refuse("only some users may set an SLO here; drop --colo-slo or ask your admin")
     elseif select(3, split_gpus(job.tres_per_node)):find("%f[%w]shard%f[%W]") then
         return refuse("the dispatcher assigns the shards; ask for --gres=gpu:1 and --colo-mem=SIZE")
     end

@@ -225,14 +225,16 @@ def paused_trainer(cluster):
 
 @pytest.fixture
 def reconfigure(cluster):
-    """Call it with lines to add to slurm.conf and colo.toml. They hold until the test ends."""
+    """Call it to add lines to slurm.conf and colo.toml, or edit the first, until the test ends."""
     files = [cluster.folder / "etc/slurm.conf", cluster.folder / "etc/colo.toml"]
     originals = [file.read_text() for file in files]
 
-    def apply(slurm="", colo=""):
-        for file, original, addition in zip(files, originals, (slurm, colo), strict=True):
-            file.write_text(f"{original}\n{addition}\n")
-        supervisor.end([cluster.daemon("slurmctld"), cluster.daemon("dispatcher")], grace_s=30)
+    def apply(slurm="", colo="", edit=str):
+        texts = edit(originals[0]), originals[1]
+        for file, text, addition in zip(files, texts, (slurm, colo), strict=True):
+            file.write_text(f"{text}\n{addition}\n")
+        names = "slurmctld", "dispatcher", "slurmd-n1", "slurmd-n2", "slurmd-n3"
+        supervisor.end([cluster.daemon(name) for name in names], grace_s=30)
         cluster.sandbox.up()
 
     yield apply

@@ -1,4 +1,4 @@
-"""MPS, NVML and disks fail. Each fault is logged once, is shown, and drains no node."""
+"""MPS, NVML, disks and clocks fail. Each fault is logged once, is shown, and drains no node."""
 
 import json
 import re
@@ -112,3 +112,31 @@ def test_a_damaged_history_is_kept_and_jobs_still_run(cluster):
         "the run that waited on its node",
     )
     assert listed[1] == "1"
+
+
+def test_a_clock_jump_distorts_no_run(cluster):
+    jump = cluster.work / "jump"
+    (cluster.work / "sitecustomize.py").write_text(
+        "import os, time\nwall = time.time\n"
+        f"time.time = lambda: wall() + 86400 * os.path.exists({str(jump)!r})\n"
+    )
+    daemons = cluster.folder / "etc/daemons.json"
+    original = daemons.read_text()
+    script = cluster.script("until [ -e enough ]; do sleep 0.1; done")
+    try:
+        with cluster.without("watcher-n3"):
+            daemons.write_text(
+                original.replace('"env":{', f'"env":{{"PYTHONPATH":"{cluster.work}",')
+            )
+        job = cluster.submit(f"--gres=gpu:1 {script}")
+        cluster.wait(job.status, "the watcher to see the job")
+        with reported(cluster, "watcher-n3", "the clock jumped by +86400 s") as shown:
+            jump.touch()
+            shown()
+        (cluster.work / "enough").touch()
+        cluster.wait(lambda: script.name in cluster.out("colo", "history", "list"), "the run")
+    finally:
+        with cluster.without("watcher-n3"):
+            daemons.write_text(original)
+    (run,) = json.loads(cluster.out("colo", "history", "show", script.name, "--json"))["runs"]
+    assert run["duration_s"] < 3600

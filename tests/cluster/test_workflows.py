@@ -1,5 +1,6 @@
 """Interactive jobs, steps, and the tools that call sbatch."""
 
+import re
 import sys
 
 import pytest
@@ -35,6 +36,17 @@ def test_steps_may_repeat_the_gpu_request(cluster):
     job = cluster.submit(f"{SMALL} --gres=gpu:1", steps)
     assert job.wait_ended() == "COMPLETED"
     assert job.log() == "0=4096MB\n" * len(requests)
+
+
+def test_other_gres_stay_with_the_job(cluster, reconfigure):
+    def add_scratch(conf):
+        conf = re.sub(r"(?m)^GresTypes=", "GresTypes=scratch,", conf)
+        return re.sub(r"(?m)^(NodeName=n1 .*Gres=)", r"\1scratch:5,", conf)
+
+    reconfigure(edit=add_scratch)
+    job = cluster.submit(f"{SMALL} --gres=scratch:2,gpu:1", f"srun {PROBE}; sleep 300")
+    job.wait_log("0=4096MB")
+    assert re.fullmatch(r"scratch:2,shard:g\d:5", job.field("JOB_GRES"))
 
 
 def test_a_script_on_stdin_with_its_options_inside(cluster):
