@@ -14,13 +14,14 @@ from rich.progress import Progress
 
 from slurm_colo import config
 from slurm_colo.cli.common import size_mib
-from slurm_colo.config import PlacementSettings
+from slurm_colo.config import PlacementSettings, Settings
 from slurm_colo.config.placement import POLICY_NAMES, PolicyName
 from slurm_colo.history.export import is_export, read_export
 from slurm_colo.history.remote import fetch_runs
 from slurm_colo.model import ColoError, printable
 from slurm_colo.replay.engine import Cluster, replay
 from slurm_colo.replay.folder import find_files, read_folder
+from slurm_colo.replay.order_figures import Orders
 from slurm_colo.replay.outcome import Outcome
 from slurm_colo.replay.plan import Plan, format_table
 from slurm_colo.replay.recorded import from_runs
@@ -46,7 +47,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     "--gpus",
     type=click.IntRange(1, 10**6),
     metavar="N",
-    help="Fix the cluster's size and report waiting.",
+    help="Fix the cluster's size, report waiting, and compare the orders of waiting jobs.",
 )
 @click.option(
     "--gpu-price", type=float, metavar="AMOUNT", help="Price of one GPU, for capital cost."
@@ -79,18 +80,21 @@ def command(
 
     settings, workload = _site_settings(), _read(source, gpu_mem)
     cluster = Cluster(gpu_mem, gpus)
-    outcomes = _replay_all(workload, cluster, settings, policies)
+    outcomes = _replay_all(workload, cluster, settings.placement, policies)
+    orders = _compare_orders(workload, cluster, settings, outcomes) if gpus else None
     name = source.resolve().name if source else "the site's history"
-    plan = Plan(name, workload, cluster, outcomes, gpu_price)
+    plan = Plan(name, workload, cluster, outcomes, gpu_price, orders)
 
     if as_json:
         click.echo(json.dumps(plan.as_json(), indent=2))
     else:
         click.echo(f"{plan.subject}\n\n{format_table(plan.table())}")
+        if orders:
+            click.echo(f"\n{format_table(plan.order_table())}")
     if placements:
         _write(placements, plan.placements_csv(policies[0]))
     if report:
-        _write(report, render(plan, settings.policy))
+        _write(report, render(plan, settings.placement.policy))
 
 
 def _check_output(path: Path, source: Path | None) -> None:
@@ -102,11 +106,11 @@ def _check_output(path: Path, source: Path | None) -> None:
             raise ColoError(f"writing {path} would overwrite the workload; name another file")
 
 
-def _site_settings() -> PlacementSettings:
+def _site_settings() -> Settings:
     """Planning needs no cluster, so where there is none the defaults serve."""
     if os.environ.get("COLO_CONFIG") or config.DEFAULT_PATH.exists():
-        return config.load_settings().placement
-    return PlacementSettings()
+        return config.load_settings()
+    return Settings()
 
 
 def _read(source: Path | None, gpu_mem_mib: int) -> Workload:
@@ -139,6 +143,18 @@ def _replay_all(
             settings = replace(site, policy=policy)
             outcomes[policy] = replay(workload, settings, cluster, partial(progress.advance, task))
     return outcomes
+
+
+def _compare_orders(
+    workload: Workload, cluster: Cluster, site: Settings, outcomes: dict[str, Outcome]
+) -> Orders:
+    """Under the site's policy if that was replayed, and otherwise under the last."""
+    replayed = [name for name in POLICY_NAMES if name in outcomes]
+    policy = site.placement.policy if site.placement.policy in replayed else replayed[-1]
+    fairness = replace(site.fairness, order="finish-time-fair")
+    fair = Cluster(cluster.gpu_mem_mib, cluster.gpus, fairness=fairness)
+    outcome = _replay_all(workload, fair, site.placement, [policy])[policy]
+    return Orders(policy, {"priority": outcomes[policy], fairness.order: outcome})
 
 
 def _write(path: Path, text: str) -> None:

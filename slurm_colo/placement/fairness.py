@@ -113,8 +113,9 @@ def _standing(contender: Contender, share_gpus: float) -> tuple[bool, float]:
 
 def _round(ranked: Sequence[Contender], share_gpus: float, free_gpus: int, f: float) -> list[int]:
     """The places in `ranked` of those who get a job in, once for each job."""
-    bidders = ranked[: max(math.ceil(round((1 - f) * len(ranked), 9)), 1)]
     lot = max(min(free_gpus, _LARGEST_LOT), ranked[0].widths[0])
+    unserved = sum(not each.held for each in ranked[:lot])  # they tie for the worst rho
+    bidders = ranked[: max(math.ceil(round((1 - f) * len(ranked), 9)), unserved, 1)]
     bids = [bidder.bid(share_gpus, lot) for bidder in bidders]
     winners = []
     for place, kept in enumerate(partial_allocation(bids, lot)):

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from slurm_colo.config import PlacementSettings
+from slurm_colo.config.fairness import FairnessSettings
 from slurm_colo.model import ColoError, printable
 from slurm_colo.placement.arrays import Floats, Ints
 from slurm_colo.placement.demand import SLOWDOWN_BESIDE_TRAINING
@@ -23,6 +24,7 @@ class Cluster:
 
     gpu_mem_mib: int
     gpus: int | None = None  # None: as many as it takes
+    fairness: FairnessSettings = field(default_factory=FairnessSettings, kw_only=True)
     shards: int | None = None
     speed: interference.Speed = interference.proportional
     shift_seed: int | None = None  # show policies every earlier run rotated at random
@@ -63,7 +65,9 @@ class _Running:
 class _Replay:
     def __init__(self, workload: Workload, settings: PlacementSettings, cluster: Cluster) -> None:
         self._jobs, self._step_s, self._cluster = workload.jobs, workload.step_s, cluster
-        self._scheduler = Scheduler(settings, cluster.gpu_mem_mib, cluster.gpus, cluster.shards)
+        self._scheduler = Scheduler(
+            settings, cluster.gpu_mem_mib, cluster.gpus, cluster.shards, cluster.fairness
+        )
         self._random = np.random.default_rng(cluster.shift_seed)
         self._digests: dict[Trace, Digest] = {}
         for program, trace in workload.history:
@@ -101,10 +105,15 @@ class _Replay:
         return self._outcome()
 
     def _place(self, step: int) -> None:
-        rows = [row for start in self._scheduler.start_jobs() for row in self._begin(start, step)]
+        free_gpus = (self._cluster.gpus or 0) - self._busy_gpus()
+        starts = self._scheduler.start_jobs(step * self._step_s, free_gpus)
+        rows = [row for start in starts for row in self._begin(start, step)]
         if rows:
             self._running.add(rows)
-        self._in_use.append((step, int(np.count_nonzero(np.bincount(self._running.columns[1])))))
+        self._in_use.append((step, self._busy_gpus()))
+
+    def _busy_gpus(self) -> int:
+        return int(np.count_nonzero(np.bincount(self._running.columns[1])))
 
     def _begin(self, start: Start, step: int) -> list[tuple[int, int, int, int, int]]:
         number, trace = start.number, self._jobs[start.number].trace
@@ -145,7 +154,7 @@ class _Replay:
     def _finish(self, number: int, step: int) -> None:
         job = self._jobs[number]
         self._end[number] = step
-        self._scheduler.finish(number, self._gpus[number])
+        self._scheduler.finish(number, job.request, self._gpus[number])
         if not (self._cluster.blind_while_sharing and self._shared[number]):
             digest = self._digest(job.trace, self._start[number] * self._step_s)
             self._scheduler.history.record(job.request.program, digest)

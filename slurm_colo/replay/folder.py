@@ -89,9 +89,11 @@ def _read_history(
 
 
 def _read_jobs(path: Path, traces: dict[str, Trace], gpu_mem_mib: int) -> list[Job]:
-    table = Table(path, ["job_id", "name", "submit_s", "gpu_mem_mib", "run"], ["gpus", "slowdown"])
+    table = Table(
+        path, ["job_id", "name", "submit_s", "gpu_mem_mib", "run"], ["gpus", "slowdown", "user"]
+    )
     jobs: dict[str, Job] = {}
-    for job_id, name, submit, memory, run, gpus, slowdown in table:
+    for job_id, name, submit, memory, run, gpus, slowdown, user in table:
         if not job_id or job_id in jobs:
             raise table.fault(f"job_id {job_id!r} is empty or repeated", "give each job its own")
         options = Options(
@@ -103,7 +105,7 @@ def _read_jobs(path: Path, traces: dict[str, Trace], gpu_mem_mib: int) -> list[J
             raise table.fault(f"gpus is {gpus!r}", "write a whole number")
         submit_s = table.number("submit_s", submit, 0, _LATEST_S)
         request = Request(
-            job_id, _program(table, name, options.mem_mib), submit_s, int(count), options
+            job_id, _program(table, name, options.mem_mib), submit_s, int(count), options, user
         )
         jobs[job_id] = Job(request, _trace(table, traces, run))
     if not jobs:

@@ -9,6 +9,7 @@ import numpy as np
 
 from slurm_colo.model import format_size, printable
 from slurm_colo.replay.engine import Cluster
+from slurm_colo.replay.order_figures import Orders
 from slurm_colo.replay.outcome import Outcome
 from slurm_colo.replay.workload import Workload
 
@@ -20,6 +21,7 @@ class Plan:
     cluster: Cluster
     outcomes: dict[str, Outcome]
     gpu_price: float | None = None
+    orders: Orders | None = None
 
     @property
     def bound_gpu_hours(self) -> float:
@@ -39,6 +41,7 @@ class Plan:
             "jobs": len(self.workload.jobs),
             "bound_gpu_hours": self.bound_gpu_hours,
             "policies": {name: self._figures(each) for name, each in self.outcomes.items()},
+            "orders": self._order_figures(),
         }
 
     def table(self) -> list[list[str]]:
@@ -63,6 +66,21 @@ class Plan:
         rows.append({"Policy": "lower bound", "GPU-hours": format_hours(bound), "× bound": "1.00"})
         return [list(rows[0]), *([row.get(column, "") for column in rows[0]] for row in rows)]
 
+    def order_table(self) -> list[list[str]]:
+        """A heading and a row for each order of waiting jobs. Empty where none waits."""
+        rows = [
+            [
+                name,
+                figures["policy"],
+                f"{figures['worst_rho']:,.2f}",
+                f"{figures['median_rho']:,.2f}",
+                f"{figures['gpu_use_pct']:.1f}%",
+                format_wait(figures["mean_wait_s"]),
+            ]
+            for name, figures in self._order_figures().items()
+        ]
+        return rows and [["Order", "Policy", "Worst ρ", "Median ρ", "GPU use", "Mean wait"], *rows]
+
     def placements_csv(self, policy: str) -> str:
         text, outcome = io.StringIO(), self.outcomes[policy]
         writer = csv.writer(text, lineterminator="\n")
@@ -75,6 +93,10 @@ class Plan:
                 job_id = f"'{job_id}"
             writer.writerows([job_id, gpu, f"{start_s:.15g}"] for gpu in gpus)
         return text.getvalue()
+
+    def _order_figures(self) -> dict[str, dict[str, Any]]:
+        gpus = self.cluster.gpus
+        return self.orders.figures(self.workload, gpus) if self.orders and gpus else {}
 
     def _figures(self, outcome: Outcome) -> dict[str, Any]:
         bought = self.cluster.gpus or outcome.peak_gpus

@@ -39,7 +39,9 @@ def _job(run: Run, step_s: float, gpu_mem_mib: int, origin_s: float) -> Job:
             f"{format_size(gpu_mem_mib)}; raise --gpu-mem"
         )
     options = Options(mem_mib=min(with_margin(peak_mib), gpu_mem_mib) if peak_mib else None)
-    request = Request(job_id, _program(run), run.started_s - origin_s, run.gpus, options)
+    request = Request(
+        job_id, _program(run), run.started_s - origin_s, run.gpus, options, str(run.key.uid)
+    )
     return Job(request, _trace(run, step_s))
 
 

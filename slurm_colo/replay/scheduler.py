@@ -1,18 +1,17 @@
 """The replay's stand-in for the dispatcher. It is told of a run only as the run happens."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from slurm_colo.config import PlacementSettings
+from slurm_colo.config.fairness import FairnessSettings
 from slurm_colo.placement import Decision, Demand, Fleet, Profile
 from slurm_colo.placement.profile import MAX_RUNS, Digest, combine
+from slurm_colo.replay.order import FinishTimeOrder, SubmissionOrder
 from slurm_colo.replay.workload import Program, Request
-
-_BACKFILL_DEPTH = 8  # waiting jobs that may be passed over in one round
 
 
 class Start(NamedTuple):
@@ -43,33 +42,42 @@ class History:
 
 
 class Scheduler:
-    """Starts jobs in order of submission. With no limit on `gpus` none ever waits."""
+    """With no limit on `gpus` no job ever waits."""
 
     def __init__(
-        self, settings: PlacementSettings, gpu_mem_mib: int, gpus: int | None, shards: int | None
+        self,
+        settings: PlacementSettings,
+        gpu_mem_mib: int,
+        gpus: int | None,
+        shards: int | None,
+        fairness: FairnessSettings,
     ) -> None:
         self.history = History()
         self.fleet = Fleet([gpu_mem_mib] * (gpus or 0), settings, shards=shards)
-        self.waiting: deque[tuple[int, Request]] = deque()
+        fair = fairness.order == "finish-time-fair"
+        self._order = FinishTimeOrder(fairness, gpus) if fair and gpus else SubmissionOrder()
         self._gpu_mem_mib, self._elastic = gpu_mem_mib, gpus is None
         self._largest_first = settings.policy in ("cbp", "pp")
 
     def submit(self, arrivals: list[tuple[int, Request]]) -> None:
         if self._largest_first and len(arrivals) > 1:
             arrivals = sorted(arrivals, key=lambda each: -self._demand(each[1]).load.p80)
-        self.waiting.extend(arrivals)
+        for entry in arrivals:
+            self._order.add(entry)
 
-    def start_jobs(self) -> Iterator[Start]:
-        passed_over: list[tuple[int, Request]] = []
-        while self.waiting and len(passed_over) < _BACKFILL_DEPTH:
-            number, request = self.waiting.popleft()
+    def start_jobs(self, now_s: float, free_gpus: int) -> list[Start]:
+        starts = []
+
+        def try_to_start(number: int, request: Request) -> bool:
             if start := self._start(number, request):
-                yield start
-            else:
-                passed_over.append((number, request))
-        self.waiting.extendleft(reversed(passed_over))
+                starts.append(start)
+            return start is not None
 
-    def finish(self, number: int, gpus: list[int]) -> None:
+        self._order.serve(try_to_start, now_s, free_gpus)
+        return starts
+
+    def finish(self, number: int, request: Request, gpus: list[int]) -> None:
+        self._order.finish(request)
         for gpu in gpus:
             self.fleet.remove(str(number), gpu)
 

@@ -32,6 +32,7 @@ class Request:
     submit_s: float
     gpus: int
     options: Options
+    user: str = ""
 
 
 @dataclass(frozen=True, slots=True)
