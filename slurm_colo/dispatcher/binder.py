@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from slurm_colo.config import Settings
 from slurm_colo.dispatcher import readiness, wording
 from slurm_colo.dispatcher.demands import Demands
+from slurm_colo.dispatcher.limits import Bar, Limits
 from slurm_colo.dispatcher.mixed import Mixed
 from slurm_colo.dispatcher.order import Order, Ready
 from slurm_colo.dispatcher.pool import Pool
@@ -27,7 +28,7 @@ _VERDICT_S = 5  # after this, a pending reason is about the bound job and not th
 _HANDOVER_S = 15  # the same on mixed nodes, where its ticket must end first
 _RETRY_S = 30
 _NODES_S = 60  # how old the list of nodes may be while no job is ready
-_PATIENCE_S = 600  # then a waiting job has room kept for it
+_LONGEST_SETBACK_S = 600
 # A tick spends this long on jobs that turn out not to fit, in their order, and as long again on
 # later ones that it has not tried lately.
 _SEARCH_S = 0.08
@@ -49,6 +50,7 @@ class Binder:
         self._settings, self._cluster, self._demands = settings, cluster, demands
         self._pool = Pool(settings, demands, cluster.hosts)
         self._order = Order(settings, cluster)
+        self._limits = Limits(settings.slurm.partition)
         self._mixed = Mixed(settings, cluster) if settings.slurm.mixed else None
         self._updates = ThreadPoolExecutor(4)  # each is a process of scontrol
         self._nodes: list[Node] = []
@@ -76,6 +78,7 @@ class Binder:
             self._demands.refresh(outcome.jobs, runs)
             nodes = self._mixed.survey(self._nodes, tenants, now_s) if self._mixed else self._nodes
             self._pool.refresh(nodes, states, tenants)
+            self._limits.refresh(nodes, tenants)
             self._place_all(self._order.sort(ready, tenants, now_s), tenants, asked, outcome)
         if self._mixed:
             for job_id, note in self._mixed.end().items():
@@ -119,10 +122,10 @@ class Binder:
         undecided = job.reason in ("None", "BeginTime", "Priority")
         verdict_s = _HANDOVER_S if self._mixed else _VERDICT_S
         if job.eligible_s > now_s + _VERDICT_S:
-            delay_s, reason = min(job.eligible_s - now_s, _PATIENCE_S), "it was requeued"
+            delay_s, reason = min(job.eligible_s - now_s, _LONGEST_SETBACK_S), "it was requeued"
         elif abs(now_s - binding.bound_s) > (_START_S if undecided else verdict_s):
             # Ever longer, since each such try keeps other jobs off the node for a moment.
-            delay_s = min(_RETRY_S * 2 ** self._failed_starts[job.job_id], _PATIENCE_S)
+            delay_s = min(_RETRY_S * 2 ** self._failed_starts[job.job_id], _LONGEST_SETBACK_S)
             self._failed_starts[job.job_id] += 1
             reason = f"Slurm did not start it ({job.reason})"
         else:
@@ -133,6 +136,7 @@ class Binder:
             log.info("job %s stays bound: %s", job.job_id, error)
             return False
         log.info("job %s is parked again: %s", job.job_id, reason)
+        self._limits.refused(job)
         self._setbacks[job.job_id] = time.monotonic() + delay_s, reason
         return True
 
@@ -146,17 +150,22 @@ class Binder:
         if mixed := self._mixed:
             ready = sorted(ready, key=lambda entry: not mixed.has_won(entry[0]))
         for job, request in ready:
-            began_s, kind = time.monotonic(), (job.array_id, job.gres, job.cpus, job.mem_mib)
+            began_s, bar = time.monotonic(), self._limits.bar(job, request)
+            # Jobs at a limit count as alike, or many of them would use up the search.
+            group = (job.uid, bar, request.options, request.gpus) if bar else job.array_id
+            kind = group, job.gres, job.cpus, job.mem_mib
             tried_s, reason = self._refusals.get(job.job_id, (-math.inf, "others come first"))
             allowance_s = _SEARCH_S * (2 if began_s > tried_s + _RETRY_S else 1)
             won = mixed is not None and mixed.has_won(job)
             if throttled := 0 < request.throttle <= active[job.array_id]:
                 reason = f"its array runs {request.throttle} at a time"
+            elif bar and not bar.gpus:
+                reason = bar.reason
             elif kind in alike and not won:
                 reason = alike[kind]
             elif searched_s < allowance_s or job.array_id in asked or won:
                 try:
-                    binds[job.job_id] = self._place(job, request)
+                    binds[job.job_id] = self._place(job, request, bar)
                     active[job.array_id] += 1
                     continue
                 except ColoError as refusal:
@@ -164,9 +173,11 @@ class Binder:
                 self._refusals[job.job_id] = began_s, reason
                 searched_s += time.monotonic() - began_s
             outcome.waiting[job.job_id] = reason
+            if not (throttled or bar) and self._order.is_overdue(job):
+                self._pool.keep_room_for(job, request)
             if won:  # in vain, and another ticket at once would idle another GPU
                 self._setbacks[job.job_id] = time.monotonic() + _RETRY_S, reason
-            elif mixed and mixed.has_tickets_left and not throttled:
+            elif mixed and mixed.has_tickets_left and not (throttled or bar):
                 nodes = self._pool.nodes_for(job, request)
                 active[job.array_id] += mixed.queue(job, request, nodes)
         for job_id, (why, update) in binds.items():
@@ -180,14 +191,14 @@ class Binder:
                 log.info("job %s %s", job_id, why)
                 outcome.placed[job_id] = why
 
-    def _place(self, job: Job, request: Request) -> tuple[str, Future[None]]:
+    def _place(self, job: Job, request: Request, bar: Bar | None) -> tuple[str, Future[None]]:
         """Begin to bind the job and say what it gets, or raise the reason why it waits."""
         among = self._mixed.open_to(job) if self._mixed else None
+        if bar:
+            among = list(bar.gpus if among is None else bar.gpus.intersection(among))
         choice, now_s = self._pool.choose(job, request, among), time.time()
         if not choice.gpus:
-            if now_s - max(job.submit_s, request.begin) > _PATIENCE_S:
-                self._pool.keep_room_for(job, request)
-            raise ColoError(choice.decisions[0].reason)
+            raise ColoError(bar.reason if bar else choice.decisions[0].reason)
         probe = choice.demand.memory_mib is None and "_" in job.job_id
         shards = _PROBE_SHARDS if probe else max(each.shards for each in choice.decisions)
         partition = self._settings.slurm.partition
@@ -195,6 +206,7 @@ class Binder:
         numbers = tuple(sorted(gpu.index for gpu in choice.gpus))
         binding = Binding(choice.gpus[0].node, numbers, shards, int(now_s), why, job.nice)
         self._pool.add(job, binding, choice.demand)
+        self._limits.take(job, binding)
         if self._mixed:
             self._mixed.seat(job, binding)
         first = self._mixed is not None

@@ -57,7 +57,9 @@ class Pool:
         self._open = np.array([gpu.usable for gpu in self._gpus], bool)
         self._owners = np.full(len(self._gpus), _NOBODY)
         self._held = np.zeros(len(self._gpus), np.intp)
+        self._ends_s = np.zeros(len(self._gpus))  # when its tenants' time limits have all run out
         self._keeping = False
+        self._roomless: set[object] = set()
         seen: dict[str, list[int]] = {}
         for slot, gpu in enumerate(self._gpus):
             hopeless = any(job.slo and job.slo.state == "unattainable" for job in gpu.jobs)
@@ -115,20 +117,28 @@ class Pool:
         return [node for node, count in counts.items() if count >= request.gpus]
 
     def keep_room_for(self, job: Job, request: Request) -> None:
-        """Close the emptiest GPUs that the job could use to later jobs, so that they drain."""
-        if self._keeping:
+        """Close to later jobs the GPUs that will be free soonest for this one, to drain them."""
+        if self._keeping or (kind := (request, job.constraint, job.gres)) in self._roomless:
             return
-        eligible = self._eligible(job, request, self._room.allowed, any_owner=True).nonzero()[0]
+        self._roomless.add(kind)
+        eligible = self._eligible(job, request, self._room.in_service_for, any_owner=True)
+        outlook = {slot: self._outlook(slot) for slot in eligible.nonzero()[0].tolist()}
         by_node: dict[int, list[int]] = {}
-        for slot in sorted(eligible.tolist(), key=self._held.__getitem__):
-            by_node.setdefault(int(self._node_of[slot]), []).append(slot)
+        for slot in sorted(outlook, key=outlook.__getitem__):
+            if self._gpus[slot].total_mib >= (request.options.mem_mib or 0):
+                by_node.setdefault(int(self._node_of[slot]), []).append(slot)
         groups = [slots for slots in by_node.values() if len(slots) >= request.gpus]
         if groups:
-            slots = min(groups, key=lambda slots: int(self._held[slots[: request.gpus]].sum()))
+            slots = min(groups, key=lambda slots: outlook[slots[request.gpus - 1]])
             # If it lacks CPUs or host memory, the whole node must drain.
             fits = self._room.open_to(job, request)[self._node_of[slots[0]]]
             self._open[slots[: request.gpus] if fits else slots] = False
             self._keeping = True
+
+    def _outlook(self, slot: int) -> tuple[float, bool, int]:
+        """Less for a GPU that should be empty sooner. A server seldom ends by itself."""
+        serving = any(job.role == "infer" for job in self._gpus[slot].jobs)
+        return float(self._ends_s[slot]), serving, int(self._held[slot])
 
     def _lay_out(self, nodes: Sequence[Node]) -> None:
         placed = [
@@ -162,6 +172,8 @@ class Pool:
         if not (before and before.demand is seat.demand and before.run is seat.run):
             self._fleet.add(job.job_id, slot, seat.demand, run=seat.run, shards=seat.shards)
         self._held[slot] += seat.shards
+        began_s = job.binding.bound_s if job.binding else job.eligible_s
+        self._ends_s[slot] = max(self._ends_s[slot], began_s + 60 * (job.time_limit_min or np.inf))
         owner = self._owner(job)
         self._owners[slot] = owner if self._owners[slot] in (_NOBODY, owner) else _SEVERAL
 

@@ -35,6 +35,10 @@ class Room:
         result: Mask = self.allowed(job, request) & self._usable & self._watched & fits
         return result
 
+    def in_service_for(self, job: Job, request: Request) -> Mask:
+        result: Mask = self.allowed(job, request) & self._usable
+        return result
+
     def allowed(self, job: Job, request: Request) -> Mask:
         key = request.model, request.nodes, request.exclude, request.gpus, job.constraint
         if key not in self._allowed:

@@ -68,6 +68,7 @@ def _read(job: Any) -> Iterator[Job]:
         comment=job.admin_comment or "",
         nice=job.nice or 0,
         account=job.account or "",
+        qos=job.qos or "",
         gres=",".join(f"{name}:{count}" for name, count in job.gres_per_node.items()),
     )
     if not (waiting := job.array_tasks_waiting):

@@ -15,7 +15,7 @@ JOB_FIELDS = (
     *("JobID", "JobArrayID", "ArrayJobID", "UserID", "UserName", "Name", "State"),
     *("Reason", "PriorityLong", "tres-alloc", "EligibleTime", "SubmitTime", "TimeLimit"),
     *("Dependency", "Feature", "BatchFlag", "Command", "WorkDir", "StdErr", "admin_comment"),
-    *("Account", "Nice", "tres-per-node"),
+    *("Account", "QOS", "Nice", "tres-per-node"),
 )
 NODE_FIELDS = ("NodeList", "StateLong", "CPUsState", "Memory", "AllocMem", "Features", "Gres")
 
@@ -46,6 +46,7 @@ class Job:
     log_pattern: str
     comment: str
     account: str
+    qos: str
     nice: int
     gres: str
 
@@ -154,6 +155,7 @@ def read_job(row: Mapping[str, str]) -> Job:
         log_pattern=row["StdErr"],
         comment=row["admin_comment"],
         account=row["Account"],
+        qos=row["QOS"],
         nice=int(row["Nice"] or 0),
         gres=row["tres-per-node"],
     )

@@ -1,0 +1,149 @@
+"""Limits, billing and priority, with a real slurmdbd."""
+
+import uuid
+
+import psutil
+import pytest
+from cluster.accounted import USER, accounted_sandbox
+
+SMALL = "--colo --colo-mem=8G --colo-util=10"
+LARGE = "--colo --colo-mem=60G --colo-util=10"
+FOREVER = "exec sleep 600"
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with accounted_sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def lab(cluster):
+    """Makes an account under a new parent, and a QOS, with these limits. Returns job options."""
+
+    def make(qos="", user="", parent=""):
+        name = f"lab{uuid.uuid4().hex[:6]}"
+        for command in (
+            f"add qos {name} {qos}",
+            f"add account over{name} {parent}",
+            f"add account {name} parent=over{name}",
+            f"add user {USER} account={name} qos={name} defaultqos={name} {user}",
+        ):
+            cluster.out("sacctmgr", "-i", *command.split())
+        options = f"--account={name} --qos={name}"
+        cluster.wait(
+            lambda: (
+                not cluster.run("sbatch", "--test-only", "--wrap=:", *options.split()).returncode
+            ),
+            "slurmctld to hear of the account",
+        )
+        return options
+
+    return make
+
+
+def test_the_database_listens_on_loopback_only(cluster):
+    for name in "mariadb", "slurmdbd":
+        sockets = cluster.daemon(name).net_connections()
+        assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+
+
+def test_a_limit_of_one_gpu_keeps_shared_jobs_to_one(cluster, lab):
+    labs = {
+        "its user in QOS .*MaxTRESPerUser": lab(qos="MaxTRESPerUser=gres/gpu=1"),
+        "account .* in QOS .*MaxTRESPerAccount": lab(qos="MaxTRESPerAccount=gres/gpu=1"),
+        "^QOS .*GrpTRES gres/gpu:a100=1": lab(qos="GrpTRES=gres/gpu:a100=1"),
+        "its user in account .*GrpTRES": lab(user="GrpTRES=gres/gpu=1"),
+        "account over.*GrpTRES": lab(parent="GrpTRES=gres/gpu=1"),
+    }
+    jobs = {
+        reason: [cluster.submit(f"{size} {ours}", FOREVER) for size in (LARGE, LARGE, SMALL)]
+        for reason, ours in labs.items()
+    }
+    for reason, (first, over, beside) in jobs.items():
+        assert beside.gpu() == first.gpu()
+        over.wait_reason(reason)
+        assert "colo-bound" not in over.field("AdminComment")
+
+
+def test_a_job_over_a_limit_blocks_nobody_and_starts_when_it_may(cluster, lab):
+    ours, theirs = lab(qos="MaxTRESPerUser=gres/gpu=2"), lab()
+    whole = cluster.submit(f"--gres=gpu:1 {ours}", FOREVER).wait_running()
+    # Tasks of unknown size hold few shards, though each has a GPU to itself.
+    array = cluster.submit(f"--colo --array=0-1 {ours}", FOREVER)
+    first, second = (cluster.job(f"{array.id}_{task}") for task in (0, 1))
+    first.wait_running()
+    second.wait_reason("has used 2 of 2 GPUs")
+    cluster.submit(f"{LARGE} {theirs}", FOREVER).wait_running()
+    assert second.field("JobState") == "PENDING"
+    whole.cancel()
+    second.wait_running()
+
+
+def test_limits_on_one_job(cluster, lab):
+    ours = lab(qos="MaxTRESMinsPerJob=gres/gpu=60", parent="MaxTRESPerJob=gres/gpu=1")
+    wide = cluster.submit(f"{SMALL} --gres=gpu:2 --time=10 {ours}", FOREVER)
+    long = cluster.submit(f"{SMALL} --time=61 {ours}", FOREVER)
+    cluster.submit(f"{SMALL} --time=60 {ours}", FOREVER).wait_running()
+    wide.wait_reason(r"more GPUs than .*MaxTRESPerJob gres/gpu=1\); cancel it")
+    long.wait_reason(r"more GPU-minutes than .*MaxTRESMinsPerJob gres/gpu=60\); lower its --time")
+
+
+def test_a_billing_limit_also_holds_whole_gpus_that_come_after_shared_ones(cluster, lab):
+    ours = lab(qos="MaxTRESPerUser=billing=100")
+    cluster.submit(f"{LARGE} {ours}", FOREVER).wait_running()
+    whole = cluster.submit(f"--gres=gpu:1 {ours}", FOREVER)
+    cluster.wait(lambda: whole.field("Reason") == "QOSMaxBillingPerUser", "Slurm to refuse it")
+
+
+def test_jobs_at_one_of_slurms_own_limits_leave_the_gpus_to_others(cluster, lab):
+    ours, theirs = lab(qos="MaxJobsPerUser=1"), lab()
+    cluster.submit(f"{LARGE} {ours}", FOREVER).wait_running()
+    array = cluster.submit(f"{LARGE} --array=0-99 {ours}", FOREVER)
+    cluster.submit(f"{LARGE} {theirs}", FOREVER).wait_running()
+    cluster.job(f"{array.id}_99").wait_reason("limit of Slurm's .QOSMaxJobsPerUserLimit")
+
+
+def test_sacct_bills_each_job_by_its_share(cluster, lab):
+    ours = lab()
+    shares = {
+        "--gres=gpu:1": "billing=100 gres/gpu=1",
+        "--colo --colo-mem=20G --colo-util=10": "billing=25 gres/shard=25",
+        "--colo --colo-mem=8G --colo-util=10 --gres=gpu:2": "billing=20 gres/shard=20",
+        "--colo": "billing=100 gres/shard=100",
+    }
+    jobs = {cluster.submit(f"{key} {ours}", "true").id: value for key, value in shares.items()}
+
+    def billed():
+        query = "-nPX", "--state=CD", "-S", "now-1hour", "-E", "now", "--format=JobID,AllocTRES"
+        lines = cluster.out("sacct", *query, "-j", ",".join(jobs)).splitlines()
+        return len(lines) == len(jobs) and dict(line.split("|") for line in lines)
+
+    for job_id, tres in cluster.wait(billed, "sacct to list the jobs").items():
+        counted = ("billing=", "gres/gpu=", "gres/shard=")
+        assert " ".join(t for t in tres.split(",") if t.startswith(counted)) == jobs[job_id]
+
+
+def test_the_gpu_weight_that_parking_hides_still_decides(cluster, lab):
+    ours = lab()
+    full = cluster.submit(f"{LARGE} --gres=gpu:8 {ours}", FOREVER).wait_running()
+    narrow = cluster.submit(f"{LARGE} {ours}", FOREVER)
+    wide = cluster.submit(f"{LARGE} --gres=gpu:8 {ours}", FOREVER)
+    assert narrow.field("Priority") == wide.field("Priority")
+    full.cancel()
+    wide.wait_running()
+    assert narrow.field("JobState") == "PENDING"
+
+
+def test_the_partitions_qos_comes_first_even_while_slurmdbd_is_away(cluster, lab):
+    ours = lab(qos="MaxTRESPerUser=gres/gpu=4")
+    change = "sacctmgr", "-i", "modify", "qos", "normal", "set"
+    cluster.out(*change, "MaxTRESPerUser=gres/gpu=1")
+    try:
+        cluster.submit(f"{LARGE} {ours}", FOREVER).wait_running()
+        with cluster.without("slurmdbd"):
+            cluster.submit(f"{LARGE} {ours}", FOREVER).wait_reason("QOS normal has used 1 of 1")
+    finally:
+        cluster.wait(
+            lambda: not cluster.run(*change, "MaxTRESPerUser=gres/gpu=-1").returncode, "it"
+        )
