@@ -106,15 +106,17 @@ class Daemons:
 
     async def _mend(self, entry: _Entry) -> None:
         """Replace the daemon, but never under a process that still has work on the GPU."""
-        try:
-            if not any(job.gpu_pids for job in entry.jobs.values() if job.record.mps):
-                await asyncio.to_thread(entry.daemon.stop)
-            await asyncio.to_thread(entry.daemon.start)
-        except ColoError:
-            return
-        if not await asyncio.to_thread(entry.daemon.problem):
-            entry.broken = False
-            self._note(entry, None)
+        if await asyncio.to_thread(entry.daemon.problem):  # it may only have been slow
+            try:
+                if not any(job.gpu_pids for job in entry.jobs.values() if job.record.mps):
+                    await asyncio.to_thread(entry.daemon.stop)
+                await asyncio.to_thread(entry.daemon.start)
+            except ColoError:
+                return
+            if await asyncio.to_thread(entry.daemon.problem):
+                return
+        entry.broken = False
+        self._note(entry, None)
 
     def _note(self, entry: _Entry, problem: str | None) -> None:
         entry.problem = problem
