@@ -19,6 +19,9 @@ from slurm_colo.watcher.tenant import Tenant
 
 Child = subprocess.Popen[bytes]
 
+# Otherwise glibc hands PyTorch's tensors back after each batch, and page faults swamp the work.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 24)}
+
 
 class Node:
     """A watcher's Host whose jobs are the processes that it started."""
@@ -35,7 +38,7 @@ class Node:
         """Run a module until the node closes. Returns once it has printed its first line."""
         child = subprocess.Popen(
             [sys.executable, "-W", "ignore", "-m", module, *map(str, arguments)],
-            env=os.environ | {SOCKET_VARIABLE: str(self.socket_path)},
+            env=os.environ | _KEEP_MEMORY | {SOCKET_VARIABLE: str(self.socket_path)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
