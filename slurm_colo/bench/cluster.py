@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -115,12 +116,14 @@ def _feed(
     stop: threading.Event,
 ) -> dict[str, Tally]:
     jobs = {kind: _jobs(workload, kind, seed, sharing) for kind in KINDS}
+    # Not the wrapper: it waits for each decision, and on a busy host the queue would run dry.
+    sbatch = Path(_output(sandbox, "sh", "-c", "command -v scontrol").strip()).with_name("sbatch")
     from_s = time.time() + WARM_UP_S
     while time.time() < from_s + seconds and not stop.wait(_POLL_S):
         waiting = Counter(record.kind for record in _records(sandbox, "PENDING"))
         for place, kind in itertools.product(range(_WAITING), KINDS):
             if place >= waiting[kind]:
-                _output(sandbox, "sbatch", *next(jobs[kind]))
+                _output(sandbox, str(sbatch), *next(jobs[kind]))
     ended = _records(sandbox, "COMPLETED,FAILED,TIMEOUT")
     measured = [record for record in ended if from_s <= record.end_s < from_s + seconds]
     return {kind: _tally([r for r in measured if r.kind == kind]) for kind in KINDS}

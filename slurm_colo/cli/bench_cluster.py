@@ -13,7 +13,7 @@ from slurm_colo.sandbox.releases import SUITES
 @click.command("cluster")
 @click.argument("workload", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--runs", type=click.IntRange(1), default=5, help="Runs, each with other jobs.")
-@click.option("--seconds", type=click.IntRange(10, 3000), default=300, help="Measured in a run.")
+@click.option("--seconds", type=click.IntRange(10, 3000), default=240, help="Measured in a run.")
 @click.option("--at-once", type=click.IntRange(1), default=1, help="Runs side by side.")
 @click.option("--slurm", type=click.Choice(list(SUITES)), default="24.11", help="Its release.")
 @click.option("--json", "as_json", is_flag=True, help="Print every run as JSON.")

@@ -123,6 +123,8 @@ class Binder:
         verdict_s = _HANDOVER_S if self._mixed else _VERDICT_S
         if job.eligible_s > now_s + _VERDICT_S:
             delay_s, reason = min(job.eligible_s - now_s, _LONGEST_SETBACK_S), "it was requeued"
+        elif self._mixed and self._mixed.was_beaten(binding):
+            delay_s, reason = 1, "an ordinary job took its GPU first"
         elif abs(now_s - binding.bound_s) > (_START_S if undecided else verdict_s):
             # Ever longer, since each such try keeps other jobs off the node for a moment.
             delay_s = min(_RETRY_S * 2 ** self._failed_starts[job.job_id], _LONGEST_SETBACK_S)

@@ -67,10 +67,17 @@ class Mixed:
             tickets.require_mixed(tickets.controller_release())
             self._checked = True
         self._tickets = [j for j in jobs if tickets.is_ticket(j) and j.state != "COMPLETING"]
+        self._holding: dict[str, frozenset[int]] | None = None
         self._wishes: dict[str, _Wish] = {}
         self._alike: Counter[frozenset[str]] = Counter()
         self._jobs = [self._demoted(job, now_s) for job in jobs if not tickets.is_ticket(job)]
         return self._jobs
+
+    def was_beaten(self, binding: Binding) -> bool:
+        """Whether an ordinary job took one of these GPUs between our listing and our bind."""
+        if self._holding is None:
+            self._holding = rivals.read_holding(self._partition)
+        return not self._holding.get(binding.node, frozenset()).isdisjoint(binding.gpus)
 
     def survey(self, nodes: Sequence[Node], tenants: Sequence[Job], now_s: float) -> list[Node]:
         """Returns the nodes as they will be once the running tickets are gone."""

@@ -46,8 +46,12 @@ def read_rivals(cluster: Cluster, partition: str, nodes: Sequence[Node]) -> Riva
         for node in nodes:
             if node.name in allowed and meets(job.constraint, node.features):
                 first.setdefault(node.name, job)
+    return Rivals(read_holding(partition), first)
+
+
+def read_holding(partition: str) -> dict[str, frozenset[int]]:
     used = listing(("NodeList", "GresUsed"), "sinfo", "--Node", f"--partition={partition}")
-    return Rivals({row["NodeList"]: records.whole_gpus(row["GresUsed"]) for row in used}, first)
+    return {row["NodeList"]: records.whole_gpus(row["GresUsed"]) for row in used}
 
 
 def _first_of_each_kind(partitions: Sequence[str]) -> list[tuple[Job, dict[str, str]]]:

@@ -8,6 +8,8 @@ from cluster.conftest import Cluster
 
 from slurm_colo.model import ColoError
 from slurm_colo.sandbox.lifecycle import Sandbox, temporary_sandbox
+from slurm_colo.slurm.records import TOP_PRIORITY
+from slurm_colo.slurm.request import Binding, with_binding
 
 SMALL = "--colo --colo-mem=8G --colo-util=20 --gres=gpu:1"
 LARGE = "--colo --colo-mem=76G --colo-util=20"
@@ -187,6 +189,20 @@ def test_without_the_dispatcher_a_ticket_ends_and_restore_starts_the_job(cluster
         rest.cancel()
         job.cancel()
         assert len(gpus(pair)) == 2
+
+
+def test_a_job_that_lost_the_race_for_its_gpu_stops_blocking_the_node(cluster):
+    holder = ordinary(cluster, 4).wait_running()
+    with cluster.without("dispatcher"):  # bind it as a tick would have, had it seen GPU 0 empty
+        job = cluster.submit(SMALL, SLEEP)
+        comment = with_binding(job.field("AdminComment"), Binding("n1", (0,), 10, 2**31, ""))
+        bind = "Gres=shard:g0:10", "StartTime=now", f"Priority={TOP_PRIORITY}"
+        cluster.out("scontrol", "update", f"JobId={job.id}", *bind, f"AdminComment={comment}")
+    ticket_of(job)
+    assert "an ordinary job took its GPU" in (cluster.folder / "log/dispatcher.log").read_text()
+    cluster.wait(lambda: int(job.field("Priority")) < 1000, "its own priority")
+    holder.cancel()
+    assert len(gpus(job)) == 1
 
 
 def test_a_requeued_job_waits_its_turn_again(cluster):
