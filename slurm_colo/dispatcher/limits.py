@@ -58,6 +58,7 @@ class Limits:
 
     def refresh(self, nodes: Sequence[Node], tenants: Sequence[Job]) -> None:
         self._read()
+        self._safe = bool(self._rules and self._rules.safe)
         self._nodes = {node.name: node for node in nodes}
         self._held: dict[Limit, set[Gpu]] = defaultdict(set)
         self._minutes: dict[Limit, float] = defaultdict(
@@ -109,13 +110,17 @@ class Limits:
 
     def _count(self, job: Job, gpus: Sequence[Gpu]) -> None:
         holder = _holder(job)
+        ran_min = (
+            (time.time() - job.binding.bound_s) // 60 if job.binding and not job.pending else 0
+        )
+        left_min = max((job.time_limit_min or 0) - ran_min, 0)
         if job.pending:
             self._starting.add(holder)
         for limit in self._books.limits(holder) if self._books else ():
             counted = [gpu for gpu in gpus if self._is_of(gpu[0], limit.model)]
             self._held[limit].update(counted)
-            if job.pending:
-                self._minutes[limit] += len(counted) * (job.time_limit_min or 0)
+            if self._safe if limit.kind == "GrpTRESMins" else job.pending:
+                self._minutes[limit] += len(counted) * left_min
         self._bars.clear()
 
     def _is_of(self, node: str, model: str) -> bool:
@@ -132,7 +137,7 @@ class Limits:
         """A limit on one GPU model leaves the other models open."""
         timed = "Mins" in limit.kind
         wanted = request.gpus * ((job.time_limit_min or math.inf) if timed else 1)
-        if limit.kind == "GrpTRESMins" and not (self._rules and self._rules.safe):
+        if limit.kind == "GrpTRESMins" and not self._safe:
             wanted = 1
         used = self._used(limit)
         if used + wanted <= limit.most:

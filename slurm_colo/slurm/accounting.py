@@ -107,22 +107,27 @@ class Books:
                 self._associations[head[1], int(head[2]) if head[2] else None, head[3]] = line
 
     def limits(self, holder: Holder) -> list[Limit]:
-        """As in Slurm, a QOS's limit hides the same one of a later QOS and of associations."""
+        """Since 24.11 a job may list several QOSes. Slurm picks one later, so all of them hold."""
         if holder not in self._known:
-            names = [self._rules.partition_qos, holder.qos]
-            if holder.qos in self._rules.overriding:
-                names.reverse()
-            first: dict[tuple[str, str], Limit] = {}
-            for name in names:
-                for limit in self._of_qos(name, holder):
-                    first.setdefault((limit.kind, limit.model), limit)
-            factor = next((self._rules.factors[n] for n in names if n in self._rules.factors), 1)
-            self._known[holder] = [*first.values()] + [
-                limit._replace(most=limit.most * factor) if limit.kind in _SCALED else limit
-                for limit in self._of_associations(holder)
-                if (limit.kind, limit.model) not in first
-            ]
+            choices = (holder._replace(qos=name) for name in holder.qos.split(","))
+            found = (limit for choice in choices for limit in self._in_force(choice))
+            self._known[holder] = list(dict.fromkeys(found))
         return self._known[holder]
+
+    def _in_force(self, holder: Holder) -> Iterator[Limit]:
+        """As in Slurm, a QOS's limit hides the same one of a later QOS and of associations."""
+        names = [self._rules.partition_qos, holder.qos]
+        if holder.qos in self._rules.overriding:
+            names.reverse()
+        first: dict[tuple[str, str], Limit] = {}
+        for name in names:
+            for limit in self._of_qos(name, holder):
+                first.setdefault((limit.kind, limit.model), limit)
+        yield from first.values()
+        factor = next((self._rules.factors[n] for n in names if n in self._rules.factors), 1)
+        for limit in self._of_associations(holder):
+            if (limit.kind, limit.model) not in first:
+                yield limit._replace(most=limit.most * factor) if limit.kind in _SCALED else limit
 
     def _of_qos(self, name: str, holder: Holder) -> Iterator[Limit]:
         own, _, members = self._qoses.get(name, "").partition(" Account Limits")

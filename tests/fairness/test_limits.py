@@ -91,3 +91,13 @@ def test_an_owner_who_is_over_the_limit_cannot_even_join(site):
 def test_no_room_is_kept_for_a_job_over_a_limit(site):
     jobs = [job(1, "gpus=8", waited_s=9999), job(2, uid=2000)]
     assert set(site(ours(ONE), jobs).tick().placed) == {"2"}
+
+
+def test_naming_several_qoses_escapes_none(site):
+    jobs = [job(number, qos="normal,part") for number in range(3)]
+    assert len(site(PARTITION_AND_JOB, jobs).tick().placed) == 1
+
+
+def test_a_safe_budget_counts_what_running_jobs_may_yet_use(site):
+    jobs = [running(job(1, time_limit_min=600), "n1", 0), job(2, time_limit_min=60)]
+    assert "GrpTRESMins" in site(ours(MINUTES), jobs, safe=True).tick().waiting["2"]
