@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from fairness.queueing import NOW_S, Site, configure, job, node, ready, running, settings
 
-from slurm_colo.dispatcher import binder
+from slurm_colo.dispatcher import search
 from slurm_colo.dispatcher.order import Order
 from slurm_colo.slurm.records import TOP_PRIORITY
 
@@ -116,7 +116,7 @@ def test_room_is_kept_where_the_time_limits_end_soonest():
 
 
 def test_room_is_kept_for_a_job_that_a_busy_tick_had_no_time_to_try(monkeypatch):
-    monkeypatch.setattr(binder, "_SEARCH_S", 0)
+    monkeypatch.setattr(search, "_SEARCH_S", 0)
     jobs = [running(job(1), "n1", 0), job(2, "gpus=2", waited_s=601), job(3)]
     site = Site([node("n1", 2)], jobs)
     site.tick(asked={3})
