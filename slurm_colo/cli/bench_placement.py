@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from slurm_colo.bench import placement
+from slurm_colo.bench import inference_mix, placement
 from slurm_colo.replay.folder import read_folder
 from slurm_colo.replay.plan import format_table
 from slurm_colo.replay.workload import Workload
@@ -18,6 +18,7 @@ _PARTS: dict[str, Callable[[Workload], Iterator[placement.Row]]] = {
     "guards": placement.guards,
     "mixes": placement.mixes,
     "optimum": placement.optimum,
+    "inference": inference_mix.inference,
 }
 
 

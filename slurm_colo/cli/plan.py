@@ -79,7 +79,7 @@ def command(
         _check_output(path, source)
 
     settings, workload = _site_settings(), _read(source, gpu_mem)
-    cluster = Cluster(gpu_mem, gpus)
+    cluster = Cluster(gpu_mem, gpus, control=settings.control)
     outcomes = _replay_all(workload, cluster, settings.placement, policies)
     orders = _compare_orders(workload, cluster, settings, outcomes) if gpus else None
     name = source.resolve().name if source else "the site's history"
@@ -152,7 +152,7 @@ def _compare_orders(
     replayed = [name for name in POLICY_NAMES if name in outcomes]
     policy = site.placement.policy if site.placement.policy in replayed else replayed[-1]
     fairness = replace(site.fairness, order="finish-time-fair")
-    fair = Cluster(cluster.gpu_mem_mib, cluster.gpus, fairness=fairness)
+    fair = Cluster(cluster.gpu_mem_mib, cluster.gpus, fairness=fairness, control=site.control)
     outcome = _replay_all(workload, fair, site.placement, [policy])[policy]
     return Orders(policy, {"priority": outcomes[policy], fairness.order: outcome})
 

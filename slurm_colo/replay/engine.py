@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from slurm_colo.config import PlacementSettings
+from slurm_colo.config import ControlSettings, PlacementSettings
 from slurm_colo.config.fairness import FairnessSettings
 from slurm_colo.model import ColoError, printable
 from slurm_colo.placement.arrays import Floats, Ints
-from slurm_colo.placement.demand import SLOWDOWN_BESIDE_TRAINING
+from slurm_colo.placement.demand import SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING
 from slurm_colo.placement.profile import Digest, steady_part, summarize
 from slurm_colo.replay import interference
+from slurm_colo.replay.inference import Inference
 from slurm_colo.replay.outcome import Outcome
 from slurm_colo.replay.scheduler import Scheduler, Start
 from slurm_colo.replay.workload import Trace, Workload
@@ -25,6 +26,7 @@ class Cluster:
     gpu_mem_mib: int
     gpus: int | None = None  # None: as many as it takes
     fairness: FairnessSettings = field(default_factory=FairnessSettings, kw_only=True)
+    control: ControlSettings = field(default_factory=ControlSettings, kw_only=True)
     shards: int | None = None
     speed: interference.Speed = interference.proportional
     shift_seed: int | None = None  # show policies every earlier run rotated at random
@@ -80,6 +82,9 @@ class _Replay:
         self._running = _Running()
         self._multi_gpu = any(job.request.gpus > 1 for job in self._jobs)
 
+        fleet = self._scheduler.fleet
+        self._inference = Inference(self._jobs, fleet, cluster.control) if workload.serves else None
+
         count = len(self._jobs)
         self._arrival = [math.ceil(job.request.submit_s / self._step_s) for job in self._jobs]
         self._start, self._end = np.zeros((2, count))
@@ -118,6 +123,8 @@ class _Replay:
     def _begin(self, start: Start, step: int) -> list[tuple[int, int, int, int, int]]:
         number, trace = start.number, self._jobs[start.number].trace
         self._start[number], self._gpus[number] = step, start.gpus
+        if self._inference:
+            self._inference.move(number, start.gpus)
         for decision in start.decisions:
             for neighbour in decision.neighbours:
                 self._shared[number] = self._shared[int(neighbour)] = True
@@ -134,6 +141,8 @@ class _Replay:
         number, gpu, handle, offset, length = running.columns
         load = self._loads[offset + running.position.astype(np.intp)]
         speed = self._cluster.speed(np.bincount(gpu, load)[gpu], load)
+        if self._inference:
+            speed = self._inference.step(number, gpu, speed)
         if self._multi_gpu and number.size:  # a job keeps the pace of its slowest GPU
             firsts = np.diff(number, prepend=-1) != 0
             speed = np.minimum.reduceat(speed, firsts.nonzero()[0])[firsts.cumsum() - 1]
@@ -154,6 +163,8 @@ class _Replay:
     def _finish(self, number: int, step: int) -> None:
         job = self._jobs[number]
         self._end[number] = step
+        if self._inference:
+            self._inference.move(number, self._gpus[number])
         self._scheduler.finish(number, job.request, self._gpus[number])
         if not (self._cluster.blind_while_sharing and self._shared[number]):
             digest = self._digest(job.trace, self._start[number] * self._step_s)
@@ -176,7 +187,10 @@ class _Replay:
         steps, in_use = np.array(self._in_use).T
         arrival = np.array(self._arrival)
         slowdown = (self._end - arrival) / [job.trace.load.size for job in self._jobs]
-        budget = [job.request.options.slowdown or SLOWDOWN_BESIDE_TRAINING for job in self._jobs]
+        beside = self._inference.beside if self._inference else False
+        usual = np.where(beside, SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING)
+        own = np.array([job.request.options.slowdown or 0 for job in self._jobs])
+        budget = np.where(own, own, usual)
         return Outcome(
             times_s=steps * self._step_s,
             in_use=in_use,
@@ -187,4 +201,5 @@ class _Replay:
             late=slowdown > budget,
             shared=self._shared,
             correlations=np.array(self._correlations),
+            serving=self._inference.outcome() if self._inference else None,
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from slurm_colo.model import ColoError, Options, format_size
+from slurm_colo.replay import serving_columns
 from slurm_colo.replay.table import Table
 from slurm_colo.replay.workload import Job, Program, Request, Trace, Workload, resample
 
@@ -89,14 +90,18 @@ def _read_history(
 
 
 def _read_jobs(path: Path, traces: dict[str, Trace], gpu_mem_mib: int) -> list[Job]:
-    table = Table(
-        path, ["job_id", "name", "submit_s", "gpu_mem_mib", "run"], ["gpus", "slowdown", "user"]
-    )
+    optional = ["gpus", "slowdown", "user", *serving_columns.COLUMNS]
+    table = Table(path, ["job_id", "name", "submit_s", "gpu_mem_mib", "run"], optional)
+    serving = serving_columns.Reader(table, path.parent)
     jobs: dict[str, Job] = {}
-    for job_id, name, submit, memory, run, gpus, slowdown, user in table:
+    for job_id, name, submit, memory, run, gpus, slowdown, user, *cells in table:
         if not job_id or job_id in jobs:
             raise table.fault(f"job_id {job_id!r} is empty or repeated", "give each job its own")
+        trace = _trace(table, traces, run)
+        role, slo, service = serving.read(trace, *cells)
         options = Options(
+            role=role,
+            slo=slo,
             mem_mib=_memory_mib(table, memory, gpu_mem_mib),
             slowdown=table.number("slowdown", slowdown, 1, 1000) if slowdown else None,
         )
@@ -107,7 +112,7 @@ def _read_jobs(path: Path, traces: dict[str, Trace], gpu_mem_mib: int) -> list[J
         request = Request(
             job_id, _program(table, name, options.mem_mib), submit_s, int(count), options, user
         )
-        jobs[job_id] = Job(request, _trace(table, traces, run))
+        jobs[job_id] = Job(request, trace, service)
     if not jobs:
         raise table.fault("there are no jobs", "add a line for each")
     return sorted(jobs.values(), key=lambda job: job.request.submit_s)

@@ -1,10 +1,16 @@
 """What became of a workload under one policy."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from slurm_colo.placement.arrays import Floats, Ints, Mask
+
+
+class Serving(NamedTuple):
+    violations_pct: float  # of SLO jobs' time, spent missing an SLO that they would meet alone
+    missed_alone: int  # jobs whose SLO is out of reach even on a GPU of their own
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -19,6 +25,7 @@ class Outcome:
     late: Mask
     shared: Mask
     correlations: Floats  # of the decisions to share, where it is defined
+    serving: Serving | None = None  # if the workload has inference
 
     @property
     def gpu_hours(self) -> float:

@@ -28,17 +28,26 @@ class Plan:
         return self.workload.bound_gpu_hours(self.cluster.gpu_mem_mib)
 
     @property
+    def missed_alone(self) -> int:
+        """How many jobs miss their SLO even on a GPU of their own. No policy is blamed for them."""
+        serving = next(iter(self.outcomes.values())).serving
+        return serving.missed_alone if serving else 0
+
+    @property
     def subject(self) -> str:
         jobs = len(self.workload.jobs)
         gpus = f"{self.cluster.gpus:,} GPU" if self.cluster.gpus else "GPU"
+        emulated = f"; inference emulated, SLOs missed even alone: {self.missed_alone}"
         return (
             f"{jobs:,} job{'s' * (jobs != 1)} from {printable(self.source)}, replayed on "
             f"{gpus}{'s' * (self.cluster.gpus != 1)} of {format_size(self.cluster.gpu_mem_mib)}"
+            f"{emulated if self.workload.serves else ''}"
         )
 
     def as_json(self) -> dict[str, Any]:
         return {
             "jobs": len(self.workload.jobs),
+            "missed_alone": self.missed_alone,
             "bound_gpu_hours": self.bound_gpu_hours,
             "policies": {name: self._figures(each) for name, each in self.outcomes.items()},
             "orders": self._order_figures(),
@@ -57,6 +66,9 @@ class Plan:
                 "× bound": f"{outcome.gpu_hours / bound:.2f}",
                 "Late jobs": f"{outcome.late_pct:.1f}%",
             }
+            if outcome.serving:
+                row["GPUs saved"] = f"{figures['gpus_saved_pct']:.1f}%"
+                row["Violations"] = f"{figures['violations_pct']:.2f}%"
             if self.gpu_price is not None:
                 row["Capital cost"] = f"{figures['capital_cost']:,.0f}"
             if self.cluster.gpus:
@@ -104,6 +116,8 @@ class Plan:
             "gpu_hours": outcome.gpu_hours,
             "peak_gpus": outcome.peak_gpus,
             "late_pct": outcome.late_pct,
+            "gpus_saved_pct": 100 * (1 - outcome.peak_gpus / self.workload.peak_gpus_unshared()),
+            "violations_pct": outcome.serving.violations_pct if outcome.serving else None,
             "shared_pct": 100 * float(outcome.shared.mean()),
             "capital_cost": None if self.gpu_price is None else bought * self.gpu_price,
             "mean_wait_s": float(outcome.wait_s.mean()),

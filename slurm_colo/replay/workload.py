@@ -1,6 +1,8 @@
 """A workload. What a policy may know of a job is kept apart from what the job will do."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -35,10 +37,32 @@ class Request:
     user: str = ""
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Arrivals:
+    """A trace of requests, read once however many jobs name it."""
+
+    name: str
+    times_s: list[float] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    """What an inference job is asked to do. Without a trace, requests arrive at random."""
+
+    service_ms: float
+    rate_per_s: float
+    trace: Arrivals | None = None
+
+    @property
+    def load(self) -> float:
+        return self.service_ms * self.rate_per_s / 1000
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
     request: Request
     trace: Trace
+    service: Service | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +70,18 @@ class Workload:
     step_s: float
     jobs: list[Job]  # in order of submission
     history: list[tuple[Program, Trace]]  # earlier runs, oldest first
+
+    @property
+    def serves(self) -> bool:
+        return any(job.service for job in self.jobs)
+
+    def peak_gpus_unshared(self) -> int:
+        """With GPUs of its own for each job, and no waiting."""
+        changes = []
+        for job in self.jobs:
+            first = math.ceil(job.request.submit_s / self.step_s)
+            changes += [(first, job.request.gpus), (first + job.trace.load.size, -job.request.gpus)]
+        return max(accumulate(change for _, change in sorted(changes)))
 
     def bound_gpu_hours(self, gpu_mem_mib: int) -> float:
         """No placement can do with less than all the work, or all the memory held over time."""

@@ -29,12 +29,12 @@ def test_a_servers_own_samples_replace_the_guess(policy, seen_pct, action):
 
 
 def test_servers_share_only_when_their_load_is_known_to_be_safe(policy):
-    assert joins(server(20), server(30), policy=policy)
-    assert not joins(server(40), server(40), policy=policy)
+    assert joins(server(15), server(20), policy=policy)
+    assert not joins(server(20), server(30), policy=policy)
     assert joins(server(40), server(40), policy=policy, inference_load_pct=80)
     assert not joins(server(), server(5), policy=policy)
     assert not joins(server(5), server(), policy=policy)
-    assert not joins(recorded([100, 0, 0] * 30, role=Role.INFER), server(30), policy=policy)
+    assert not joins(recorded([100, 0, 0] * 30, role=Role.INFER), server(5), policy=policy)
 
 
 def test_two_trainers_beside_a_server_still_answer_to_each_other(policy):
