@@ -39,7 +39,7 @@ class Inference:
         return np.where(self._serves[number], 1.0, np.where(np.isnan(emulated), speed, emulated))
 
     def outcome(self) -> Serving:
-        steps = violated_steps = hopeless = 0
+        steps, violated_steps, hopeless = 0, 0.0, 0
         for job, violated in zip(self._jobs, self._violated_steps.tolist(), strict=True):
             if job.service and (slo := job.request.options.slo):
                 steps += job.trace.load.size
