@@ -195,7 +195,7 @@ def test_a_job_that_lost_the_race_for_its_gpu_stops_blocking_the_node(cluster):
     holder = ordinary(cluster, 4).wait_running()
     with cluster.without("dispatcher"):  # bind it as a tick would have, had it seen GPU 0 empty
         job = cluster.submit(SMALL, SLEEP)
-        comment = with_binding(job.field("AdminComment"), Binding("n1", (0,), 10, 2**31, ""))
+        comment = with_binding(job.field("AdminComment"), Binding("n1", (0,), 10, 2**31, "x"))
         bind = "Gres=shard:g0:10", "StartTime=now", f"Priority={TOP_PRIORITY}"
         cluster.out("scontrol", "update", f"JobId={job.id}", *bind, f"AdminComment={comment}")
     ticket_of(job)
