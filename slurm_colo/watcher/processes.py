@@ -5,6 +5,7 @@ job cgroup as one that does. Cgroup paths are learned from those descendants, si
 Slurm's version and build. Under proctrack/linuxproc only descent is known.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -25,8 +26,11 @@ def _cgroups(pid: int | str) -> set[str]:
     return job_cgroups(Path(f"/proc/{pid}/cgroup").read_text(errors="replace"))
 
 
-def _start_ticks(stat_file: Path) -> list[bytes]:
-    return stat_file.read_bytes().rpartition(b") ")[2].split()[19:20]
+def _start_ticks(stat_file: Path) -> int:
+    """When the process began. 0 if it is gone."""
+    with suppress(OSError, IndexError):
+        return int(stat_file.read_bytes().rpartition(b") ")[2].split()[19])
+    return 0
 
 
 def _written(file: Path) -> bool:
@@ -41,19 +45,22 @@ class Processes:
         self._step_files: set[Path] = set()
         self._cgroups: dict[str, int] = {}
         self._own_cgroups = _cgroups("self")  # a sandbox may itself run inside a job
-        self._seen: dict[int, int | None] = {}
+        self._seen: dict[int, tuple[int | None, int]] = {}  # by pid: its job, and when it began
 
     def scan(self, folders: Mapping[int, Path]) -> dict[int, set[int]]:
         """Each job's pids. Only new processes are examined, so check one before harming it."""
         pids = set(psutil.pids())
-        if self._find_steps(folders):
-            self._seen.clear()
-        for pid in self._seen.keys() - pids:
-            del self._seen[pid]
+        # A step that we hear of late may own processes that we took for nobody's.
+        since = self._find_steps(folders)
+        self._seen = {
+            pid: seen
+            for pid, seen in self._seen.items()
+            if pid in pids and (seen[0] is not None or seen[1] < since)
+        }
         for pid in sorted(pids - self._seen.keys()):
-            self._seen[pid] = self.job_of(pid)
+            self._seen[pid] = self.job_of(pid), _start_ticks(Path(f"/proc/{pid}/stat"))
         by_job: dict[int, set[int]] = defaultdict(set)
-        for pid, raw_id in self._seen.items():
+        for pid, (raw_id, _) in self._seen.items():
             if raw_id is not None and raw_id in folders:
                 by_job[raw_id].add(pid)
         return by_job
@@ -71,8 +78,8 @@ class Processes:
             return next((self._cgroups[path] for path in cgroups if path in self._cgroups), None)
         return None
 
-    def _find_steps(self, folders: Mapping[int, Path]) -> bool:
-        """Take in the steps that the SPANK plugin announced. True if any is new."""
+    def _find_steps(self, folders: Mapping[int, Path]) -> float:
+        """Take in the steps that the plugin announced. Returns when the first new one began."""
         self._cgroups = {path: job for path, job in self._cgroups.items() if job in folders}
         files = {file: job for job, folder in folders.items() for file in folder.glob("step-*")}
         files = {f: job for f, job in files.items() if f in self._step_files or _written(f)}
@@ -84,9 +91,11 @@ class Processes:
                 if job in folders and step.is_running()
             }
         self._step_files = set(files)
+        earliest = math.inf
         for file in new:
-            with suppress(psutil.Error, OSError):
+            with suppress(psutil.Error):
                 step = psutil.Process(int(file.name.removeprefix("step-")))
-                if _start_ticks(file) == _start_ticks(Path(f"/proc/{step.pid}/stat")):
+                if (ticks := _start_ticks(file)) == _start_ticks(Path(f"/proc/{step.pid}/stat")):
                     self._steps[step] = files[file]
-        return bool(new)
+                    earliest = min(earliest, ticks)
+        return earliest

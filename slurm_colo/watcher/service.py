@@ -92,8 +92,9 @@ class Watcher:
     async def _settle(self, raw_id: int) -> None:
         try:
             await self._roster.settle(raw_id)
-        except (ColoError, OSError) as error:
-            log.warning("job %d: %s; trying again in %g s", raw_id, error, _RETRY_S)
+        except Exception as error:  # one odd job must not end the watch over the others
+            bug = not isinstance(error, ColoError | OSError)
+            log.warning("job %d: %s; trying again in %g s", raw_id, error, _RETRY_S, exc_info=bug)
             self._retry_s[raw_id] = time.monotonic() + _RETRY_S
 
     async def _sample(self) -> None:

@@ -50,6 +50,13 @@ def test_descendants_are_the_jobs_and_nothing_else_is(tmp_path, step):
     assert processes.scan({}) == {}
 
 
+def test_a_job_that_is_heard_of_late_gets_its_processes(tmp_path, step):
+    _, task = step("exec sleep 60")
+    processes = Processes()
+    assert processes.scan({}) == {}
+    assert processes.scan({5: tmp_path}) == {5: {task}}
+
+
 def test_a_pid_that_was_reused_is_not_a_step(tmp_path, step):
     stepd, _ = step("exec sleep 60")
     (tmp_path / f"step-{stepd}").write_text(Path("/proc/1/stat").read_text())
