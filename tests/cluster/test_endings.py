@@ -13,7 +13,15 @@ def preemption(reconfigure):
 
 def test_at_its_time_limit(cluster, paused_trainer):
     job = paused_trainer.job
-    cluster.out("scontrol", "update", f"JobId={job.id}", "EndTime=now+2")
+
+    def run_out():
+        # Again and again, since the watcher adds the paused time to the limit.
+        left = cluster.out("squeue", "-h", "-j", job.id, "-o", "%L").strip()
+        if left and left != "INVALID" and not left.startswith("0:0"):
+            cluster.run("scontrol", "update", f"JobId={job.id}", "EndTime=now+2")
+        return job.field("JobState") != "RUNNING"
+
+    cluster.wait(run_out, "the time limit")
     assert job.wait_ended() == "TIMEOUT"
     job.wait_log(r"steps=\d+")
 
