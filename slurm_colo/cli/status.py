@@ -67,7 +67,9 @@ def command(
     def look(screen: Screen) -> list[str]:
         status = wanted.apply(dispatcher.call("status", None, Status))
         if as_json:
-            return [json.dumps(msgspec.to_builtins(status), indent=None if period_s else 2)]
+            # json escapes all but ASCII, and msgspec indents many times faster than it does.
+            text = json.dumps(msgspec.to_builtins(status))
+            return [text if period_s else msgspec.json.format(text)]
         if parsable or noheader:
             for problem in status.problems:
                 click.echo(f"colo: {printable(problem)}", err=True)

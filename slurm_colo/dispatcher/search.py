@@ -8,7 +8,7 @@ from slurm_colo.slurm.records import Job
 
 # A tick spends this long on jobs that turn out not to fit, in their order, and as long again on
 # later ones that it has not tried lately.
-_SEARCH_S = 0.08
+_SEARCH_S = 0.05
 _LATELY_S = 30
 
 

@@ -62,12 +62,19 @@ def gres_with(request: Request, gpus: Sequence[str]) -> str:
 class Cluster:
     """Every method blocks, and raises ColoError when Slurm refuses or is away."""
 
+    def __init__(self) -> None:
+        self._listed: dict[tuple[str, ...], Job] = {}  # most rows are as they were a tick ago
+
     def jobs(self, partition: str) -> list[Job]:
         """The partition's pending and running jobs, each array task by itself."""
         found = listing(
             records.JOB_FIELDS, "squeue", "--all", "--array", f"--partition={partition}"
         )
-        return [records.read_job(row) for row in found]
+        before, self._listed = self._listed, {}
+        for row in found:
+            cells = tuple(row.values())
+            self._listed[cells] = before.get(cells) or records.read_job(row)
+        return list(self._listed.values())
 
     def job(self, raw_id: int) -> Job | None:
         """None once Slurm has forgotten it."""

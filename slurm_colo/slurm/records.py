@@ -109,12 +109,9 @@ def rows(text: str, fields: Sequence[str], separator: str) -> Iterator[dict[str,
     *cells, _ = text.split(separator)
     if len(cells) % len(fields):
         raise ColoError("Slurm printed a listing that was cut short; it will be read again")
+    cells = ["" if (bare := cell.strip("\n")) in ("(null)", "N/A") else bare for cell in cells]
     for start in range(0, len(cells), len(fields)):
-        row = (cell.strip("\n") for cell in cells[start : start + len(fields)])
-        yield {
-            field: "" if cell in ("(null)", "N/A") else cell
-            for field, cell in zip(fields, row, strict=True)
-        }
+        yield dict(zip(fields, cells[start : start + len(fields)], strict=True))
 
 
 def _whole(text: str) -> int:
