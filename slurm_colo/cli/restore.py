@@ -28,4 +28,4 @@ def command(if_down: bool) -> None:
     for job_id, reason in result.failed.items():
         click.echo(f"job {job_id} stays parked: {printable(reason)}", err=True)
     if result.failed:
-        raise ColoError("some jobs stay parked; run this as root or SlurmUser, or cancel them")
+        raise ColoError("some jobs stay parked; see why above, and run this as root or SlurmUser")

@@ -116,15 +116,17 @@ class Cluster:
             f"AdminComment={with_binding(job.comment, binding)}",
         )
 
-    def restore(self, job: Job, request: Request, gpus: Collection[int]) -> None:
+    def restore(
+        self, job: Job, request: Request, gpus: Collection[int], node: str | None = None
+    ) -> None:
         """Hand a parked job to Slurm with whole GPUs: these, or without any, one that Slurm picks.
 
         It asks for all their shards, since Slurm 22.05 gives a gres/gpu job a GPU with tenants.
         """
         shards = [f"shard:g{gpu}:{SHARDS_PER_GPU}" for gpu in sorted(gpus)]
         changes = ["Gres=" + gres_with(request, shards or [f"shard:{SHARDS_PER_GPU}"])]
-        if job.binding:
-            changes.append(f"ReqNodeList={request.nodes or ''}")
+        if node or job.binding:
+            changes.append(f"ReqNodeList={node or request.nodes or ''}")
         if request.model:
             constraint = f"({job.constraint})&" if job.constraint else ""
             changes.append(f"Features={constraint}{request.model}")

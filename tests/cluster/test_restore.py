@@ -2,6 +2,8 @@
 
 import re
 
+from slurm_colo.sandbox import supervisor
+
 SMALL = "--colo --colo-mem=8G --colo-util=30 -w n1"
 
 
@@ -31,6 +33,27 @@ def test_restore_gives_each_parked_job_gpus_to_itself(cluster):
     cluster.wait(lambda: "role" in held.status(), "the dispatcher to see the restored job")
     newcomer = cluster.submit("--colo --colo-mem=80G -w n1", "sleep 300")
     assert len({*taken, *gpus(plain), *gpus(held), *gpus(newcomer)}) == 4
+
+
+def test_restore_avoids_tenants_that_slurmctld_may_have_forgotten(cluster):
+    taken = gpus(cluster.submit(SMALL, "sleep 300"))
+    supervisor.end([cluster.daemon("slurmctld")], grace_s=30)
+    cluster.sandbox.up()
+    with cluster.without("dispatcher"):
+        jobs = [cluster.submit(SMALL, "sleep 300") for _ in range(4)]
+        cluster.out("colo", "restore")
+
+        def running():
+            return [job for job in jobs if job.field("JobState") == "RUNNING"]
+
+        cluster.wait(lambda: len(running()) >= 3, "three jobs to start")
+        first = running()
+        held = {number for job in first for number in gpus(job)}
+        assert (len(first), len(held | set(taken))) == (3, 4)
+        for job in first:
+            job.cancel()
+        (last,) = (job for job in jobs if job not in first)
+        assert set(gpus(last)) < held
 
 
 def test_the_timer_restores_only_after_the_set_time(cluster):
