@@ -183,7 +183,9 @@ class Binder:
         partition = self._settings.slurm.partition
         why = wording.describe(choice, request, partition, name_others=not self.hides_jobs)
         numbers = tuple(sorted(gpu.index for gpu in choice.gpus))
-        binding = Binding(choice.gpus[0].node, numbers, shards, int(now_s), why, job.nice)
+        node = choice.gpus[0].node
+        guest = self._mixed is not None and self._mixed.is_out_of_turn(job, node)
+        binding = Binding(node, numbers, shards, int(now_s), why, job.nice, guest)
         self._pool.add(job, binding, choice.demand)
         self._limits.take(job, binding)
         if self._mixed:

@@ -110,6 +110,9 @@ class Mixed:
     def open_to(self, job: Job) -> list[Gpu]:
         return [*self._won.get(job.job_id, ()), *self._turns.open_to(job)]
 
+    def is_out_of_turn(self, job: Job, node: str) -> bool:
+        return not (self.has_won(job) or self._turns.leads(job, node))
+
     def seat(self, job: Job, binding: Binding) -> None:
         self._turns.seat(job, binding, just_bound=True)
 

@@ -9,6 +9,10 @@ from slurm_colo.slurm.rivals import Rivals, rank
 
 Gpu = tuple[str, int]  # its node and number
 
+# A turn outlasts the time limit of the job that won it by this share, and by no more than this
+# long. Otherwise a sweep's jobs, with equal limits and submitted moments apart, could not share.
+_GRACE, _LONGEST_GRACE_S = 0.05, 300
+
 
 def _end_s(job: Job, start_s: float) -> float:
     return start_s + 60 * (job.time_limit_min or math.inf)
@@ -28,6 +32,8 @@ class Turns:
         if job.state == "COMPLETING" or binding.node not in self._cpus:
             return
         end_s = _end_s(job, self._now_s if just_bound else binding.bound_s)
+        if not binding.guest:  # or each guest would make room for a later one
+            end_s += min(_GRACE * 60 * (job.time_limit_min or 0), _LONGEST_GRACE_S)
         if end_s == math.inf and not just_bound:  # or jobs could join out of turn for ever
             end_s = -math.inf
         for gpu in ((binding.node, number) for number in binding.gpus):
@@ -51,13 +57,13 @@ class Turns:
             for number in node.pool_gpus:
                 until_s = self._shared_until_s.get((name, number))
                 if until_s is not None:
-                    if leads or self._delays_nobody(job, name, until_s):
+                    if leads or self._fits_the_turn(job, name, until_s):
                         yield name, number
                 elif may_open and number not in self._rivals.holding.get(name, node.pool_gpus):
                     yield name, number
 
-    def _delays_nobody(self, job: Job, node: str, shared_until_s: float) -> bool:
-        """It must end before the GPU's last tenant, and leave the first in line its room."""
+    def _fits_the_turn(self, job: Job, node: str, shared_until_s: float) -> bool:
+        """It must end within the GPU's turn, and leave the first in line its room."""
         rival, end_s = self._rivals.first[node], _end_s(job, self._now_s)
         return (
             end_s <= shared_until_s

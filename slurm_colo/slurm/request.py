@@ -49,6 +49,7 @@ class Binding(Struct, frozen=True):
     bound_s: int
     why: str
     nice: int = 0  # on mixed nodes the bind wipes it
+    guest: bool = False  # on mixed nodes: it joined out of turn
 
 
 def _fields(comment: str, tag: str) -> dict[str, str] | None:

@@ -9,7 +9,7 @@ from cluster.conftest import Cluster
 from slurm_colo.model import ColoError
 from slurm_colo.sandbox.lifecycle import Sandbox, temporary_sandbox
 from slurm_colo.slurm.records import TOP_PRIORITY
-from slurm_colo.slurm.request import Binding, with_binding
+from slurm_colo.slurm.request import Binding, read_binding, with_binding
 
 SMALL = "--colo --colo-mem=8G --colo-util=20 --gres=gpu:1"
 LARGE = "--colo --colo-mem=76G --colo-util=20"
@@ -141,6 +141,8 @@ def test_joiners_do_not_starve_a_job_of_four_gpus(cluster):
     brief = cluster.submit(f"{SMALL} -t 5 --nice=3", SLEEP)
     longer = cluster.submit(f"{SMALL} -t 20", SLEEP)
     assert gpus(brief) == gpus(tenant)
+    guests = [read_binding(job.show()).guest for job in (tenant, brief)]
+    assert guests == [False, True]
     cluster.wait(lambda: brief.field("Nice") == "3", "its --nice to be back")
     ticket_of(longer)
     tenant.cancel()

@@ -1,4 +1,4 @@
-"""On mixed nodes, --colo jobs join out of turn only where that delays nobody."""
+"""On mixed nodes, --colo jobs join out of turn only within the turn that a GPU has."""
 
 from types import SimpleNamespace
 
@@ -32,10 +32,11 @@ def job(job_id, limit_min, priority=1, cpus=1, state="PENDING"):
 
 
 def turns_at(now_s, tenants, rival=None):
-    """`tenants`: each job on the shared GPU, with the time of its bind."""
+    """`tenants`: each job on the shared GPU, with the time of its bind. Job 1 won the GPU."""
     turns = Turns([NODE], Rivals({"n1": frozenset([1])}, {"n1": rival} if rival else {}), now_s)
     for tenant, bound_s in tenants:
-        turns.seat(tenant, Binding("n1", (0,), 10, bound_s, ""), just_bound=bound_s == now_s)
+        binding = Binding("n1", (0,), 10, bound_s, "", guest=tenant.array_id != 1)
+        turns.seat(tenant, binding, just_bound=bound_s == now_s)
     return turns
 
 
@@ -61,21 +62,22 @@ def test_an_earlier_jobs_ticket_keeps_the_empty_gpus():
     assert set(turns.open_to(job(6, 10))) == {SHARED}
 
 
-@pytest.mark.parametrize("limit_min", [10, None])
-def test_jobs_with_equal_limits_may_start_together_but_not_follow(limit_min):
+@pytest.mark.parametrize(("limit_min", "grace_s"), [(10, 30), (2880, 300), (None, 0)])
+def test_a_job_with_an_equal_limit_may_follow_only_within_the_grace(limit_min, grace_s):
     opener, rival, newcomer = job(1, limit_min), job(5, 10), job(6, limit_min)
-    assert set(turns_at(0, [(opener, 0)], rival).open_to(newcomer)) == {SHARED}
-    assert not set(turns_at(1, [(opener, 0)], rival).open_to(newcomer))
+    assert set(turns_at(grace_s, [(opener, 0)], rival).open_to(newcomer)) == {SHARED}
+    assert not set(turns_at(grace_s + 1, [(opener, 0)], rival).open_to(newcomer))
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(st.tuples(st.integers(1, 200), st.none() | st.integers(1, 12))))
-def test_no_stream_of_joiners_holds_a_gpu_past_its_first_tenants_limit(arrivals):
+@given(st.lists(st.tuples(st.integers(1, 60), st.none() | st.integers(8, 12), st.booleans())))
+def test_no_stream_of_guests_holds_a_gpu_past_its_turn(arrivals):
     tenants, now_s = [(job(1, 10), 0)], 0
-    for gap_s, limit_min in arrivals:
+    for gap_s, limit_min, oldest_has_ended in arrivals:
         now_s += gap_s
+        del tenants[:oldest_has_ended]
         if SHARED in turns_at(now_s, tenants, rival=job(2, 10)).open_to(job(3, limit_min)):
-            assert now_s + 60 * limit_min <= 600
+            assert now_s + 60 * limit_min <= 630
             tenants.append((job(3, limit_min), now_s))
 
 
