@@ -147,9 +147,4 @@ class Chaos:
         return self._submitted[-1]
 
     def _ask(self, *command: str) -> str:
-        done = self._sandbox.run(*command)
-        if done.returncode:
-            raise ColoError(
-                f"{command[0]} failed ({done.stderr.strip()}); see {self._sandbox.folder}"
-            )
-        return done.stdout
+        return self._sandbox.must_run(*command).stdout

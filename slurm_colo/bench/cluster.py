@@ -9,13 +9,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from slurm_colo.emulator.train import STEP_S
-from slurm_colo.model import ColoError
 from slurm_colo.replay.workload import Workload
 from slurm_colo.sandbox.lifecycle import Sandbox, temporary_sandbox
 
@@ -117,31 +115,24 @@ def _feed(
 ) -> dict[str, Tally]:
     jobs = {kind: _jobs(workload, kind, seed, sharing) for kind in KINDS}
     # Not the wrapper: it waits for each decision, and on a busy host the queue would run dry.
-    sbatch = Path(_output(sandbox, "sh", "-c", "command -v scontrol").strip()).with_name("sbatch")
+    sbatch = sandbox.own_sbatch()
     from_s = time.time() + WARM_UP_S
     while time.time() < from_s + seconds and not stop.wait(_POLL_S):
         waiting = Counter(record.kind for record in _records(sandbox, "PENDING"))
         for place, kind in itertools.product(range(_WAITING), KINDS):
             if place >= waiting[kind]:
-                _output(sandbox, str(sbatch), *next(jobs[kind]))
+                sandbox.must_run(sbatch, *next(jobs[kind]))
     ended = _records(sandbox, "COMPLETED,FAILED,TIMEOUT")
     measured = [record for record in ended if from_s <= record.end_s < from_s + seconds]
     return {kind: _tally([r for r in measured if r.kind == kind]) for kind in KINDS}
 
 
-def _output(sandbox: Sandbox, *argv: str) -> str:
-    done = sandbox.run(*argv)
-    if done.returncode:
-        raise ColoError(f"the sandbox failed ({done.stderr.strip()}); see {sandbox.folder}/log")
-    return done.stdout
-
-
 def _records(sandbox: Sandbox, states: str) -> list[_Record]:
     squeue = "squeue", "--noheader", f"--states={states}", "--format=%j %T %V %S %e"
-    rows = map(str.split, _output(sandbox, "env", "SLURM_TIME_FORMAT=%s", *squeue).splitlines())
+    listing = sandbox.must_run("env", "SLURM_TIME_FORMAT=%s", *squeue).stdout
     return [
         _Record(kind, state, *(int(text) if text.isdecimal() else 0 for text in times))
-        for kind, state, *times in rows
+        for kind, state, *times in map(str.split, listing.splitlines())
     ]
 
 

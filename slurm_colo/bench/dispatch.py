@@ -19,7 +19,7 @@ from slurm_colo.model import ColoError, ProfileKey, Run
 from slurm_colo.protocol import Decide, Dispatcher, GpuStatus, JobStatus, NodeReport, Status
 from slurm_colo.sandbox import supervisor
 from slurm_colo.sandbox.lifecycle import wait_for
-from slurm_colo.slurm.cluster import run
+from slurm_colo.slurm.commands import own_sbatch, run
 
 _REPORT_S, _SAMPLE_S = 5, 15  # the defaults
 _WINDOW_S = 15
@@ -67,8 +67,6 @@ class Bench:
         if not process:
             raise ColoError(f"the sandbox's dispatcher is not running; see {folder}/log")
         self._process = process
-        # Past the wrapper, which would ask for a tick at each submission.
-        self._sbatch = str(Path(run("sh", "-c", "command -v scontrol").strip()).with_name("sbatch"))
 
     def idle(self) -> Iterator[str]:
         def calls() -> int:
@@ -154,7 +152,7 @@ class Bench:
 
     def _submit(self, jobs: Sequence[str]) -> None:
         def one(options: str) -> None:
-            run(self._sbatch, "--colo", *options.split(), "--wrap", f"sleep 3600 # {options}")
+            run(own_sbatch(), "--colo", *options.split(), "--wrap", f"sleep 3600 # {options}")
 
         with ThreadPoolExecutor(2) as submitters:
             list(submitters.map(one, jobs))

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import psutil
@@ -22,6 +23,7 @@ from slurm_colo.replay.serving.arrivals import poisson
 from slurm_colo.replay.serving.outcome import statistic
 from slurm_colo.sandbox import supervisor
 from slurm_colo.sandbox.lifecycle import Sandbox, temporary_sandbox, wait_for
+from slurm_colo.sandbox.traffic import free_ports
 
 _PROBE = "slurm_colo.bench.overhead_probe"
 _SAMPLES = 1000
@@ -111,7 +113,7 @@ def _round_trip_ms(server: socket.socket, port: int, per_connection: int) -> flo
 def _watcher() -> list[Figure]:
     """Each GPU has three trainers and a server with an SLO, whose metrics are scraped."""
     with temporary_sandbox(pool_nodes=1, gpus=_GPUS) as sandbox:
-        ports = _free_ports(_GPUS)
+        ports = list(islice(free_ports(), _GPUS))
         for port in ports:
             options = f"--colo=infer --colo-slo=p99:250ms --colo-metrics={port}"
             share = "--colo-mem=19G --colo-util=10 --mem=100"
@@ -146,12 +148,6 @@ def _restart_with_defaults(sandbox: Sandbox) -> psutil.Process:
     wait_for(lambda: not find(), "the watcher to end")
     sandbox.up()
     return wait_for(find, "the watcher")
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in held]
 
 
 def _cpu_pct(process: psutil.Process, wait: Callable[[], None]) -> float:

@@ -1,7 +1,5 @@
 """What the sbatch wrapper adds to a submission."""
 
-import os
-import shutil
 import statistics
 import subprocess
 import time
@@ -13,8 +11,7 @@ def measure(sandbox: Sandbox, rounds: int) -> dict[str, float]:
     """Median milliseconds for a submission, with the cases taking turns."""
     listing = sandbox.run("env", "-0").stdout.split("\0")
     env = dict(entry.partition("=")[::2] for entry in listing if entry)
-    wrapper = shutil.which("sbatch", path=env["PATH"]) or "sbatch"
-    real = shutil.which("sbatch", path=env["PATH"].partition(os.pathsep)[2]) or "sbatch"
+    wrapper, real = str(sandbox.folder / "bin/sbatch"), sandbox.own_sbatch()
     cases = {"sbatch": [real], "wrapper": [wrapper], "wrapper with --colo": [wrapper, "--colo"]}
     times_ms: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds):

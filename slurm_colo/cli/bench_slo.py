@@ -14,7 +14,7 @@ from rich.table import Table
 
 from slurm_colo.bench.slo import paper, plot, sweep
 from slurm_colo.bench.slo.compare import Bench, Platform
-from slurm_colo.cli.common import Command
+from slurm_colo.cli.common import Command, parameter
 from slurm_colo.model import ColoError, Slo
 from slurm_colo.replay.serving import Trainer, poisson, read_arrivals
 from slurm_colo.replay.serving.arrivals import window
@@ -23,13 +23,11 @@ _LABELS = {"emulator": "emulated", "cpu": "CPU stand-in", "pytorch": "CPU stand-
 _ONLY_OPTIONS = {"sweep": {"requests", "seed"}, "paper": {"plot_path"}}
 
 
+@parameter
 def _slo(text: str) -> Slo:
-    try:
-        slo = Slo.parse(text)
-    except ColoError as error:
-        raise click.BadParameter(str(error)) from error
+    slo = Slo.parse(text)
     if slo.signal != "latency":
-        raise click.BadParameter("this server sends no tokens; give an SLO such as p99:200ms")
+        raise ColoError("this server sends no tokens; give an SLO such as p99:200ms")
     return slo
 
 

@@ -1,12 +1,18 @@
-"""What all commands share: lazy loading, and one way to report an error."""
+"""What all commands share: lazy loading, parameter types, and one way to report an error."""
 
 import importlib
-from collections.abc import Mapping
-from typing import IO, Any
+import pwd
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import wraps
+from typing import IO, Any, TypeVar
 
 import click
 
 from slurm_colo.model import ColoError, parse_size_mib
+
+Value = TypeVar("Value")
 
 
 class _Failure(click.ClickException):
@@ -42,9 +48,26 @@ class LazyGroup(Command, click.Group):
         return command
 
 
-def size_mib(text: str) -> int:
-    """A click type for sizes such as 12G."""
-    try:
-        return parse_size_mib(text)
-    except ColoError as error:
-        raise click.BadParameter(str(error)) from error
+def parameter(parse: Callable[[str], Value]) -> Callable[[str], Value]:
+    """Make a click type of a parser that raises ColoError."""
+
+    @wraps(parse)
+    def convert(text: str) -> Value:
+        try:
+            return parse(text)
+        except ColoError as error:
+            raise click.BadParameter(str(error)) from error
+
+    return convert
+
+
+size_mib = parameter(parse_size_mib)
+
+
+@parameter
+def user_id(user: str) -> int:
+    with suppress(KeyError, ValueError):
+        return pwd.getpwnam(user).pw_uid
+    if re.fullmatch("[0-9]{1,10}", user) and int(user) < 2**32:
+        return int(user)
+    raise ColoError(f"there is no user {user!r}; give a name or a uid")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pwd
 import re
 import shlex
 from pathlib import Path
@@ -13,7 +12,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slurm_colo.cli.common import size_mib
+from slurm_colo.cli.common import size_mib, user_id
 from slurm_colo.config import load_settings
 from slurm_colo.history import display, export
 from slurm_colo.history.importers import read_log
@@ -45,15 +44,6 @@ def utf8(text: str) -> str:
     return text
 
 
-def _uid(user: str) -> int:
-    try:
-        return pwd.getpwnam(user).pw_uid
-    except KeyError:
-        if user.isdecimal() and int(user) < 2**32:
-            return int(user)
-        raise click.BadParameter(f"no user is named {user!r}; give a name or a uid") from None
-
-
 def _columns(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(","))
 
@@ -70,7 +60,7 @@ def print_json(value: object) -> None:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 user_option = click.option(
-    "--user", "uid", type=_uid, metavar="USER", help="Whose history (another's: admins only)."
+    "--user", "uid", type=user_id, metavar="USER", help="Whose history (another's: admins only)."
 )
 
 

@@ -2,7 +2,7 @@
 
 import click
 
-from slurm_colo.config import load_settings
+from slurm_colo.config import Settings, load_settings
 from slurm_colo.dispatcher.restore import dispatcher_down_s, restore
 from slurm_colo.model import ColoError, printable
 
@@ -23,9 +23,14 @@ def command(if_down: bool) -> None:
         if down_s < settings.dispatcher.restore_after_s:
             click.echo(f"The dispatcher has been down for {down_s:.0f} s; jobs keep waiting.")
             return
+    if not restore_aloud(settings):
+        raise ColoError("some jobs stay parked; see why above, and run this as root or SlurmUser")
+
+
+def restore_aloud(settings: Settings) -> bool:
+    """Says what became of the jobs, and returns whether all were restored."""
     result = restore(settings)
     click.echo(f"Jobs restored to whole GPUs: {len(result.restored)}")
     for job_id, reason in result.failed.items():
         click.echo(f"job {job_id} stays parked: {printable(reason)}", err=True)
-    if result.failed:
-        raise ColoError("some jobs stay parked; see why above, and run this as root or SlurmUser")
+    return not result.failed

@@ -10,7 +10,7 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from slurm_colo.dispatcher.restore import restore
+from slurm_colo.cli.restore import restore_aloud
 from slurm_colo.gpu.inventory import Inventory, scan
 from slurm_colo.model import ColoError, printable
 from slurm_colo.setup import admin
@@ -105,18 +105,11 @@ def _make_way(
             "files with DESTDIR"
         ) from error
     if shared and (not wanted or partition != before.partition):
-        _restore(host, before.partition)
+        settings = host.settings()
+        restore_aloud(replace(settings, slurm=replace(settings.slurm, partition=before.partition)))
         admin.require_empty(before.partition)
     unmixing = mixed is False and host.settings().slurm.mixed  # a pool has no place for whole GPUs
     admin.require_idle(shared | wanted if unmixing else shared ^ wanted)
-
-
-def _restore(host: Host, partition: str) -> None:
-    settings = host.settings()
-    result = restore(replace(settings, slurm=replace(settings.slurm, partition=partition)))
-    click.echo(f"Waiting jobs restored to whole GPUs: {len(result.restored)}")
-    for job_id, reason in result.failed.items():
-        click.echo(f"job {job_id} stays parked: {printable(reason)}", err=True)
 
 
 def _report(plan: Plan, *, applied: bool, under: str) -> None:

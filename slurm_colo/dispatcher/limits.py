@@ -13,11 +13,9 @@ from typing import NamedTuple
 
 from slurm_colo.slurm import accounting
 from slurm_colo.slurm.accounting import Books, Holder, Limit, Rules
-from slurm_colo.slurm.priority import read_config
-from slurm_colo.slurm.records import Job, Node
+from slurm_colo.slurm.commands import read_config
+from slurm_colo.slurm.records import Gpu, Job, Node
 from slurm_colo.slurm.request import Binding, Request, is_restored
-
-Gpu = tuple[str, int]
 
 _RULES_S = 60
 _BOOKS_BYTES_PER_S = 1e6  # thousands of associations are too many to list at every tick
@@ -61,9 +59,7 @@ class Limits:
         self._safe = bool(self._rules and self._rules.safe)
         self._nodes = {node.name: node for node in nodes}
         self._held: dict[Limit, set[Gpu]] = defaultdict(set)
-        self._minutes: dict[Limit, float] = defaultdict(
-            float
-        )  # of jobs that Slurm has yet to count
+        self._minutes: dict[Limit, float] = defaultdict(float)  # that Slurm has yet to count
         self._bars: dict[object, Bar | None] = {}
         self._starting: set[Holder] = set()
         self._running = Counter(_holder(job) for job in tenants if not job.pending)

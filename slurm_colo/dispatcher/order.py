@@ -9,7 +9,8 @@ from itertools import chain, islice, zip_longest
 from slurm_colo.config import Settings
 from slurm_colo.placement.fairness import LOOKAHEAD, Contender, expected_s, turns
 from slurm_colo.slurm.cluster import Cluster
-from slurm_colo.slurm.priority import Weights, read_config, weights_of
+from slurm_colo.slurm.commands import read_config
+from slurm_colo.slurm.priority import Weights, weights_of
 from slurm_colo.slurm.records import TOP_PRIORITY, Job
 from slurm_colo.slurm.request import Request
 

@@ -16,7 +16,7 @@ from slurm_colo.model import Run
 from slurm_colo.placement import Action, Decision, Demand, Fleet
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.protocol import GpuStatus
-from slurm_colo.slurm.records import SHARDS_PER_GPU, Job, Node
+from slurm_colo.slurm.records import SHARDS_PER_GPU, Gpu, Job, Node
 from slurm_colo.slurm.request import Binding, Request
 
 _NOBODY, _SEVERAL = -1, -2  # whose jobs are on a GPU, where it is not one owner's number
@@ -87,9 +87,7 @@ class Pool:
         if job.pending:
             self._room.take(job, binding.node)
 
-    def choose(
-        self, job: Job, request: Request, among: Iterable[tuple[str, int]] | None = None
-    ) -> Choice:
+    def choose(self, job: Job, request: Request, among: Iterable[Gpu] | None = None) -> Choice:
         """Prefer joining a GPU, then opening one. A job's demand differs by GPU model."""
         eligible = self._eligible(job, request, self._room.open_to)
         if not eligible.any():

@@ -14,7 +14,7 @@ from slurm_colo.protocol import Dispatcher
 from slurm_colo.slurm import tickets
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.forgotten import forgotten_gpus
-from slurm_colo.slurm.records import Job, Node
+from slurm_colo.slurm.records import Gpu, Job, Node
 from slurm_colo.slurm.request import Request, read_request
 
 
@@ -28,7 +28,7 @@ class _Detour:
     """Names each job's GPUs, to keep it off those whose tenants Slurm has forgotten."""
 
     def __init__(
-        self, cluster: Cluster, nodes: list[Node], jobs: list[Job], forgotten: set[tuple[str, int]]
+        self, cluster: Cluster, nodes: list[Node], jobs: list[Job], forgotten: set[Gpu]
     ) -> None:
         self._nodes, self._forgotten = nodes, forgotten
         self._room = Room(nodes, (), cluster.hosts)

@@ -3,11 +3,9 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 
-from slurm_colo.slurm.records import Job, Node
+from slurm_colo.slurm.records import Gpu, Job, Node
 from slurm_colo.slurm.request import Binding
 from slurm_colo.slurm.rivals import Rivals, rank
-
-Gpu = tuple[str, int]  # its node and number
 
 # A turn outlasts the time limit of the job that won it by this share, and by no more than this
 # long. Otherwise a sweep's jobs, with equal limits and submitted moments apart, could not share.

@@ -1,6 +1,5 @@
 """Reads the pairs of jobs that KACE and Tally measured on real GPUs."""
 
-import codecs
 import csv
 import math
 import re
@@ -9,10 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurm_colo.model import ColoError
+from slurm_colo.textfile import open_text
 
 SHARING = "mps", "time_slicing"
 _SPLIT = re.compile(r"\(ls([1-9][0-9]?|100), *be([1-9][0-9]?|100)\)")
 _LOAD = re.compile(r"_load_(0\.[0-9]*[1-9])")
+_HELP = "see `colo bench emulator --help`"
 _MISSING = {"", "none", "nan", "na", "n/a", "null"}
 
 
@@ -65,9 +66,8 @@ class _Row(NamedTuple):
 def _rows(path: Path, key: str) -> Iterator[_Row]:
     """The rows below the header, which is the first line with the column `key`."""
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        lines = data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
+        with open_text(path, _HELP) as file:
+            lines = file.read().splitlines()
         for start, line in enumerate(lines):
             for delimiter in ",;\t|":
                 if key in (header := [name.lower() for name in _cells(line, delimiter)]):
@@ -77,8 +77,8 @@ def _rows(path: Path, key: str) -> Iterator[_Row]:
                         if row.text(key).lower() not in ("", key):
                             yield row
                     return
-    except (OSError, csv.Error) as error:
-        raise ColoError(f"can't read {path} ({error}); see `colo bench emulator --help`") from error
+    except csv.Error as error:
+        raise ColoError(f"cannot read {path} ({error}); {_HELP}") from error
     raise ColoError(f"{path} has no header with the column {key}; restore the published file")
 
 

@@ -25,9 +25,7 @@ class Reading:
     util_pct: float | None
     memory_mib: int | None
     process_mib: dict[int, int | None]  # by pid, MPS clients included
-    process_util_pct: dict[
-        int, float
-    ]  # only processes outside MPS: its clients count as the server
+    process_util_pct: dict[int, float]  # only outside MPS: its clients count as the server
     problem: str | None = None
 
 

@@ -1,17 +1,14 @@
 """Reads CSV files as people save them, and names the file and line of any fault."""
 
-import codecs
 import csv
-import gzip
-import io
 import itertools
 import math
 import re
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from slurm_colo.model import ColoError
+from slurm_colo.textfile import open_text
 
 _TITLE_LINES = 20
 # Where commas don't separate columns, 4,096 or 4.096 may mean four thousand or four.
@@ -32,11 +29,8 @@ class Table:
 
     def __iter__(self) -> Iterator[list[str]]:
         try:
-            with self._path.open("rb") as file:
-                yield from self._rows(_text(file))
-        except (OSError, EOFError, zlib.error) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise ColoError(f"cannot read {self._path} ({cause}); check the file") from error
+            with open_text(self._path, "check the file") as lines:
+                yield from self._rows(lines)
         except (csv.Error, UnicodeError) as error:
             raise self.fault(f"this is not CSV text ({error})", "save it as UTF-8 CSV") from error
 
@@ -102,11 +96,3 @@ class Table:
 
 def _column_name(text: str) -> str:
     return re.sub(r"[ -]", "_", text.strip().lower())
-
-
-def _text(file: io.BufferedReader) -> io.TextIOWrapper:
-    raw = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Escapes keep names in a legacy encoding distinct, and equal from file to file.
-    encoding = "utf-16" if utf16 else "utf-8-sig"
-    return io.TextIOWrapper(raw, encoding, "backslashreplace", newline="")

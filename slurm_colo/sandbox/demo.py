@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from slurm_colo.model import ColoError
 from slurm_colo.sandbox.lifecycle import Sandbox, wait_for
-from slurm_colo.sandbox.traffic import Traffic, free_port, infer_ms
+from slurm_colo.sandbox.traffic import Traffic, free_ports, infer_ms
 
 _TRAIN_S = 24
 _SLO_MS = 150
@@ -73,8 +73,9 @@ class Demo:
         ]
 
     def _serve(self) -> tuple[dict[str, float], float]:
-        ports = {name: free_port() for name in ("alone", "shared, no control", "with --colo")}
-        inner = free_port()
+        free = free_ports()
+        ports = {name: next(free) for name in ("alone", "shared, no control", "with --colo")}
+        inner = next(free)
         alone, loose, held = (
             f"colo emulate serve --service-ms 40 --mem 16G --port {port}"
             for port in (ports["alone"], ports["shared, no control"], inner)
@@ -95,7 +96,7 @@ class Demo:
             self._quietly(f"sbatch --gres=gpu:1 -J comparison --wrap '{command}'")
         self._note_gpus([server, trainer])
         wait_for(lambda: all(map(infer_ms, ports.values())), "the servers to answer")
-        wait_for(lambda: "training on" in self._log(trainer), "the trainer to start")
+        self._wait_for_training([trainer])
         started_s = time.monotonic()
 
         with ExitStack() as stack:
@@ -129,23 +130,23 @@ class Demo:
         self._gpus.append({str(gpu(job)) for job in jobs})
 
     def _show_status(self, jobs: Sequence[str]) -> None:
-        wait_for(lambda: all("training on" in self._log(job) for job in jobs), "training to begin")
+        self._wait_for_training(jobs)
         time.sleep(_TRAIN_S / 3)
         self._type("colo-status")
 
+    def _wait_for_training(self, jobs: Sequence[str]) -> None:
+        log = self._sandbox.job_log
+        wait_for(lambda: all("training on" in log(job) for job in jobs), "training to begin")
+
     def _steps(self, jobs: Sequence[str]) -> list[int]:
         def look() -> list[int]:
-            matches = [re.search(r"steps=(\d+)", self._log(job)) for job in jobs]
+            matches = [re.search(r"steps=(\d+)", self._sandbox.job_log(job)) for job in jobs]
             return [int(match[1]) for match in matches if match] if all(matches) else []
 
         steps = wait_for(look, f"the jobs to finish; see the logs in {self._sandbox.folder}")
         listing = f"squeue -h -j {','.join(jobs)}"
         wait_for(lambda: not self._quietly(listing), "the jobs to leave the queue")
         return steps
-
-    def _log(self, job: str) -> str:
-        path = self._sandbox.folder / f"slurm-{job}.out"
-        return path.read_text() if path.exists() else ""
 
     def _submit(self, command: str) -> str:
         return self._type(command).split()[3]
@@ -156,7 +157,5 @@ class Demo:
         return output
 
     def _quietly(self, command: str) -> str:
-        done = self._sandbox.run(*shlex.split(command))
-        if done.returncode:
-            raise ColoError(f"`{command}` failed: {done.stderr.strip()}")
+        done = self._sandbox.must_run(*shlex.split(command))
         return done.stdout + done.stderr

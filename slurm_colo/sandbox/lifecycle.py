@@ -85,9 +85,8 @@ class Sandbox:
             supervisor.end([parent], grace_s=60)
         elif supervisor.daemons_file(self.folder).exists():
             self._end_without_supervisor()
-        if (
-            alias := Path(self._marker.read_text())
-        ).is_symlink() and alias.resolve() == self.folder:
+        alias = Path(self._marker.read_text())
+        if alias.is_symlink() and alias.resolve() == self.folder:
             alias.unlink()
         shutil.rmtree(self.folder / "run", ignore_errors=True)
 
@@ -104,6 +103,22 @@ class Sandbox:
             text=True,
             errors="replace",
         )
+
+    def must_run(self, *argv: str) -> subprocess.CompletedProcess[str]:
+        done = self.run(*argv)
+        if done.returncode:
+            raise ColoError(f"{argv[0]} failed ({done.stderr.strip()}); see {self.folder}/log")
+        return done
+
+    def own_sbatch(self) -> str:
+        """Slurm's, past the wrapper."""
+        scontrol = self.must_run("sh", "-c", "command -v scontrol").stdout.strip()
+        return str(Path(scontrol).with_name("sbatch"))
+
+    def job_log(self, job_id: str) -> str:
+        """Of a batch job that `run` submitted. Empty until it starts."""
+        path = self.folder / f"slurm-{job_id}.out"
+        return path.read_text() if path.exists() else ""
 
     def status(self) -> Status | None:
         done = self.run("colo-status", "--json")

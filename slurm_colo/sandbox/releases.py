@@ -16,6 +16,7 @@ from slurm_colo.model import ColoError
 from slurm_colo.sandbox import debian
 from slurm_colo.sandbox.relocation import PROGRAM_DIRS, relocate
 from slurm_colo.sandbox.tools import Slurm, slurm_under
+from slurm_colo.slurm.release import read_release
 
 SUITES = {"22.05": "bookworm", "24.11": "trixie", "26.05": "forky"}
 
@@ -58,7 +59,7 @@ def _fill(release: str, host: Path, work: Path, final: Path) -> None:
     if not (found := archives["slurmd"].name.split("_")[1]).startswith(release):
         raise ColoError(f"Debian {SUITES[release]} now has Slurm {found}; choose another --slurm")
     # The plugin is built on the host, so it needs a libc at least as new as the host's.
-    if _numbers(archives["libc6"].name.split("_")[1]) <= _numbers(platform.libc_ver()[1]):
+    if read_release(archives["libc6"].name.split("_")[1]) <= read_release(platform.libc_ver()[1]):
         del archives["libc6"]
     root = work / "root"
     ours = [path for name, path in archives.items() if re.search("slurm|munge", name)]
@@ -67,7 +68,3 @@ def _fill(release: str, host: Path, work: Path, final: Path) -> None:
         shutil.rmtree(root / unused, ignore_errors=True)
     debian.extract(ours, root)
     relocate(host / "usr/bin/patchelf", root, final)
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:2]]

@@ -2,11 +2,8 @@
 
 import json
 import os
-import random
 import shutil
-import socket
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +14,7 @@ from slurm_colo.sandbox.plain import configure_slurm
 from slurm_colo.sandbox.shell import sandbox_variables, write_commands
 from slurm_colo.sandbox.supervisor import Daemon
 from slurm_colo.sandbox.tools import Slurm, build_library, unpacked_compiler
+from slurm_colo.sandbox.traffic import free_ports
 from slurm_colo.setup.plan import Host, install
 from slurm_colo.setup.templates import PACKAGE
 
@@ -46,17 +44,6 @@ include_dir = {headers}
 """
 
 
-def _free_ports() -> Iterator[int]:
-    """Below the range that the kernel hands out, so that none is taken before we use it."""
-    for port in random.sample(range(10_000, 20_000), 2000):
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        yield port
-
-
 @dataclass(frozen=True)
 class Site:
     root: Path  # short and plain: it goes into socket addresses and Slurm's configuration
@@ -72,7 +59,7 @@ class Site:
         return [f"n{number + 1}" for number in range(self.pool_nodes + (not self.mixed))]
 
     def write(self) -> None:
-        root, ports = self.root, _free_ports()
+        root, ports = self.root, free_ports()
         for folder in ("bin", "dev", "etc", "lib"):  # of an earlier start
             shutil.rmtree(root / folder, ignore_errors=True)
         for folder in ("bin", "dev", "etc", "lib/nvml", "log", "run", "state/slurmctld"):

@@ -12,7 +12,8 @@ from pathlib import Path
 from slurm_colo.model import ColoError
 from slurm_colo.sandbox import debian
 from slurm_colo.sandbox.relocation import relocate
-from slurm_colo.setup.plugin import OLDEST_SLURM, Release, compile_library, headers_release
+from slurm_colo.setup.plugin import compile_library, headers_release
+from slurm_colo.slurm.release import OLDEST_SLURM, Release
 
 _DAEMONS = ("slurmctld", "slurmd", "slurmstepd", "munged")
 _SLURM_PACKAGES = "slurmctld slurmd slurm-client slurm-wlm-basic-plugins libslurm-dev munge"

@@ -5,13 +5,24 @@ import random
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Self
 
 
+def free_ports() -> Iterator[int]:
+    """Below the range that the kernel hands out, so that none is taken before we use it."""
+    for port in random.sample(range(10_000, 20_000), 2000):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        yield port
+
+
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    return next(free_ports())
 
 
 def infer_ms(port: int) -> float | None:

@@ -11,11 +11,12 @@ from slurm_colo.gpu.inventory import Inventory, scan
 from slurm_colo.model import ColoError
 from slurm_colo.setup import pool
 from slurm_colo.setup.conffile import Conf
-from slurm_colo.setup.hostlist import compress, expand
 from slurm_colo.setup.plan import Host, slurm_conf_path
-from slurm_colo.setup.plugin import read_release
 from slurm_colo.setup.tree import Tree
-from slurm_colo.slurm.cluster import Cluster, run
+from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.commands import read_config, run
+from slurm_colo.slurm.hostlist import compress, expand
+from slurm_colo.slurm.release import read_release
 
 
 def this_host(destdir: Path | None = None) -> Host:
@@ -58,7 +59,7 @@ def live_pool(partition: str) -> set[str]:
 
 def runs_our_scripts() -> bool:
     try:
-        return bool(re.search("/colo-(prolog|epilog)", run("scontrol", "show", "config")))
+        return any(re.search("/colo-(prolog|epilog)", value) for value in read_config().values())
     except ColoError:
         return True  # the nodes may be up without slurmctld
 

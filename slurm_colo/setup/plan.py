@@ -19,7 +19,7 @@ from slurm_colo.setup.hooks import CLI_FILTER, JOB_SUBMIT, Hooks
 from slurm_colo.setup.pool import Pool
 from slurm_colo.setup.record import Record, read_record, record_path
 from slurm_colo.setup.tree import Change, Tree, encode
-from slurm_colo.slurm.tickets import require_mixed
+from slurm_colo.slurm.release import OLDEST_SLURM, Release, release_name, require_mixed
 
 _SLURM_CONF = Path("/etc/slurm/slurm.conf")
 _OBSERVING_UNITS = ("colo-dispatcher.service", "colo-watcher.service")
@@ -35,7 +35,7 @@ def plugin_path(settings: Settings) -> Path:
     return Path(settings.setup.lib_dir, "colo.so")
 
 
-def has_cons_tres(select_type: str, release: plugin.Release) -> bool:
+def has_cons_tres(select_type: str, release: Release) -> bool:
     return select_type == "select/cons_tres" or (not select_type and release >= (23, 11))
 
 
@@ -46,7 +46,7 @@ class Host:
     slurm_conf: Path
     colo_toml: Path
     commands: Path  # Slurm's
-    release: plugin.Release
+    release: Release
     tree: Tree = field(default_factory=Tree)
     compiler: str | None = None
 
@@ -168,8 +168,8 @@ def install(
     host: Host, partition: str, pool: Sequence[Inventory], mixed: bool | None = None
 ) -> Plan:
     """With no pool, the toolkit only observes. Unless `mixed` is given, colo.toml says."""
-    if host.release < plugin.OLDEST_SLURM:
-        raise ColoError(f"Slurm {plugin.release_name(host.release)} is too old; 22.05 is needed")
+    if host.release < OLDEST_SLURM:
+        raise ColoError(f"Slurm {release_name(host.release)} is too old; 22.05 is needed")
     slurm, path = host.read_slurm(), host.colo_toml
     mixed = bool(pool) and (host.settings().slurm.mixed if mixed is None else mixed)
     toml = settings_file.updated(

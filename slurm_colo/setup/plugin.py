@@ -12,21 +12,9 @@ from pathlib import Path
 
 from slurm_colo.model import ColoError
 from slurm_colo.setup.templates import SHARE
+from slurm_colo.slurm.release import Release, release_name
 
-Release = tuple[int, int]
-
-OLDEST_SLURM: Release = (22, 5)  # the first with shards
 _STAMP = re.compile(rb"slurm-colo for Slurm (\d+)\.(\d+), sources (\w+)")
-
-
-def release_name(release: Release) -> str:
-    return f"{release[0]}.{release[1]:02}"
-
-
-def read_release(text: str) -> Release:
-    """Of a version such as `slurm-wlm 22.05.8`."""
-    match = re.search(r"(\d+)\.(\d+)", text)
-    return (int(match[1]), int(match[2])) if match else (0, 0)
 
 
 def headers_release(include_dir: Path) -> Release:

@@ -9,7 +9,7 @@ from pathlib import Path
 from slurm_colo.gpu.inventory import Gpu, Inventory
 from slurm_colo.model import ColoError
 from slurm_colo.setup.conffile import Conf, Pairs
-from slurm_colo.setup.hostlist import compress, expand
+from slurm_colo.slurm.hostlist import compress, expand
 from slurm_colo.slurm.records import SHARDS_PER_GPU
 
 _GPU_GRES = ("gpu", "shard", "mps")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from slurm_colo.model import ColoError
-from slurm_colo.slurm.cluster import run
+from slurm_colo.slurm.commands import run
 from slurm_colo.slurm.records import SHARDS_PER_GPU
 
 _PAIR = re.compile(r"(\w+)=(\S*)")
@@ -50,7 +50,7 @@ class Rules:
 
 def read_rules(config: Mapping[str, str], partition: str, last: Rules | None) -> Rules | None:
     """None where the site enforces no limits."""
-    enforced = config.get("accountingstorageenforce", "").split(",")
+    enforced = config.get("accountingstorageenforce", "").lower().split(",")
     if "limits" not in enforced:
         return None
     qos = re.search(r"\bQoS=(\S+)", run("scontrol", "show", "partition", partition))

@@ -1,51 +1,16 @@
-"""Slurm's commands, run with deadlines."""
+"""Reading and changing the pool's jobs, through Slurm's commands."""
 
-import os
 import re
-import secrets
-import subprocess
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from slurm_colo.model import ColoError, ProfileKey
 from slurm_colo.slurm import records
+from slurm_colo.slurm.commands import listing, read_config, run
 from slurm_colo.slurm.identity import profile_key
 from slurm_colo.slurm.records import SHARDS_PER_GPU, Job, Node
 from slurm_colo.slurm.request import Binding, Request, as_restored, with_binding
-
-_TIMEOUT_S = 15
-
-
-def run(*command: str) -> str:
-    # SQUEUE_* and the like would filter or reformat the listings.
-    hidden = ("SQUEUE_", "SINFO_", "SCONTROL_")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
-    try:
-        done = subprocess.run(
-            command,
-            env=env | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"},  # no list is cut short
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_TIMEOUT_S,
-        )
-    except subprocess.TimeoutExpired as error:
-        raise ColoError(
-            f"{command[0]} did not answer in {_TIMEOUT_S} s; check slurmctld"
-        ) from error
-    except OSError as error:
-        raise ColoError(f"cannot run {command[0]} ({error.strerror}); put it on PATH") from error
-    if done.returncode:
-        cause = " ".join((done.stderr or done.stdout).decode(errors="replace").split())
-        raise ColoError(f"{command[0]} failed: {cause}")
-    return done.stdout.decode(errors="replace")
-
-
-def listing(fields: Sequence[str], *command: str) -> Iterator[dict[str, str]]:
-    separator = f"|{secrets.token_hex(5)}|"
-    layout = records.output_format(fields, separator)
-    text = run(*command, "--noheader", "--noconvert", "-O", layout)
-    return records.rows(text, fields, separator)
 
 
 @lru_cache(maxsize=1024)
@@ -96,7 +61,7 @@ class Cluster:
 
     def hides_jobs(self) -> bool:
         """Whether PrivateData keeps users from seeing each other's jobs."""
-        return bool(re.search(r"^PrivateData\s*=.*jobs", run("scontrol", "show", "config"), re.M))
+        return "jobs" in read_config().get("privatedata", "")
 
     def profile_key(self, job: Job, arguments: str, profile: str | None) -> ProfileKey:
         script = ""

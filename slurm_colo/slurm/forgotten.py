@@ -9,23 +9,21 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from slurm_colo.model import ColoError
-from slurm_colo.slurm import tickets
-from slurm_colo.slurm.cluster import run
-from slurm_colo.slurm.records import Job
-
-_REMEMBERS = (24, 11)
+from slurm_colo.slurm.commands import read_config, run
+from slurm_colo.slurm.records import Gpu, Job
+from slurm_colo.slurm.release import COUNTS_SHARDS, controller_release
 
 
-def forgotten_gpus(jobs: Iterable[Job]) -> set[tuple[str, int]]:
-    if tickets.controller_release() >= _REMEMBERS:
+def forgotten_gpus(jobs: Iterable[Job]) -> set[Gpu]:
+    if controller_release() >= COUNTS_SHARDS:
         return set()
-    restart = re.search(r"^BOOT_TIME\s*= (\d+)", run("scontrol", "show", "config"), re.M)
+    restart = read_config().get("boot_time", "")
     found = set()
     for job in (job for job in jobs if job.holds_nodes):
         with suppress(ColoError):  # it has just ended
             record = run("scontrol", "--details", "show", "job", job.job_id)
             started_s = min(map(int, re.findall(r" StartTime=(\d+)", record)), default=0)
-            if restart and started_s > int(restart[1]):
+            if restart.isdecimal() and started_s > int(restart):
                 continue
             for node, gres in re.findall(r" Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", record):
                 found |= {(node, int(gpu)) for gpu in re.findall(r"shard:g(\d+):[1-9]", gres)}

@@ -12,7 +12,6 @@ import importlib.util
 import logging
 import multiprocessing
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -21,9 +20,11 @@ import weakref
 from typing import Any
 
 from slurm_colo.model import ColoError, ProfileKey, printable
-from slurm_colo.slurm.cluster import Cluster, run
+from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.commands import run
 from slurm_colo.slurm.identity import profile_key
 from slurm_colo.slurm.records import Job
+from slurm_colo.slurm.release import read_release
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class NativeCluster(Cluster):
         self._child: _Child | None = _Child()
         self.version: str = self._child.ask(("version",), _TIMEOUT_S)
         slurm = run("squeue", "--version").strip()
-        if _release(self.version) != _release(slurm):
+        if read_release(self.version) != read_release(slurm):
             raise ColoError(f"it is version {self.version}, which is not for {slurm}")
 
     def jobs(self, partition: str) -> list[Job]:
@@ -102,11 +103,6 @@ class NativeCluster(Cluster):
                     self._child.end()
                 self._child, self._resting_until_s = None, time.monotonic() + _REST_S
                 return None
-
-
-def _release(version: str) -> list[int]:
-    """Slurm writes 22.05 where pyslurm writes 22.5."""
-    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def connect() -> Cluster:

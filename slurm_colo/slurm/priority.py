@@ -3,8 +3,6 @@
 import re
 from dataclasses import dataclass, field
 
-from slurm_colo.slurm.cluster import run
-
 
 @dataclass(frozen=True)
 class Weights:
@@ -16,12 +14,8 @@ class Weights:
     normalized: bool = True  # a job's GPUs count as a fraction of its partition's
 
 
-def read_config() -> dict[str, str]:
-    """By key, all in lower case."""
-    return dict(re.findall(r"^(\w+) *= *(.*?) *$", run("scontrol", "show", "config").lower(), re.M))
-
-
 def weights_of(config: dict[str, str]) -> Weights:
+    config = {key: value.lower() for key, value in config.items()}
     if config.get("prioritytype") != "priority/multifactor":
         return Weights()
     flags = config.get("priorityflags", "").split(",")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from slurm_colo.model import ColoError, parse_size_mib
 from slurm_colo.slurm.request import Binding, read_binding
 
+Gpu = tuple[str, int]  # its node and number
+
 SHARDS_PER_GPU = 100
 TOP_PRIORITY = 2**32 - 3  # the two numbers above it mean unset and infinite
 PARKED_S = 5 * 365 * 86400  # as in colo.lua

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from slurm_colo.slurm import records
-from slurm_colo.slurm.cluster import Cluster, listing
+from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.commands import listing
 from slurm_colo.slurm.constraint import meets
 from slurm_colo.slurm.records import Job, Node
 

@@ -2,32 +2,14 @@
 
 import os
 import re
-import shutil
 from collections.abc import Collection
-from pathlib import Path
 
-from slurm_colo.model import ColoError
-from slurm_colo.slurm.cluster import gres_with, run
+from slurm_colo.slurm.cluster import gres_with
+from slurm_colo.slurm.commands import own_sbatch, run
 from slurm_colo.slurm.records import TOP_PRIORITY, Job, whole_gpus
 from slurm_colo.slurm.request import Request
 
 PREFIX = "colo-ticket:"  # of their names, as in colo_mixed.lua
-
-_OLDEST_MIXED = (24, 11)
-
-
-def require_mixed(release: tuple[int, int]) -> None:
-    if release < _OLDEST_MIXED:
-        raise ColoError(
-            f"mixed nodes need Slurm 24.11 or later, and this is {release[0]}.{release[1]:02}: "
-            "older Slurm can hand a GPU that has tenants to a whole-GPU job; use a newer Slurm, "
-            "or a pool of nodes that run only --colo jobs"
-        )
-
-
-def controller_release() -> tuple[int, int]:
-    match = re.search(r"^SLURM_VERSION\s*= (\d+)\.(\d+)", run("scontrol", "show", "config"), re.M)
-    return (int(match[1]), int(match[2])) if match else (0, 0)
 
 
 def is_ticket(job: Job) -> bool:
@@ -61,10 +43,8 @@ def submit(
         "export": "NIL",
         "wrap": f"exec sleep {lasts_s}",
     }
-    # The sbatch on PATH may be our wrapper, which would wait for this very tick.
-    sbatch = Path(shutil.which("scontrol") or "scontrol").with_name("sbatch")
     flags = [f"--{key}={value}" for key, value in options.items() if value is not None]
-    run(str(sbatch), "--no-requeue", *flags)
+    run(own_sbatch(), "--no-requeue", *flags)
 
 
 def won(ticket: Job) -> tuple[str, frozenset[int]]:

@@ -10,7 +10,7 @@ from slurm_colo.config import Settings, SlurmSettings
 from slurm_colo.dispatcher.mixed import Mixed
 from slurm_colo.dispatcher.turns import Turns
 from slurm_colo.model import ColoError
-from slurm_colo.slurm import tickets
+from slurm_colo.slurm import commands
 from slurm_colo.slurm.records import Node
 from slurm_colo.slurm.request import Binding
 from slurm_colo.slurm.rivals import Rivals
@@ -82,6 +82,6 @@ def test_no_stream_of_guests_holds_a_gpu_past_its_turn(arrivals):
 
 
 def test_the_dispatcher_places_nothing_under_an_old_controller(monkeypatch):
-    monkeypatch.setattr(tickets, "run", lambda *_: "SLURM_VERSION           = 23.11.4\n")
+    monkeypatch.setattr(commands, "run", lambda *_: "SLURM_VERSION           = 23.11.4\n")
     with pytest.raises(ColoError, match=r"24\.11 or later, and this is 23\.11"):
         Mixed(Settings(slurm=SlurmSettings(mixed=True)), None).begin([], 0)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from slurm_colo.gpu.inventory import Gpu
 from slurm_colo.model import ColoError
-from slurm_colo.setup.hostlist import compress, expand
 from slurm_colo.setup.record import read_scans
+from slurm_colo.slurm.hostlist import compress, expand
 
 HEAD = "ClusterName=Lab\nSlurmctldHost=head\nSelectType=select/cons_tres\n"
 TYPED = "gpu:g0:1,shard:g0:100,gpu:g1:1,shard:g1:100"

@@ -150,7 +150,7 @@ def test_filters(run, monkeypatch, args, expected):
 @pytest.mark.parametrize(
     ("args", "advice"),
     [
-        (["-u", "no such user"], "give names or uids"),
+        (["-u", "no such user"], "give a name or a uid"),
         (["-j", "abc"], "write 12,15_3"),
         (["-j", ""], "write 12,15_3"),
         (["-w", "n[1-"], "write n1,n2"),

@@ -22,22 +22,18 @@ exec colo proxy --listen 0 --to $port
 
 class Job:
     def __init__(self, sandbox: Sandbox, options: str, script: str) -> None:
-        done = sandbox.run(
-            "sbatch", "--parsable", "--gres=gpu:1", *options.split(), "--wrap", script
-        )
-        if done.returncode:
-            raise ColoError(f"the sandbox refused a job: {done.stderr.strip()}")
+        sbatch = "sbatch", "--parsable", "--gres=gpu:1", *options.split()
+        done = sandbox.must_run(*sbatch, "--wrap", script)
         self.job_id = done.stdout.strip()
         self.decision = done.stderr.strip()
         self._sandbox = sandbox
 
     def wait_log(self, pattern: str, timeout_s: float = 120) -> re.Match[str]:
-        log = self._sandbox.folder / f"slurm-{self.job_id}.out"
-
-        def look() -> re.Match[str] | None:
-            return re.search(pattern, log.read_text()) if log.exists() else None
-
-        return wait_for(look, f"{pattern!r} in the log of job {self.job_id}", timeout_s)
+        return wait_for(
+            lambda: re.search(pattern, self._sandbox.job_log(self.job_id)),
+            f"{pattern!r} in the log of job {self.job_id}",
+            timeout_s,
+        )
 
     def port(self) -> int:
         return int(self.wait_log(r"127\.0\.0\.1:([0-9]+)")[1])

@@ -1,7 +1,6 @@
 """When requests arrive: from a trace file, or from a seed."""
 
 import csv
-import io
 import math
 import random
 from bisect import bisect_left
@@ -10,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from slurm_colo.model import ColoError
+from slurm_colo.textfile import open_text
 
 _TIME_COLUMNS = ("timestamp", "time_s", "arrival_s", "time")
 _FORMAT = "give a CSV with a TIMESTAMP column of seconds or ISO 8601 times, one request a line"
@@ -26,11 +26,8 @@ def poisson(rate_per_s: float, duration_s: float, seed: int) -> list[float]:
 def read_arrivals(path: Path) -> list[float]:
     """Sorted seconds from the first request."""
     try:
-        data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        times_s = sorted(_times_s(data.decode(encoding, errors="replace")))
-    except OSError as error:
-        raise ColoError(f"cannot read {path} ({error.strerror}); {_FORMAT}") from error
+        with open_text(path, _FORMAT) as file:
+            times_s = sorted(_times_s(file.readlines()))
     except (ValueError, csv.Error) as error:
         raise ColoError(f"{path}: {error}; {_FORMAT}") from error
     if not times_s:
@@ -52,8 +49,7 @@ def window(arrivals_s: Sequence[float], duration_s: float, seed: int) -> tuple[f
     return fullest[0], [at_s - fullest[0] for at_s in fullest[1]]
 
 
-def _times_s(text: str) -> list[float]:
-    lines = io.StringIO(text, newline=None).readlines()
+def _times_s(lines: Sequence[str]) -> list[float]:
     header, delimiter, column = _layout(lines)
     rows, times_s = csv.reader(lines[header + 1 :], delimiter=delimiter), []
     for row in rows:

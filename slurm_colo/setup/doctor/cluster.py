@@ -10,9 +10,10 @@ from slurm_colo.setup import plugin
 from slurm_colo.setup.doctor.facts import Facts
 from slurm_colo.setup.doctor.finding import Finding, broken, ok, warning
 from slurm_colo.setup.hooks import CLI_FILTER, JOB_SUBMIT, LuaHook
-from slurm_colo.setup.hostlist import compress
 from slurm_colo.setup.plan import plugin_path
-from slurm_colo.slurm.cluster import run
+from slurm_colo.slurm.commands import run
+from slurm_colo.slurm.hostlist import compress
+from slurm_colo.slurm.release import OLDEST_SLURM, read_release, release_name
 
 SETUP = "run `colo setup --apply`"
 _RESTART = f"{SETUP}, then restart slurmctld and every slurmd"
@@ -25,7 +26,7 @@ _GPU_LIMITS = {
 
 def version(facts: Facts) -> Iterator[Finding]:
     name = facts.config()["slurm_version"]
-    if plugin.read_release(name) < plugin.OLDEST_SLURM:
+    if read_release(name) < OLDEST_SLURM:
         yield broken(f"Slurm {name} has no shards", "upgrade to Slurm 22.05 or later")
     else:
         yield ok(f"Slurm {name} answers")
@@ -94,7 +95,7 @@ def spank_plugin(facts: Facts) -> Iterator[Finding]:
     elif "--colo-mem" not in run(str(host.commands / "sbatch"), "--help"):
         yield broken(f"sbatch does not load {path}", f"{SETUP}; `sbatch -vv --help` tells why")
     else:
-        yield ok(f"built for Slurm {plugin.release_name(host.release)}, and sbatch loads it")
+        yield ok(f"built for Slurm {release_name(host.release)}, and sbatch loads it")
 
 
 def _unhooked(facts: Facts, hook: LuaHook) -> str | None:

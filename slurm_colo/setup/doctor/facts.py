@@ -1,7 +1,7 @@
 """What the checks look at, each thing asked for once."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import TypeVar, cast
 
@@ -11,9 +11,9 @@ from slurm_colo.model import ColoError
 from slurm_colo.protocol import Dispatcher, Status
 from slurm_colo.setup import admin, pool
 from slurm_colo.setup.conffile import Pairs
-from slurm_colo.setup.hostlist import expand
 from slurm_colo.setup.plan import Host
-from slurm_colo.slurm.cluster import run
+from slurm_colo.slurm.commands import read_config, run
+from slurm_colo.slurm.hostlist import expand
 
 Fact = TypeVar("Fact")
 
@@ -55,23 +55,17 @@ class Facts:
 
     @_fact("slurmctld")
     def config(self) -> dict[str, str]:
-        """As slurmctld runs, by keys in lower case. An unset value is empty."""
         self.host()
-        text = _ask("scontrol", "show", "config")
-        pairs = re.findall(r"^(\S+)[ \t]*=[ \t]*(.*)$", text, re.M)
-        return {key.lower(): value.strip().replace("(null)", "") for key, value in pairs}
+        with _slurm_asked():
+            return read_config()
 
     @_fact("Slurm's nodes")
     def nodes(self) -> dict[str, Pairs]:
-        self.config()
-        lines = map(Pairs, _ask("scontrol", "-ao", "show", "nodes").splitlines())
-        return {line["NodeName"]: line for line in lines}
+        return self._show("nodes", "NodeName")
 
     @_fact("Slurm's partitions")
     def partitions(self) -> dict[str, Pairs]:
-        self.config()
-        lines = map(Pairs, _ask("scontrol", "-ao", "show", "partitions").splitlines())
-        return {line["PartitionName"]: line for line in lines}
+        return self._show("partitions", "PartitionName")
 
     @_fact("the dispatcher")
     def status(self) -> Status:
@@ -103,10 +97,17 @@ class Facts:
     def lists(self, key: str, item: str) -> bool:
         return item in self.config().get(key, "").lower().split(",")
 
+    def _show(self, what: str, key: str) -> dict[str, Pairs]:
+        self.config()
+        with _slurm_asked():
+            lines = map(Pairs, run("scontrol", "-ao", "show", what).splitlines())
+        return {line[key]: line for line in lines}
 
-def _ask(*command: str) -> str:
+
+@contextmanager
+def _slurm_asked() -> Iterator[None]:
     try:
-        return run(*command)
+        yield
     except ColoError as error:
         raise ColoError(
             f"{error}; start slurmctld and munged, and check `scontrol ping`"

@@ -16,9 +16,9 @@ from slurm_colo.setup import pool
 from slurm_colo.setup.doctor.cluster import SETUP
 from slurm_colo.setup.doctor.facts import Facts
 from slurm_colo.setup.doctor.finding import Finding, broken, ok, skipped, warning
-from slurm_colo.setup.hostlist import compress
 from slurm_colo.setup.plan import install
 from slurm_colo.setup.templates import PACKAGE
+from slurm_colo.slurm.hostlist import compress
 
 _NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "gluster", "sshfs", "weka")
 _VOLATILE = ("tmpfs", "ramfs")

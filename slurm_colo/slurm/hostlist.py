@@ -1,35 +1,40 @@
 """Slurm's host lists, such as gpu[01-04,07],login."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterable
 
 from slurm_colo.model import ColoError
 
-_ITEM = re.compile(r"(?:[^,\s\[\]]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+")
-_MOST_IN_RANGE = 65536  # Slurm's own limit
+_SPAN = r"[0-9]{1,9}(?:-[0-9]{1,9})?"
+_ITEM = re.compile(rf"(?:[^,\s\[\]]|\[{_SPAN}(?:,{_SPAN})*\])+")
+_MOST_NAMES = 100_000
 
 
-def expand(hostlist: str) -> list[str]:
+def expand(hostlist: str, form: str = "a list of nodes; write n1,n2 or n[01-04]") -> list[str]:
+    """`form` is what the error says that it is not."""
     if _ITEM.sub("", hostlist).strip(", "):
-        raise ColoError(f"{hostlist!r} is not a list of nodes; write one such as gpu[01-04],gpu09")
+        raise ColoError(f"{hostlist!r} is not {form}")
     names: list[str] = []
     for item in _ITEM.findall(hostlist):
         parts = re.split(r"\[(.*?)\]", item)
-        choices = [_numbers(part) if odd % 2 else [part] for odd, part in enumerate(parts)]
+        spans = [[_span(text) for text in part.split(",")] for part in parts[1::2]]
+        count = math.prod(sum(len(numbers) for numbers, _ in each) for each in spans)
+        if len(names) + count > _MOST_NAMES:
+            raise ColoError(f"{hostlist!r} has over {_MOST_NAMES} members; give fewer")
+        choices = [[part] for part in parts]
+        choices[1::2] = [[f"{n:0{width}}" for ns, width in each for n in ns] for each in spans]
         names += map("".join, itertools.product(*choices))
     return names
 
 
-def _numbers(ranges: str) -> list[str]:
-    numbers = []
-    for span in ranges.split(","):
-        first, _, last = span.partition("-")
-        values = range(int(first), int(last or first) + 1)
-        if not values or values.stop - values.start > _MOST_IN_RANGE:
-            raise ColoError(f"[{span}] is not a range of nodes; write one such as [01-04]")
-        numbers += [str(value).zfill(len(first)) for value in values]
-    return numbers
+def _span(text: str) -> tuple[range, int]:
+    """The numbers of a range such as 01-04, and how many digits they are padded to."""
+    first, _, last = text.partition("-")
+    if numbers := range(int(first), int(last or first) + 1):
+        return numbers, len(first)
+    raise ColoError(f"the range {text} runs backwards; write {last}-{first}")
 
 
 def compress(names: Iterable[str]) -> str:

@@ -1,0 +1,56 @@
+"""Slurm's commands, run with deadlines."""
+
+import os
+import re
+import secrets
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from slurm_colo.model import ColoError
+from slurm_colo.slurm import records
+
+_TIMEOUT_S = 15
+
+
+def run(*command: str) -> str:
+    # SQUEUE_* and the like would filter or reformat the listings.
+    hidden = ("SQUEUE_", "SINFO_", "SCONTROL_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    try:
+        done = subprocess.run(
+            command,
+            env=env | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"},  # no list is cut short
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise ColoError(
+            f"{command[0]} did not answer in {_TIMEOUT_S} s; check slurmctld"
+        ) from error
+    except OSError as error:
+        raise ColoError(f"cannot run {command[0]} ({error.strerror}); put it on PATH") from error
+    if done.returncode:
+        cause = " ".join((done.stderr or done.stdout).decode(errors="replace").split())
+        raise ColoError(f"{command[0]} failed: {cause}")
+    return done.stdout.decode(errors="replace")
+
+
+def listing(fields: Sequence[str], *command: str) -> Iterator[dict[str, str]]:
+    separator = f"|{secrets.token_hex(5)}|"
+    layout = records.output_format(fields, separator)
+    text = run(*command, "--noheader", "--noconvert", "-O", layout)
+    return records.rows(text, fields, separator)
+
+
+def read_config() -> dict[str, str]:
+    """As slurmctld runs now, by keys in lower case. An unset value is empty."""
+    pairs = re.findall(r"^(\S+)[ \t]*=[ \t]*(.*)$", run("scontrol", "show", "config"), re.M)
+    return {key.lower(): value.strip().replace("(null)", "") for key, value in pairs}
+
+
+def own_sbatch() -> str:
+    """Slurm's. The one on PATH may be our wrapper, which waits for a tick of the dispatcher."""
+    return str(Path(shutil.which("scontrol") or "scontrol").with_name("sbatch"))
