@@ -34,7 +34,8 @@ def render(plan: Plan, site_policy: str) -> str:
     return Template(page).substitute(
         subject=escape(plan.subject),
         finding=_finding(plan, chosen),
-        table=_table(plan, chosen),
+        table=_table(plan.table(), chosen),
+        orders=_orders(plan),
         gpus=_gpus_over_time(plan, chosen),
         slowdowns=_slowdowns(plan),
         correlations=_correlations(plan),
@@ -64,8 +65,18 @@ def _finding(plan: Plan, chosen: str) -> str:
     return f"{text}. {ours.late_pct:.1f}% of jobs finish late."
 
 
-def _table(plan: Plan, chosen: str) -> str:
-    heading, *rows = plan.table()
+def _orders(plan: Plan) -> str:
+    if not (table := plan.order_table()):
+        return ""
+    return (
+        "<section><h2>Orders of waiting jobs</h2><p>A user's ρ is the time that their jobs took, "
+        "over the time on a private, equal share of the GPUs. Lower is better.</p>"
+        f'<div class="scroll"><table>{_table(table, None)}</table></div></section>'
+    )
+
+
+def _table(table: list[list[str]], chosen: str | None) -> str:
+    heading, *rows = table
     html = "<tr>" + "".join(f"<th>{cell}</th>" for cell in heading) + "</tr>"
     for row in rows:
         html += '<tr class="chosen">' if row[0] == chosen else "<tr>"

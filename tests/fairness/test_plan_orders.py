@@ -31,6 +31,8 @@ def test_a_flood_of_jobs_delays_another_user_only_in_order_of_submission(plan):
     assert [each["gpu_use_pct"] for each in orders.values()] == pytest.approx([100 * 81 / 82] * 2)
 
 
-def test_orders_are_compared_only_on_a_fixed_cluster(plan):
-    assert "finish-time-fair  exclusive     1.00" in plan("ab", "--gpus=2")
-    assert "Worst ρ" not in plan("ab")
+def test_orders_are_compared_only_on_a_fixed_cluster(plan, tmp_path):
+    page = tmp_path / "plan.html"
+    assert "finish-time-fair  exclusive     1.00" in plan("ab", "--gpus=2", f"--report={page}")
+    assert "<td>finish-time-fair</td>" in page.read_text()
+    assert "Worst ρ" not in plan("ab", f"--report={page}") + page.read_text()
