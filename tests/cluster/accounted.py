@@ -1,9 +1,9 @@
 """A sandbox whose Slurm has had slurmdbd and MariaDB from before `colo setup` ran."""
 
 import getpass
-import os
 import secrets
 import subprocess
+import uuid
 from contextlib import contextmanager
 
 import pytest
@@ -20,7 +20,7 @@ AccountingStorageHost=127.0.0.1
 AccountingStoragePort={port}
 AccountingStoragePass={root}/run/munge.sock
 AccountingStorageEnforce=limits,qos
-AccountingStorageTRES=gres/gpu,gres/gpu:a100
+AccountingStorageTRES=gres/gpu{typed}
 PriorityWeightTRES=GRES/gpu=4000
 """
 _SLURMDBD_CONF = """\
@@ -63,8 +63,8 @@ def _mariadb(packages, root, port, password):
 
 
 @contextmanager
-def accounted_sandbox():
-    """One pool node, n1, and the ordinary n2, with 8 GPUs each. A GPU is billed at 100."""
+def accounted_sandbox(slurm, mixed=False):
+    """One node of 8 GPUs, n1, and unless it is mixed the ordinary n2. A GPU is billed at 100."""
     if not debian.available():
         pytest.skip("needs Debian's packages of slurmdbd and MariaDB")
     packages = debian.unpack(
@@ -78,7 +78,8 @@ def accounted_sandbox():
         conf = root / "etc/slurm.conf"
         billed = 'PartitionName=gpu QOS=normal TRESBillingWeights="CPU=0,GRES/gpu=100"'
         text = conf.read_text().replace("PartitionName=gpu", billed)
-        conf.write_text(_SLURM_CONF.format(**values) + text)
+        typed = "" if mixed else ",gres/gpu:a100"  # which setup refuses for mixed nodes
+        conf.write_text(_SLURM_CONF.format(**values, typed=typed) + text)
         # A chosen release brings its own slurmdbd.
         program, plugins = slurm.daemons["slurmctld"].with_name("slurmdbd"), slurm.plugins
         libraries = slurm.library_path
@@ -102,6 +103,24 @@ def accounted_sandbox():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(site, "configure_slurm", configure)
         patch.setattr(site.Site, "daemons", with_database)
-        with temporary_sandbox(1, 8, slurm=os.environ.get("COLO_TEST_SLURM")) as sandbox:
+        with temporary_sandbox(1, 8, slurm=slurm, mixed=mixed) as sandbox:
             patch.undo()
             yield sandbox
+
+
+def make_lab(cluster, qos="", user="", parent=""):
+    """Makes an account under a new parent, and a QOS, with these limits. Returns job options."""
+    name = f"lab{uuid.uuid4().hex[:6]}"
+    for command in (
+        f"add qos {name} {qos}",
+        f"add account over{name} {parent}",
+        f"add account {name} parent=over{name}",
+        f"add user {USER} account={name} qos={name} defaultqos={name} {user}",
+    ):
+        cluster.out("sacctmgr", "-i", *command.split())
+    options = f"--account={name} --qos={name}"
+    cluster.wait(
+        lambda: not cluster.run("sbatch", "--test-only", "--wrap=:", *options.split()).returncode,
+        "slurmctld to hear of the account",
+    )
+    return options

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import psutil
 import pytest
+from cluster.people import ALICE, BOB, User
 
 from slurm_colo.sandbox import supervisor
 from slurm_colo.sandbox.lifecycle import temporary_sandbox, wait_for
@@ -200,6 +201,19 @@ def cluster(sandbox, tmp_path):
     cluster = Cluster(sandbox, tmp_path)
     yield cluster
     cluster.drain()
+
+
+@pytest.fixture
+def users(cluster, request):
+    if os.geteuid():
+        pytest.skip("only root can act as two users")
+    cluster.work = cluster.folder / re.sub(r"\W", "_", request.node.name)
+    cluster.work.mkdir()
+    cluster.work.chmod(0o1777)
+    alice, bob = User(cluster, ALICE), User(cluster, BOB)
+    if alice.run("colo", "--version").returncode:
+        pytest.skip("other users cannot run this Python or read this checkout")
+    return alice, bob
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 """Limits, billing and priority, with a real slurmdbd."""
 
-import uuid
+import json
+import os
+from functools import partial
 
 import psutil
 import pytest
-from cluster.accounted import USER, accounted_sandbox
+from cluster.accounted import accounted_sandbox, make_lab
 
 SMALL = "--colo --colo-mem=8G --colo-util=10"
 LARGE = "--colo --colo-mem=60G --colo-util=10"
@@ -13,33 +15,13 @@ FOREVER = "exec sleep 600"
 
 @pytest.fixture(scope="module")
 def sandbox():
-    with accounted_sandbox() as sandbox:
+    with accounted_sandbox(os.environ.get("COLO_TEST_SLURM")) as sandbox:
         yield sandbox
 
 
 @pytest.fixture
 def lab(cluster):
-    """Makes an account under a new parent, and a QOS, with these limits. Returns job options."""
-
-    def make(qos="", user="", parent=""):
-        name = f"lab{uuid.uuid4().hex[:6]}"
-        for command in (
-            f"add qos {name} {qos}",
-            f"add account over{name} {parent}",
-            f"add account {name} parent=over{name}",
-            f"add user {USER} account={name} qos={name} defaultqos={name} {user}",
-        ):
-            cluster.out("sacctmgr", "-i", *command.split())
-        options = f"--account={name} --qos={name}"
-        cluster.wait(
-            lambda: (
-                not cluster.run("sbatch", "--test-only", "--wrap=:", *options.split()).returncode
-            ),
-            "slurmctld to hear of the account",
-        )
-        return options
-
-    return make
+    return partial(make_lab, cluster)
 
 
 def test_the_database_listens_on_loopback_only(cluster):
@@ -89,9 +71,19 @@ def test_limits_on_one_job(cluster, lab):
     long.wait_reason(r"more GPU-minutes than .*MaxTRESMinsPerJob gres/gpu=60\); lower its --time")
 
 
-def test_a_billing_limit_also_holds_whole_gpus_that_come_after_shared_ones(cluster, lab):
-    ours = lab(qos="MaxTRESPerUser=billing=100")
+def test_doctors_fix_also_holds_whole_gpus_that_come_after_shared_ones(cluster, lab):
+    def warnings():
+        findings = json.loads(cluster.run("colo", "doctor", "--json").stdout)["findings"]
+        return [each["message"] for each in findings if each["check"] == "gpu-limits"]
+
+    ours = lab(qos="MaxTRESPerUser=gres/gpu=1")
+    name = ours.rpartition("=")[2]
+    assert name in str(warnings())
+    cluster.out("sacctmgr", "-i", "modify", "qos", name, "set", "MaxTRESPerUser=billing=100")
+    assert name not in str(warnings())
+    books = "scontrol", "show", "assoc_mgr", "flags=qos", f"qos={name}"
     cluster.submit(f"{LARGE} {ours}", FOREVER).wait_running()
+    cluster.wait(lambda: "billing=100(75)" in cluster.out(*books), "slurmctld to hear of it")
     whole = cluster.submit(f"--gres=gpu:1 {ours}", FOREVER)
     cluster.wait(lambda: whole.field("Reason") == "QOSMaxBillingPerUser", "Slurm to refuse it")
 

@@ -1,66 +1,14 @@
 """Two real, unprivileged users can reach neither each other nor root."""
 
 import json
-import os
 import re
 import shlex
-import subprocess
 import sys
 
-import pytest
+from cluster.people import ALICE, BOB
 
-from slurm_colo.gpu.mps import as_user
-
-ALICE, BOB = 1, 2  # daemon and bin, which every Linux has
 SMALL = "--colo --colo-mem=8G --colo-util=20 -w n1"
 TRAIN = "colo emulate train --util 20 --mem 4G --seconds 300"
-CALL = """
-import sys, msgspec
-from slurm_colo.config import load_settings
-from slurm_colo.model import ColoError
-from slurm_colo.protocol import Dispatcher
-try:
-    print(Dispatcher(load_settings()).call(sys.argv[1], msgspec.json.decode(sys.argv[2]), object))
-except ColoError as error:
-    sys.exit(str(error))
-"""
-
-
-class User:
-    def __init__(self, cluster, uid):
-        self.cluster, self.uid = cluster, uid
-
-    def run(self, *argv):
-        return subprocess.run(
-            self.cluster.sandbox.command(*map(str, argv)),
-            cwd=self.cluster.work,
-            capture_output=True,
-            text=True,
-            **as_user(self.uid),
-        )
-
-    def submit(self, options, wrap):
-        done = self.run("sbatch", "--parsable", *shlex.split(options), "--wrap", wrap)
-        assert done.returncode == 0, done.stderr
-        job = self.cluster.job(done.stdout.strip())
-        job.stderr = done.stderr
-        return job
-
-    def call(self, route, request):
-        return self.run(sys.executable, "-c", CALL, route, json.dumps(request))
-
-
-@pytest.fixture
-def users(cluster, request):
-    if os.geteuid():
-        pytest.skip("only root can act as two users")
-    cluster.work = cluster.folder / re.sub(r"\W", "_", request.node.name)
-    cluster.work.mkdir()
-    cluster.work.chmod(0o1777)
-    alice, bob = User(cluster, ALICE), User(cluster, BOB)
-    if alice.run("colo", "--version").returncode:
-        pytest.skip("other users cannot run this Python or read this checkout")
-    return alice, bob
 
 
 def test_each_user_has_an_mps_daemon_that_runs_as_that_user(cluster, users):

@@ -36,7 +36,8 @@ def test_a_job_without_mem_must_not_take_the_node():
 
 def test_gpu_limits_that_shards_escape_are_named(monkeypatch):
     listings = {
-        "qos": "normal||||\nsmall|||gres/gpu=2|\nmended||gres/gpu=2,gres/shard=200|\n",
+        "qos": "normal||||\nsmall|||gres/gpu=2,gres/shard=200|\nmended||billing=200,gres/gpu=2|\n"
+        "granted|gres/gpu=0,gres/shard=200|\n",
         "assoc": "root||\nvision|cpu=9,gres/gpu:a100=8|\n",
     }
     monkeypatch.setattr(cluster, "run", lambda *command: listings[command[3]])
@@ -44,8 +45,8 @@ def test_gpu_limits_that_shards_escape_are_named(monkeypatch):
     assert check("gpu-limits", config=config, partition="TRESBillingWeights=CPU=1,GRES/gpu=9") == [
         "warning: TRESBillingWeights weighs GPUs, but not shards",
         "warning: shards are not accounted",
-        "warning: only the dispatcher, not Slurm, holds shards to the limits of QOS small",
-        "warning: only the dispatcher, not Slurm, holds shards to the limits of account vision",
+        "warning: whole GPUs taken after shared ones can pass the GPU limits of QOS small",
+        "warning: whole GPUs taken after shared ones can pass the GPU limits of account vision",
     ]
 
 

@@ -13,11 +13,15 @@ from slurm_colo.setup.hooks import CLI_FILTER, JOB_SUBMIT, LuaHook
 from slurm_colo.setup.plan import plugin_path
 from slurm_colo.slurm.commands import run
 from slurm_colo.slurm.hostlist import compress
+from slurm_colo.slurm.records import SHARDS_PER_GPU
 from slurm_colo.slurm.release import OLDEST_SLURM, read_release, release_name
 
 SETUP = "run `colo setup --apply`"
 _RESTART = f"{SETUP}, then restart slurmctld and every slurmd"
-_BACKSTOP = "for restored jobs, put gres/shard beside each gres/gpu limit; a GPU is 100 shards"
+_BACKSTOP = (
+    "put a billing limit beside each, as in gres/gpu=4,billing=400 with "
+    'TRESBillingWeights="CPU=0,GRES/gpu=100,GRES/shard=1"'
+)
 _GPU_LIMITS = {
     "qos": "Name,GrpTRES,GrpTRESMins,GrpTRESRunMins,MaxTRES,MaxTRESMins,MaxTRESPU,MaxTRESPA",
     "assoc": "Account,GrpTRES,GrpTRESMins,GrpTRESRunMins,MaxTRES,MaxTRESMins",
@@ -154,14 +158,18 @@ def default_memory(facts: Facts) -> Iterator[Finding]:
         yield warning(message, "set DefMemPerCPU in slurm.conf, or on the pool's partition")
 
 
-def _gpus_only(tres: str) -> bool:
-    """Whether a TRES list counts GPUs but not shards. Weights take either case."""
-    return "gres/gpu" in tres.lower() and "gres/shard" not in tres.lower()
+def _can_be_doubled(limit: str) -> bool:
+    """Slurm starts a whole-GPU job without counting its owner's shards, unless both are billed."""
+    amounts = dict(re.findall(r"([\w/]+)(?::[^=,]+)?=(\d+)", limit))
+    if "gres/gpu" not in amounts or "billing" in amounts:
+        return False
+    # More shards than GPUs is the admin's own allowance for sharing.
+    return int(amounts.get("gres/shard", 0)) <= SHARDS_PER_GPU * int(amounts["gres/gpu"])
 
 
 def gpu_limits(facts: Facts) -> Iterator[Finding]:
-    faults = []
-    if _gpus_only(facts.pool()["TRESBillingWeights"]):
+    faults, weights = [], facts.pool()["TRESBillingWeights"].lower()
+    if "gres/gpu" in weights and "gres/shard" not in weights:
         message = "TRESBillingWeights weighs GPUs, but not shards"
         faults.append(warning(message, "add GRES/shard to it, at a hundredth of a GPU"))
     if "slurmdbd" in facts.config().get("accountingstoragetype", ""):
@@ -170,8 +178,8 @@ def gpu_limits(facts: Facts) -> Iterator[Finding]:
         for table, columns in _GPU_LIMITS.items():
             listing = run("sacctmgr", "-nP", "show", table, f"format={columns}")
             rows = [line.split("|") for line in listing.splitlines()]
-            if names := sorted({name for name, *limits in rows if any(map(_gpus_only, limits))}):
+            if names := sorted({name for name, *rest in rows if any(map(_can_be_doubled, rest))}):
                 whose = f"{'QOS' if table == 'qos' else 'account'} {', '.join(names[:10])}"
-                message = f"only the dispatcher, not Slurm, holds shards to the limits of {whose}"
+                message = f"whole GPUs taken after shared ones can pass the GPU limits of {whose}"
                 faults.append(warning(message, _BACKSTOP))
     yield from faults or [ok("no GPU limit or weight leaves shards out")]
