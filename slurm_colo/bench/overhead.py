@@ -113,6 +113,7 @@ def _round_trip_ms(server: socket.socket, port: int, per_connection: int) -> flo
 def _watcher() -> list[Figure]:
     """Each GPU has three trainers and a server with an SLO, whose metrics are scraped."""
     with temporary_sandbox(pool_nodes=1, gpus=_GPUS) as sandbox:
+        watcher = _restart_with_defaults(sandbox)  # first: a job keeps the interval it began with
         ports = list(islice(free_ports(), _GPUS))
         for port in ports:
             options = f"--colo=infer --colo-slo=p99:250ms --colo-metrics={port}"
@@ -123,7 +124,6 @@ def _watcher() -> list[Figure]:
                 jobs.append(Job(sandbox, f"--colo {share}", train))
             for job in jobs:
                 job.wait_log("attached to MPS")
-        watcher = _restart_with_defaults(sandbox)
 
         async def serve_requests() -> None:
             loads = [offer(port, poisson(2, _WATCH_S, seed)) for seed, port in enumerate(ports)]

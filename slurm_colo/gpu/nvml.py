@@ -1,6 +1,6 @@
 """GPU readings through NVML. A reading that the driver cannot give is None."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,7 +68,8 @@ class Nvml:
         total_mib = pynvml.nvmlDeviceGetMemoryInfo(handle).total // _MIB
         self.devices.append(Device(index, uuid, model, total_mib))
 
-    def read(self, device: Device) -> Reading:
+    def read(self, device: Device, pids: Set[int] | None = None) -> Reading:
+        """Given `pids`, only their utilization is asked for, since that is the dearest query."""
         handle = self._handles[device.index]
         try:
             memory_mib = pynvml.nvmlDeviceGetMemoryInfo(handle).used // _MIB
@@ -77,6 +78,7 @@ class Nvml:
         rates = ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
         direct = ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
         clients = ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
+        outside_mps = {process.pid for process in direct} - {client.pid for client in clients}
         mig = ask(pynvml.nvmlDeviceGetMigMode, handle)
         return Reading(
             util_pct=None if rates is None else min(100.0, rates.gpu),
@@ -86,7 +88,7 @@ class Nvml:
                 for process in (*direct, *clients)
             },
             process_util_pct=self._process_util(
-                device, {process.pid for process in direct} - {client.pid for client in clients}
+                device, outside_mps if pids is None else outside_mps & pids
             ),
             problem="MIG is on, so it cannot be measured or shared" if mig and mig[0] else None,
         )

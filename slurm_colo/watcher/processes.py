@@ -6,6 +6,7 @@ Slurm's version and build. Under proctrack/linuxproc only descent is known.
 """
 
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -31,6 +32,13 @@ def _start_ticks(stat_file: Path) -> int:
     with suppress(OSError, IndexError):
         return int(stat_file.read_bytes().rpartition(b") ")[2].split()[19])
     return 0
+
+
+def _step_files(folder: Path) -> list[Path]:
+    """Path.glob takes several times as long, and this runs for every job at every sample."""
+    with suppress(OSError):
+        return [folder / name for name in os.listdir(folder) if name.startswith("step-")]  # noqa: PTH208
+    return []
 
 
 def _written(file: Path) -> bool:
@@ -81,7 +89,7 @@ class Processes:
     def _find_steps(self, folders: Mapping[int, Path]) -> float:
         """Take in the steps that the plugin announced. Returns when the first new one began."""
         self._cgroups = {path: job for path, job in self._cgroups.items() if job in folders}
-        files = {file: job for job, folder in folders.items() for file in folder.glob("step-*")}
+        files = {file: job for job, folder in folders.items() for file in _step_files(folder)}
         files = {f: job for f, job in files.items() if f in self._step_files or _written(f)}
         new = files.keys() - self._step_files
         if new or len(files) != len(self._step_files):

@@ -98,8 +98,9 @@ class Watcher:
             self._retry_s[raw_id] = time.monotonic() + _RETRY_S
 
     async def _sample(self) -> None:
+        known = {pid for job in self._roster.jobs.values() for pid in job.pids}
         self._readings = await asyncio.to_thread(
-            lambda: {device: self._nvml.read(device) for device in self._nvml.devices}
+            lambda: {device: self._nvml.read(device, known) for device in self._nvml.devices}
         )
         now_s = self._read_s = time.monotonic()
         for device, reading in self._readings.items():

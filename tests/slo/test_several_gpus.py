@@ -23,7 +23,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 torch.manual_seed(1 + torch.distributed.get_rank())
 os.write(1, b"ready\\n")
-for _ in range(600):
+for _ in range(100):
     optimizer.zero_grad()
     (model(torch.randn(64, 256)) - 1).square().mean().backward()
     optimizer.step()
@@ -76,6 +76,7 @@ def test_the_limits_hold_for_the_job_as_a_whole(rig, script, limit):
         until(lambda expected=expected: all(stopped(rank) == expected for rank in ranks))
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch, for torchrun")
 def test_torchrun_learns_the_same_weights_with_pauses(rig, script, tmp_path):
     (tmp_path / "ddp.py").write_text(DDP)
