@@ -149,7 +149,7 @@ def test_a_bound_task_starts_on_its_gpu(cluster, slurm):
 @pytest.fixture
 def fake_pyslurm(inside, tmp_path, monkeypatch, caplog):
     """Installs a pyslurm whose Jobs.load does what the test says."""
-    release = ".".join(map(str, native._release(native.run("squeue", "--version"))))
+    release = ".".join(map(str, native.read_release(native.run("squeue", "--version"))))
     caplog.set_level(logging.INFO)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
