@@ -1,10 +1,13 @@
 """Makes a workload of the runs that a site has recorded."""
 
 import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
+from slurm_colo.history.series import known_mean
 from slurm_colo.model import ColoError, Options, Run, format_size, printable
 from slurm_colo.placement.profile import samples_of, with_margin
 from slurm_colo.replay.workload import Job, Program, Request, Trace, Workload, resample
@@ -22,13 +25,33 @@ def from_runs(runs: Sequence[Run], gpu_mem_mib: int) -> Workload:
             "let the watchers record some, or name a workload folder"
         )
     step_s = min(max(statistics.median(run.interval_s for run in recorded), 1), _STEP_S)
-    jobs = [_job(run, step_s, gpu_mem_mib, recorded[0].started_s) for run in recorded]
+    usual_pct, origin_s = _usual_loads(runs), recorded[0].started_s
+    jobs = [_job(_filled_in(run, usual_pct), step_s, gpu_mem_mib, origin_s) for run in recorded]
     history = [
         (_program(run), _trace(run, step_s))
         for run in runs
         if run.source == "import" and any(sample is not None for sample in run.util_pct)
     ]
     return Workload(step_s, jobs, history)
+
+
+def _usual_loads(runs: Sequence[Run]) -> dict[Program | str, float]:
+    """Mean utilization by program, and under its bare name with any arguments."""
+    means: dict[Program | str, list[float]] = defaultdict(list)
+    for run in runs:
+        if (mean := known_mean(run.util_pct)) is not None:
+            program = _program(run)
+            means[program].append(mean)
+            means[program.name].append(mean)
+    return {key: statistics.fmean(values) for key, values in means.items()}
+
+
+def _filled_in(run: Run, usual_pct: Mapping[Program | str, float]) -> Run:
+    """A run that shared throughout has no load of its own, so it gets its program's."""
+    if known_mean(run.util_pct) is not None:
+        return run
+    program = _program(run)
+    return replace(run, util_pct=[usual_pct.get(program, usual_pct.get(program.name))])
 
 
 def _job(run: Run, step_s: float, gpu_mem_mib: int, origin_s: float) -> Job:

@@ -102,6 +102,13 @@ def test_an_export_and_the_sites_history_give_the_same_plan(folder, monkeypatch)
     assert [result["policies"][name]["peak_gpus"] for name in ("exclusive", "joint")] == [2, 1]
 
 
+def test_a_run_that_shared_throughout_takes_its_programs_load(folder):
+    runs = [run([30] * 40), *(run([None] * 40, started_s=5000 + n, job_id=str(n)) for n in (1, 2))]
+    save_export(runs, folder / "history.jsonl")
+    joint = figures(folder / "history.jsonl")["policies"]["joint"]
+    assert (joint["peak_gpus"], joint["late_pct"]) == (1, 0)
+
+
 @pytest.mark.parametrize(
     "save",
     [
