@@ -1,15 +1,13 @@
 # Each target sets up what it needs, in .venv and a cache folder. None needs root.
 SLURM = 26.05
-# What Slurm's releases could change. The other cluster tests choose their own release, or are
-# about the node.
-PER_RELEASE = sharing submit workflows multi_gpu restore
 
 demo: .venv/installed
 	@.venv/bin/colo demo
 
 test: lint
 	scripts/pytest
-	COLO_TEST_SLURM=24.11 scripts/pytest $(PER_RELEASE:%=tests/cluster/test_%.py)
+	@# The tests of mixed nodes have run on 24.11 already.
+	COLO_TEST_SLURM=24.11 scripts/pytest tests/cluster --ignore-glob='*/test_mixed*'
 
 test-slurm: .venv/installed-dev
 	COLO_TEST_SLURM=$(SLURM) scripts/pytest tests/cluster

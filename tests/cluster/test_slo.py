@@ -60,6 +60,13 @@ class Pair:
     def wait_resumed(self):
         self.cluster.wait(lambda: not stopped(self.process), "training to run")
 
+    def end_server(self, requests):
+        """The summary is rewritten each second, so on a busy host it can miss a job's last one."""
+        summary = self.cluster.folder / f"run/n1/jobs/{self.server.id}/summary"
+        counted = f"of {requests} requests"
+        self.cluster.wait(lambda: counted in summary.read_text(), f"a summary {counted}")
+        self.server.cancel()
+
 
 @pytest.fixture
 def pair(cluster):
@@ -76,7 +83,7 @@ def test_requests_pause_training_and_both_logs_say_so(cluster, pair):
     pair.wait_resumed()
     assert pair.trainer.status()["paused_pct"] > 0
     cluster.wait(lambda: pair.server.status()["slo"]["state"] == "missed", "the SLO's state")
-    pair.server.cancel()
+    pair.end_server(requests=2)
     pair.server.wait_log(r"colo: SLO p99:1ms missed: p99 was [\d.]+ ms; [\d.]+% of 2 requests")
     pair.trainer.cancel()
     pair.trainer.wait_log(r"colo: paused for [\d.]+ s .*; time limit raised by 1 min")
@@ -120,7 +127,7 @@ def test_a_flood_of_nonsense_loses_no_other_jobs_requests(cluster, pair):
         pair.pause()
         pair.answer()
         pair.wait_resumed()
-    pair.server.cancel()
+    pair.end_server(requests=4)
     pair.server.wait_log("of 4 requests")
     assert flooder.field("JobState") == "RUNNING"
     assert "Traceback" not in (cluster.folder / "log/watcher-n1.log").read_text()
