@@ -123,7 +123,7 @@ def test_recorded_runs_become_jobs():
     runs = [
         run([70] * 40, started_s=1000, job_id="5", gpus=2),
         run([None, 40] * 10, interval_s=30, started_s=9000, job_id="5", peak_mem_mib=None),
-        run([None] * 4, started_s=9500, job_id="6"),
+        run([None] * 4, started_s=9500, job_id="6", key=ProfileKey(1000, "unmeasured.sh")),
         run([10] * 40, source="import", key=other),
     ]
     workload = from_runs(runs, 80 * GIB)
