@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from slurm_colo.cli.common import parameter, user_id
 from slurm_colo.model import ColoError
 from slurm_colo.protocol import JobStatus, Status, Waiting
-from slurm_colo.slurm.hostlist import expand
+from slurm_colo.slurm.hostlist import NODE_LIST, expand
 
 _JOB_LIST = "a list of jobs; write 12,15_3 or 15_[0-7]"
 
@@ -53,17 +53,22 @@ def uids(text: str) -> frozenset[int]:
 
 @parameter
 def job_ids(text: str) -> frozenset[str]:
-    found = expand(text, _JOB_LIST)
-    if not found or not all(re.fullmatch("[0-9]+(_[0-9]+)?", job_id) for job_id in found):
+    found = _members(text, _JOB_LIST)
+    if not all(re.fullmatch("[0-9]+(_[0-9]+)?", job_id) for job_id in found):
         raise ColoError(f"{text!r} is not {_JOB_LIST}")
-    return frozenset(found)
+    return found
 
 
 @parameter
 def node_names(text: str) -> frozenset[str]:
-    if found := expand(text):
-        return frozenset(found)
-    raise ColoError("it names no node; write n1,n2 or n[01-04]")
+    return _members(text, NODE_LIST)
+
+
+def _members(text: str, form: str) -> frozenset[str]:
+    """Stricter than slurm.conf: here a gap is more likely a variable that was not set."""
+    if not re.fullmatch(r"[^\s,]+(,[^\s,]+)*", text):
+        raise ColoError(f"{text!r} is not {form}")
+    return frozenset(expand(text, form))
 
 
 def spans(numbers: Iterable[int]) -> str:

@@ -7,12 +7,15 @@ from collections.abc import Iterable
 
 from slurm_colo.model import ColoError
 
+NODE_LIST = "a list of nodes; write n1,n2 or n[01-04]"
+
 _SPAN = r"[0-9]{1,9}(?:-[0-9]{1,9})?"
 _ITEM = re.compile(rf"(?:[^,\s\[\]]|\[{_SPAN}(?:,{_SPAN})*\])+")
+_MOST_IN_RANGE = 65536  # Slurm's own limit
 _MOST_NAMES = 100_000
 
 
-def expand(hostlist: str, form: str = "a list of nodes; write n1,n2 or n[01-04]") -> list[str]:
+def expand(hostlist: str, form: str = NODE_LIST) -> list[str]:
     """`form` is what the error says that it is not."""
     if _ITEM.sub("", hostlist).strip(", "):
         raise ColoError(f"{hostlist!r} is not {form}")
@@ -32,9 +35,12 @@ def expand(hostlist: str, form: str = "a list of nodes; write n1,n2 or n[01-04]"
 def _span(text: str) -> tuple[range, int]:
     """The numbers of a range such as 01-04, and how many digits they are padded to."""
     first, _, last = text.partition("-")
-    if numbers := range(int(first), int(last or first) + 1):
-        return numbers, len(first)
-    raise ColoError(f"the range {text} runs backwards; write {last}-{first}")
+    numbers = range(int(first), int(last or first) + 1)
+    if not numbers:
+        raise ColoError(f"the range {text} runs backwards; write {last}-{first}")
+    if len(numbers) > _MOST_IN_RANGE:
+        raise ColoError(f"the range {text} has over {_MOST_IN_RANGE} members; give fewer")
+    return numbers, len(first)
 
 
 def compress(names: Iterable[str]) -> str:

@@ -70,7 +70,7 @@ def test_a_job_with_an_equal_limit_may_follow_only_within_the_grace(limit_min, g
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(st.tuples(st.integers(1, 60), st.none() | st.integers(8, 12), st.booleans())))
+@given(st.lists(st.tuples(st.integers(1, 200), st.none() | st.integers(1, 12), st.booleans())))
 def test_no_stream_of_guests_holds_a_gpu_past_its_turn(arrivals):
     tenants, now_s = [(job(1, 10), 0)], 0
     for gap_s, limit_min, oldest_has_ended in arrivals:

@@ -106,7 +106,7 @@ def test_scans_are_read_as_pdsh_prints_them():
 def test_host_lists():
     assert expand("r[1-2]n[09-10],x") == ["r1n09", "r1n10", "r2n09", "r2n10", "x"]
     assert compress(["n9", "n10", "n12", "m"]) == "n[9-10,12],m"
-    for bad in ("n[1", "n[3-1]", "n[a]", "n[1-999999999]"):
+    for bad in ("n[1", "n[3-1]", "n[a]", "n[1-70000]", "n[1-999999999]"):
         with pytest.raises(ColoError):
             expand(bad)
 

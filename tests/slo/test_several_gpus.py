@@ -23,7 +23,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 torch.manual_seed(1 + torch.distributed.get_rank())
 os.write(1, b"ready\\n")
-for _ in range(100):
+for _ in range(600):
     optimizer.zero_grad()
     (model(torch.randn(64, 256)) - 1).square().mean().backward()
     optimizer.step()

@@ -154,6 +154,8 @@ def test_filters(run, monkeypatch, args, expected):
         (["-j", "abc"], "write 12,15_3"),
         (["-j", ""], "write 12,15_3"),
         (["-w", "n[1-"], "write n1,n2"),
+        (["-w", "n1,,n2"], "write n1,n2"),
+        (["-j", "12 13"], "write 12,15_3"),
         (["-w", "n[4-1]"], "write 1-4"),
         (["-w", "n[0-999999999]"], "give fewer"),
         (["-P", "--json"], "either"),
