@@ -18,6 +18,7 @@ from slurm_colo.dispatcher.turns import Turns
 from slurm_colo.model import ColoError
 from slurm_colo.slurm import rivals, tickets
 from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.commands import read_config
 from slurm_colo.slurm.records import TOP_PRIORITY, Gpu, Job, Node
 from slurm_colo.slurm.release import controller_release, require_mixed
 from slurm_colo.slurm.request import Binding, Request, is_restored
@@ -65,7 +66,7 @@ class Mixed:
     def begin(self, jobs: Sequence[Job], now_s: float) -> list[Job]:
         """Returns the pool's jobs without the tickets."""
         if not self._checked:
-            require_mixed(controller_release())
+            require_mixed(controller_release(read_config()))
             self._checked = True
         self._tickets = [j for j in jobs if tickets.is_ticket(j) and j.state != "COMPLETING"]
         self._holding: dict[str, frozenset[int]] | None = None

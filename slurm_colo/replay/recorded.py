@@ -30,9 +30,13 @@ def from_runs(runs: Sequence[Run], gpu_mem_mib: int) -> Workload:
     history = [
         (_program(run), _trace(run, step_s))
         for run in runs
-        if run.source == "import" and any(sample is not None for sample in run.util_pct)
+        if run.source == "import" and _is_measured(run)
     ]
     return Workload(step_s, jobs, history)
+
+
+def _is_measured(run: Run) -> bool:
+    return any(sample is not None for sample in run.util_pct)
 
 
 def _usual_loads(runs: Sequence[Run]) -> dict[Program | str, float]:
@@ -48,7 +52,7 @@ def _usual_loads(runs: Sequence[Run]) -> dict[Program | str, float]:
 
 def _filled_in(run: Run, usual_pct: Mapping[Program | str, float]) -> Run:
     """A run that shared throughout has no load of its own, so it gets its program's."""
-    if known_mean(run.util_pct) is not None:
+    if _is_measured(run):
         return run
     program = _program(run)
     return replace(run, util_pct=[usual_pct.get(program, usual_pct.get(program.name))])

@@ -1,5 +1,6 @@
 """The site's limits on GPUs, with their use, as slurmctld holds them."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -87,6 +88,11 @@ def _limits(owner: str, record: str, uid: int | None = None) -> list[Limit]:
                 shared = int(shards or 0) / SHARDS_PER_GPU
                 found.append(Limit(owner, uid, kind, model, allowed, int(used or 0), shared))
     return found
+
+
+def limits_shared_jobs(tres: str) -> bool:
+    """Whether the dispatcher holds --colo jobs to a limit that is written so."""
+    return any(math.isfinite(limit.most) for limit in _limits("", f"GrpTRES={tres}"))
 
 
 class Books:

@@ -15,9 +15,10 @@ from slurm_colo.slurm.release import COUNTS_SHARDS, controller_release
 
 
 def forgotten_gpus(jobs: Iterable[Job]) -> set[Gpu]:
-    if controller_release() >= COUNTS_SHARDS:
+    config = read_config()
+    if controller_release(config) >= COUNTS_SHARDS:
         return set()
-    restart = read_config().get("boot_time", "")
+    restart = config.get("boot_time", "")
     found = set()
     for job in (job for job in jobs if job.holds_nodes):
         with suppress(ColoError):  # it has just ended

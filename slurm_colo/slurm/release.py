@@ -1,9 +1,9 @@
 """Slurm's releases, and which of them can do what."""
 
 import re
+from collections.abc import Mapping
 
 from slurm_colo.model import ColoError
-from slurm_colo.slurm.commands import read_config
 
 Release = tuple[int, int]
 
@@ -22,8 +22,8 @@ def release_name(release: Release) -> str:
     return f"{release[0]}.{release[1]:02}"
 
 
-def controller_release() -> Release:
-    return read_release(read_config().get("slurm_version", ""))
+def controller_release(config: Mapping[str, str]) -> Release:
+    return read_release(config.get("slurm_version", ""))
 
 
 def require_mixed(release: Release) -> None:

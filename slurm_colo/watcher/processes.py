@@ -34,7 +34,7 @@ def _start_ticks(stat_file: Path) -> int:
     return 0
 
 
-def _step_files(folder: Path) -> list[Path]:
+def _list_steps(folder: Path) -> list[Path]:
     """Path.glob takes several times as long, and this runs for every job at every sample."""
     with suppress(OSError):
         return [folder / name for name in os.listdir(folder) if name.startswith("step-")]  # noqa: PTH208
@@ -89,7 +89,7 @@ class Processes:
     def _find_steps(self, folders: Mapping[int, Path]) -> float:
         """Take in the steps that the plugin announced. Returns when the first new one began."""
         self._cgroups = {path: job for path, job in self._cgroups.items() if job in folders}
-        files = {file: job for job, folder in folders.items() for file in _step_files(folder)}
+        files = {file: job for job, folder in folders.items() for file in _list_steps(folder)}
         files = {f: job for f, job in files.items() if f in self._step_files or _written(f)}
         new = files.keys() - self._step_files
         if new or len(files) != len(self._step_files):

@@ -11,9 +11,9 @@ from slurm_colo.setup.doctor.facts import Facts
 from slurm_colo.setup.doctor.finding import Finding, broken, ok, warning
 from slurm_colo.setup.hooks import CLI_FILTER, JOB_SUBMIT, LuaHook
 from slurm_colo.setup.plan import plugin_path
+from slurm_colo.slurm.accounting import limits_shared_jobs
 from slurm_colo.slurm.commands import run
 from slurm_colo.slurm.hostlist import compress
-from slurm_colo.slurm.records import SHARDS_PER_GPU
 from slurm_colo.slurm.release import OLDEST_SLURM, read_release, release_name
 
 SETUP = "run `colo setup --apply`"
@@ -160,11 +160,7 @@ def default_memory(facts: Facts) -> Iterator[Finding]:
 
 def _can_be_doubled(limit: str) -> bool:
     """Slurm starts a whole-GPU job without counting its owner's shards, unless both are billed."""
-    amounts = dict(re.findall(r"([\w/]+)(?::[^=,]+)?=(\d+)", limit))
-    if "gres/gpu" not in amounts or "billing" in amounts:
-        return False
-    # More shards than GPUs is the admin's own allowance for sharing.
-    return int(amounts.get("gres/shard", 0)) <= SHARDS_PER_GPU * int(amounts["gres/gpu"])
+    return limits_shared_jobs(limit) and "billing=" not in limit
 
 
 def gpu_limits(facts: Facts) -> Iterator[Finding]:
