@@ -159,7 +159,7 @@ class Sandbox:
                 cwd="/",
                 start_new_session=True,
             )
-        supervisor.pid_file(site.root, "supervisor").write_text(f"{parent.pid}\n")
+        supervisor.note_pid(site.root, "supervisor", parent.pid)
 
     def _names(self) -> list[str]:
         return [daemon.name for daemon in supervisor.read_daemons(self.folder)]

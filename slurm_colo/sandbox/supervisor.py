@@ -16,6 +16,8 @@ import msgspec
 import psutil
 from msgspec import Struct
 
+from slurm_colo.wholefile import write_whole
+
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_S = 3.0
 _SOCKET_S = 60.0
@@ -38,6 +40,11 @@ def read_daemons(root: Path) -> list[Daemon]:
 
 def pid_file(root: Path, name: str) -> Path:
     return root / f"run/{name}.pid"
+
+
+def note_pid(root: Path, name: str, pid: int) -> None:
+    """Whole, since `up` takes a pid file that names no process for a daemon that has died."""
+    write_whole(pid_file(root, name), f"{pid}\n".encode(), 0o644)
 
 
 def running(root: Path, name: str) -> psutil.Process | None:
@@ -83,7 +90,7 @@ def _start(root: Path, daemon: Daemon) -> None:
         setsigmask=[],
         setsigdef=[signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP],
     )
-    pid_file(root, daemon.name).write_text(f"{pid}\n")
+    note_pid(root, daemon.name, pid)
     deadline = time.monotonic() + _SOCKET_S
     while daemon.socket and not Path(daemon.socket).exists():
         if time.monotonic() > deadline or not running(root, daemon.name):

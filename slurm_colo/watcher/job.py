@@ -12,8 +12,8 @@ from slurm_colo.gpu.nvml import Device
 from slurm_colo.model import ProfileKey, Run, printable
 from slurm_colo.slurm.records import SHARDS_PER_GPU, Job
 from slurm_colo.slurm.request import Request
-from slurm_colo.watcher.jobdir import write_whole
 from slurm_colo.watcher.recording import Recording
+from slurm_colo.wholefile import write_whole
 
 log = logging.getLogger(__name__)
 

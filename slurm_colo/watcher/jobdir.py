@@ -11,20 +11,13 @@ Only root writes to them, and they outlive the watcher, so a new one carries on 
 
 Times are on the monotonic clock, which like these folders starts anew at a reboot.
 
-The prolog imports this module for every GPU job, so it uses the standard library only.
+The prolog imports this module for every GPU job, so it uses no third-party library.
 """
 
 import time
 from pathlib import Path
 
-
-def write_whole(path: Path, content: bytes, mode: int = 0o600) -> None:
-    """Readers see the old content or the new, never a part."""
-    draft = path.with_name(f".{path.name}")
-    draft.touch(mode)
-    draft.chmod(mode)  # whatever the umask
-    draft.write_bytes(content)
-    draft.replace(path)
+from slurm_colo.wholefile import write_whole
 
 
 class NodeDir:

@@ -8,7 +8,7 @@ import msgspec
 from slurm_colo.model import ColoError, Run
 from slurm_colo.problems import Problems
 from slurm_colo.protocol import Dispatcher, NodeReport
-from slurm_colo.watcher.jobdir import write_whole
+from slurm_colo.wholefile import write_whole
 
 log = logging.getLogger(__name__)
 

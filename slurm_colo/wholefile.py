@@ -1,0 +1,12 @@
+"""Writes a file that another process may be reading."""
+
+from pathlib import Path
+
+
+def write_whole(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """Readers see the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name}")
+    draft.touch(mode)
+    draft.chmod(mode)  # whatever the umask
+    draft.write_bytes(content)
+    draft.replace(path)
