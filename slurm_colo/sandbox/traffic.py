@@ -16,9 +16,18 @@ def free_ports() -> Iterator[int]:
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
+                _reserve(probe)
             except OSError:
                 continue
         yield port
+
+
+def _reserve(probe: socket.socket) -> None:
+    """Leave its port in TIME_WAIT: for a minute other probes fail on it, though servers do not."""
+    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    probe.listen()
+    with socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()
 
 
 def free_port() -> int:
