@@ -22,6 +22,13 @@ def reported(cluster, daemon, text):
     assert log.read_text().count(text) == before + 1
 
 
+def wait_mended(cluster, text):
+    def mended():
+        return re.search(r"MPS \S+ is fine again", cluster.log("watcher-n1").rpartition(text)[2])
+
+    cluster.wait(mended, f"the log to say that {text!r} is over")
+
+
 def mps_daemon(cluster):
     (directory,) = cluster.mps_directories()
     pid = int((directory / "nvidia-cuda-mps-control.pid").read_text())
@@ -48,7 +55,7 @@ def test_a_tenant_that_faults_the_server_gets_it_replaced_and_its_neighbour_told
         victim.process().kill()
         neighbour.wait_log("colo: the MPS server is in FAULT")
     cluster.wait(lambda: "FAULT" not in json.dumps(cluster.status()), "recovery")
-    cluster.wait(lambda: "is fine again" in cluster.log("watcher-n1").splitlines()[-1], "the log")
+    wait_mended(cluster, "in FAULT")
     (cluster.work / "again").touch()
     neighbour.wait_log("again\n.*attached to MPS")
 
@@ -63,7 +70,7 @@ def test_a_failed_daemon_is_replaced_once_nothing_runs_on_it(cluster, number):
         old.send_signal(number)
         leaving.cancel()
         job.wait_log("colo: the MPS daemon has crashed or hangs")
-    cluster.wait(lambda: "is fine again" in cluster.log("watcher-n1").splitlines()[-1], "recovery")
+    wait_mended(cluster, "crashed or hangs")
     (cluster.work / "again").touch()
     job.wait_log("attached to MPS")
     assert mps_daemon(cluster) != old
