@@ -3,6 +3,7 @@
 import importlib
 import pwd
 import re
+import resource
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import wraps
@@ -46,6 +47,13 @@ class LazyGroup(Command, click.Group):
         module = importlib.import_module(f"{__package__}.{self._modules[cmd_name]}")
         command: click.Command = module.command
         return command
+
+
+def raise_file_limit() -> None:
+    """Allow as many descriptors as we may. The usual 1,024 are too few for a server."""
+    with suppress(OSError, ValueError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def parameter(parse: Callable[[str], Value]) -> Callable[[str], Value]:

@@ -2,6 +2,7 @@
 
 import click
 
+from slurm_colo.cli.common import raise_file_limit
 from slurm_colo.cli.service import serve
 from slurm_colo.config import load_settings
 from slurm_colo.dispatcher.service import DispatcherService
@@ -10,4 +11,5 @@ from slurm_colo.dispatcher.service import DispatcherService
 @click.command("dispatcher")
 def command() -> None:
     """Run the service that places jobs and keeps the history."""
+    raise_file_limit()  # or callers could leave none with which to run scontrol
     serve(lambda: DispatcherService(load_settings()).run())

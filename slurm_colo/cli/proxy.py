@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-import resource
-from contextlib import suppress
 
 import click
 
+from slurm_colo.cli.common import raise_file_limit
 from slurm_colo.client._link import SOCKET_VARIABLE
 from slurm_colo.client._proxy import Address, serve
 from slurm_colo.model import ColoError, printable
@@ -43,9 +42,7 @@ def command(listen: Address, to: Address, ignore: tuple[str, ...]) -> None:
         aside = "" if SOCKET_VARIABLE in os.environ else " (not in a --colo job: nothing reported)"
         click.echo(printable(f"colo: relaying {bound} to {to}{aside}"), err=True)
 
-    with suppress(OSError, ValueError):  # each client takes two descriptors
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    raise_file_limit()  # each client takes two descriptors
     try:
         asyncio.run(serve(listen, to, ignore, announce))
     except (OSError, UnicodeError) as error:

@@ -1,10 +1,10 @@
 """`colo watcher`."""
 
-import resource
 import socket
 
 import click
 
+from slurm_colo.cli.common import raise_file_limit
 from slurm_colo.cli.service import serve
 from slurm_colo.config import load_settings
 from slurm_colo.watcher.service import Watcher
@@ -14,6 +14,5 @@ from slurm_colo.watcher.service import Watcher
 @click.option("--node", help="This node's name in Slurm, if it is not the short host name.")
 def command(node: str | None) -> None:
     """Run a node's service: MPS, recording and SLO control."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each paused process takes several
+    raise_file_limit()  # each paused process takes several
     serve(lambda: Watcher(load_settings(), node or socket.gethostname().partition(".")[0]).run())

@@ -5,7 +5,7 @@ import inspect
 import os
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -21,6 +21,7 @@ Request = TypeVar("Request")
 _REQUESTS_PER_S, _BYTES_PER_S = 20, 8 * 2**20
 _BURST_S = _LONGEST_WAIT_S = 5.0
 _CONNECTION_S = 60.0
+_MOST_STRANGERS, _REFUSAL_S = 1024, 0.5
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Api:
     def __init__(self, munge_socket: str | None) -> None:
         self._throttle = _Throttle()
         self._munge_socket = munge_socket
+        self._strangers: dict[web.RequestHandler, None] = {}  # no credential yet; oldest first
         self.app = web.Application(client_max_size=MAX_REQUEST_BYTES + 1)
 
     def add(
@@ -66,7 +68,9 @@ class Api:
                 # The credential comes first, so that a stranger cannot make us read a large body.
                 signed, uid = munge.decode(credential, self._munge_socket)
             except ColoError as error:
+                await asyncio.sleep(_REFUSAL_S)
                 return web.Response(status=401, text=str(error))
+            self._strangers.pop(http.protocol, None)
             caller = Caller(uid)
             size = MAX_REQUEST_BYTES if http.content_length is None else http.content_length
             if not (caller.is_admin or await self._throttle.admit(uid, size)):
@@ -92,19 +96,33 @@ class Api:
     async def serving(self, host: str, port: int) -> AsyncIterator[None]:
         runner = web.AppRunner(self.app, access_log=None, shutdown_timeout=2)
         await runner.setup()
+        assert runner.server
         sweeper = asyncio.create_task(_drop_lingerers(runner))
         try:
-            try:
-                await web.TCPSite(runner, host, port).start()
-            except OSError as error:
-                raise ColoError(
-                    f"cannot listen on {host}:{port} ({error.strerror}); stop the other "
-                    "dispatcher, or change [dispatcher] in colo.toml"
-                ) from error
-            yield
+            with closing(await self._listen(runner.server, host, port)):
+                yield
         finally:
             sweeper.cancel()
             await runner.cleanup()
+
+    async def _listen(self, server: web.Server, host: str, port: int) -> asyncio.Server:
+        def connect() -> web.RequestHandler:
+            """The oldest stranger goes. A limit by address would shut out a whole login node."""
+            if len(self._strangers) >= _MOST_STRANGERS:
+                oldest = next(iter(self._strangers))
+                del self._strangers[oldest]
+                oldest.force_close()
+            connection = server()
+            self._strangers[connection] = None
+            return connection
+
+        try:
+            return await asyncio.get_running_loop().create_server(connect, host, port, backlog=128)
+        except OSError as error:
+            raise ColoError(
+                f"cannot listen on {host}:{port} ({error.strerror}); stop the other "
+                "dispatcher, or change [dispatcher] in colo.toml"
+            ) from error
 
 
 async def _drop_lingerers(runner: web.AppRunner) -> None:

@@ -4,9 +4,12 @@ import http.client
 import json
 import random
 import re
+import socket
 import tomllib
+from contextlib import ExitStack
 from urllib.parse import urlencode
 
+from slurm_colo.cli.common import raise_file_limit
 from slurm_colo.model import ColoError
 from slurm_colo.slurm.request import read_request
 
@@ -69,6 +72,11 @@ def odd_value(rng, depth=0):
     return rng.choice([None, True, -1, 2**63, 1e300, "", "'; --", "\x1b"])
 
 
+def address(cluster):
+    settings = tomllib.loads((cluster.folder / "etc/colo.toml").read_text())
+    return "127.0.0.1", settings["dispatcher"]["port"]
+
+
 def test_no_message_breaks_the_dispatcher(cluster):
     rng, before = random.Random(0), cluster.log("dispatcher")
     routes = ["decide", "status", "ping", "report", *(f"history/{name}" for name in HISTORY)]
@@ -77,11 +85,20 @@ def test_no_message_breaks_the_dispatcher(cluster):
     assert "bad report request" in answers
     assert "404" not in answers
 
-    port = tomllib.loads((cluster.folder / "etc/colo.toml").read_text())["dispatcher"]["port"]
     for credential in ("", "MUNGE:", "MUNGE:" + "A" * 4000 + ":", "\xe9"):
-        connection = http.client.HTTPConnection("127.0.0.1", port)
+        connection = http.client.HTTPConnection(*address(cluster))
         connection.request("POST", "/v1/status", b"null", {"X-Munge": credential})
         assert connection.getresponse().status == 401
         connection.close()
     assert "Traceback" not in cluster.log("dispatcher").removeprefix(before)
     assert len(cluster.status()["gpus"]) == 12
+
+
+def test_callers_without_a_credential_are_counted_and_keep_nobody_out(cluster):
+    raise_file_limit()
+    dispatcher, door = cluster.daemon("dispatcher"), address(cluster)
+    with ExitStack() as stack:
+        idlers = [stack.enter_context(socket.create_connection(door, 60)) for _ in range(1500)]
+        assert "takes the empty" in cluster.submit("--colo", "true").stderr
+        assert dispatcher.num_fds() < 1100
+        assert idlers[0].recv(1) == b""
