@@ -170,14 +170,17 @@ class Sandbox:
                 supervisor.pid_file(self.folder, name).unlink(missing_ok=True)
 
     def _ready(self) -> bool:
-        names = self._names()
-        for name in ("supervisor", *names):
+        daemons = supervisor.read_daemons(self.folder)
+        for name in ("supervisor", *(daemon.name for daemon in daemons)):
             if not supervisor.pid_file(self.folder, name).exists():
                 return False
             if not supervisor.running(self.folder, name):
                 log = self.folder / f"log/{name}.log"
                 last = " ".join(log.read_text(errors="replace").splitlines()[-3:])
                 raise ColoError(f"the sandbox's {name} ended at once ({last}); see {log}")
+        # The dispatcher cannot tell: it goes on showing a dead watcher's last report for a while.
+        if not all(Path(daemon.socket).exists() for daemon in daemons if daemon.socket):
+            return False
         # A set, since a mixed node is listed in each of its two partitions.
         states = set(self.run("sinfo", "--noheader", "--Node", "--format=%N:%T").stdout.split())
         if not states or any("*" in state or "unknown" in state for state in states):

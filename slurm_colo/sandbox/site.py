@@ -96,10 +96,11 @@ class Site:
                 "PATH": f"{root}/lib/{node}:{env['PATH']}",
                 "LD_LIBRARY_PATH": f"{root}/lib/nvml:{self.slurm.library_path}".rstrip(":"),
             }
+            watcher = [*colo, "watcher", "--node", node]
             daemons += [
                 Daemon(f"slurmd-{node}", slurmd, local),
                 Daemon(f"emulator-{node}", emulator, env, address),
-                Daemon(f"watcher-{node}", [*colo, "watcher", "--node", node], env | driver),
+                Daemon(f"watcher-{node}", watcher, env | driver, f"{root}/run/{node}/hook.sock"),
             ]
         return daemons
 

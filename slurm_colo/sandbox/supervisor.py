@@ -27,7 +27,7 @@ class Daemon(Struct):
     name: str
     argv: list[str]
     env: dict[str, str]
-    socket: str | None = None  # which those after it need
+    socket: str | None = None  # it is ready once this exists; those after it wait for that
 
 
 def daemons_file(root: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import socket
 import subprocess
 import sys
 
@@ -67,6 +68,13 @@ def test_up_twice_keeps_the_jobs_and_after_down_the_history(own):
     own.sandbox.up(1, 2, slurm=RELEASE)
     assert len(own.status()["gpus"]) == 4
     assert "kept" in own.out("colo", "history", "list")
+
+
+def test_up_waits_until_a_restarted_watcher_answers_the_prolog(cluster):
+    with cluster.without("watcher-n1"):  # whose last report still counts for some seconds
+        pass
+    with socket.socket(socket.AF_UNIX) as prolog:
+        assert prolog.connect_ex(str(cluster.folder / "run/n1/hook.sock")) == 0
 
 
 def test_everything_listens_on_loopback(cluster):
