@@ -6,7 +6,11 @@ from pathlib import Path
 def write_whole(path: Path, content: bytes, mode: int = 0o600) -> None:
     """Readers see the old content or the new, never a part."""
     draft = path.with_name(f".{path.name}")
-    draft.touch(mode)
-    draft.chmod(mode)  # whatever the umask
-    draft.write_bytes(content)
-    draft.replace(path)
+    try:
+        draft.touch(mode)
+        draft.chmod(mode)  # whatever the umask
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise

@@ -1,5 +1,6 @@
 """A GPU job on this node."""
 
+import errno
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -109,4 +110,5 @@ class NodeJob:
         except FileNotFoundError:
             pass  # the epilog has just moved the folder
         except OSError as error:
-            log.warning("cannot write %s: %s", self.folder / name, error.strerror)
+            if error.errno != errno.ENOSPC:  # which is reported once, for the node
+                log.warning("cannot write %s: %s", self.folder / name, error.strerror)

@@ -23,25 +23,29 @@ from slurm_colo.wholefile import write_whole
 class NodeDir:
     def __init__(self, run_dir: str, node: str) -> None:
         self._root = Path(run_dir, node)
-        self._jobs, self._ended = self._root / "jobs", self._root / "ended"
+        self.jobs, self._ended = self._root / "jobs", self._root / "ended"
         self.mps = self._root / "mps"
         self.lock = self._root / "watcher.lock"
         self.hook_socket = self._root / "hook.sock"
         self.job_socket = self._root / "job.sock"
 
     def create(self) -> None:
-        for folder in (self._root.parent, self._root, self._jobs, self._ended, self.mps):
+        for folder in (self._root.parent, self._root, self.jobs, self._ended, self.mps):
             _make(folder)
 
     def job(self, raw_id: int) -> Path:
-        return self._jobs / str(raw_id)
+        return self.jobs / str(raw_id)
 
     def begin(self, raw_id: int, gpus: str) -> None:
         self.create()
         self.end(raw_id)  # a run before a requeue, whose epilog never came
-        draft = self._jobs / f".{raw_id}"
+        draft = self.jobs / f".{raw_id}"
         _make(draft)
-        write_whole(draft / "gpus", f"{gpus} {time.monotonic()}".encode())
+        try:
+            write_whole(draft / "gpus", f"{gpus} {time.monotonic()}".encode())
+        except OSError:
+            draft.rmdir()
+            raise
         draft.rename(self.job(raw_id))
 
     def beginning(self, raw_id: int) -> tuple[list[str], float]:
@@ -54,7 +58,7 @@ class NodeDir:
             self.job(raw_id).rename(self._ended / f"{raw_id}.{time.monotonic():.6f}")
 
     def running_ids(self) -> set[int]:
-        return {int(path.name) for path in self._jobs.iterdir() if path.name.isdecimal()}
+        return {int(path.name) for path in self.jobs.iterdir() if path.name.isdecimal()}
 
     def ended(self) -> list[tuple[int, float, Path]]:
         """The id, end time and folder of each job that the watcher has yet to file."""

@@ -16,6 +16,7 @@ from slurm_colo.problems import Problems
 from slurm_colo.protocol import Dispatcher, GpuStatus, JobStatus, NodeReport
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.watcher import attribution, exporter
+from slurm_colo.watcher.disk import write_fault
 from slurm_colo.watcher.job import NodeJob
 from slurm_colo.watcher.roster import Roster
 from slurm_colo.watcher.slo.keeper import SloKeeper
@@ -48,6 +49,7 @@ class Watcher:
         self._readings: dict[Device, Reading] = {}
         self._read_s = time.monotonic()
         self._occupants: dict[Device, tuple[set[int], float]] = {}  # who is on it, and since when
+        self._disk_fault: str | None = None
         self._retry_s: dict[int, float] = {}
         self._report_now = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
@@ -148,6 +150,8 @@ class Watcher:
         await self._roster.drop_departed()
 
     async def _report(self) -> None:
+        fault = self._disk_fault = await asyncio.to_thread(write_fault, self._roster.folder.jobs)
+        self._problems.note("run_dir", fault and f"{fault}; no --colo job comes until it has room")
         now_s = time.monotonic()
         self._problems.check_clock()
         hung = now_s > self._read_s + self._settings.sample_s + _HUNG_S
@@ -181,7 +185,7 @@ class Watcher:
             memory_mib=reading.memory_mib,
             util_pct=reading.util_pct,
             links=list(gpu.links),
-            usable=not (reading.problem or daemons.broken(gpu)),
+            usable=not (reading.problem or daemons.broken(gpu) or self._disk_fault),
             sharing=None if len(jobs) < 2 else "mps" if len(servers) == 1 else "time-sliced",
             problem=reading.problem or daemons.problem(gpu),
             jobs=[self._job_status(raw_id, job) for raw_id, job in jobs.items()],

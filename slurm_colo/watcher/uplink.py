@@ -8,6 +8,7 @@ import msgspec
 from slurm_colo.model import ColoError, Run
 from slurm_colo.problems import Problems
 from slurm_colo.protocol import Dispatcher, NodeReport
+from slurm_colo.watcher.disk import write_fault
 from slurm_colo.wholefile import write_whole
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,6 @@ class Uplink:
     def queue(self, run: Run) -> None:
         try:
             write_whole(self._spool / f"{run.run_id}.json", msgspec.json.encode(run))
-            self._problems.note("spool", None)
         except OSError as error:
             self._unsaved.append(run)
             self._problems.note(
@@ -34,6 +34,8 @@ class Uplink:
 
     def send(self, report: NodeReport) -> bool:
         """Blocks. The history stores a run once however often it arrives."""
+        if "spool" in self._problems.current() and not write_fault(self._spool):
+            self._problems.note("spool", None)
         unsaved = self._unsaved[:_RUNS_PER_REPORT]
         report.finished += unsaved
         files = []

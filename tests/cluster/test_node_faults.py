@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -97,6 +98,42 @@ def test_a_run_survives_a_spool_that_cannot_be_written(cluster):
         cluster.wait(lambda: script.name in cluster.out("colo", "history", "list"), "the run")
     finally:
         moved.rename(spool)
+    cluster.wait(lambda: "runs wait in memory" not in json.dumps(cluster.status()), "it to go")
+
+
+@pytest.fixture
+def small_disk(cluster):
+    """The run_dir of n1, on a file system of its own."""
+    folder = cluster.folder / "run/n1"
+    with cluster.without("watcher-n1"):
+        mount = "mount", "-t", "tmpfs", "-o", "size=1m,mode=755", "tmpfs", folder
+        if subprocess.run(mount).returncode:
+            pytest.skip("only root can mount a disk to fill")
+    try:
+        yield folder
+        cluster.drain()
+    finally:
+        with cluster.without("watcher-n1"):
+            subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_a_node_whose_run_dir_is_full_gets_no_jobs_until_it_has_room(cluster, small_disk):
+    running, filler = cluster.submit(SMALL, TRAIN), small_disk / "filler"
+    running.wait_log("attached to MPS")
+
+    def full():
+        # Again and again, since the watcher's own probe may hold some room for a moment.
+        with pytest.raises(OSError, match="No space"), filler.open("ab") as file:
+            file.write(bytes(2**21))
+        return "No space left on device" in json.dumps(cluster.status())
+
+    with reported(cluster, "watcher-n1", "no --colo job comes until it has room"):
+        cluster.wait(full, "the full disk to show")
+        waiting = cluster.submit(SMALL, TRAIN)
+        assert "waits" in waiting.stderr
+    filler.unlink()
+    waiting.wait_log("attached to MPS")
+    assert running.field("JobState") == "RUNNING"
 
 
 def test_a_damaged_history_is_kept_and_jobs_still_run(cluster):
