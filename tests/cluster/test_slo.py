@@ -26,6 +26,13 @@ def stopped(process):
     return process.status() == psutil.STATUS_STOPPED
 
 
+def cancel_once_summed_up(job, text):
+    """The summary is rewritten each second, so it can miss what happens in a job's last one."""
+    summary = job.cluster.folder / f"run/n1/jobs/{job.id}/summary"
+    job.cluster.wait(lambda: summary.exists() and text in summary.read_text(), f"{text!r} in it")
+    job.cancel()
+
+
 class Pair:
     """A trainer beside a server whose requests the test holds open, behind `colo proxy`."""
 
@@ -60,13 +67,6 @@ class Pair:
     def wait_resumed(self):
         self.cluster.wait(lambda: not stopped(self.process), "training to run")
 
-    def end_server(self, requests):
-        """The summary is rewritten each second, so on a busy host it can miss a job's last one."""
-        summary = self.cluster.folder / f"run/n1/jobs/{self.server.id}/summary"
-        counted = f"of {requests} requests"
-        self.cluster.wait(lambda: counted in summary.read_text(), f"a summary {counted}")
-        self.server.cancel()
-
 
 @pytest.fixture
 def pair(cluster):
@@ -83,9 +83,9 @@ def test_requests_pause_training_and_both_logs_say_so(cluster, pair):
     pair.wait_resumed()
     assert pair.trainer.status()["paused_pct"] > 0
     cluster.wait(lambda: pair.server.status()["slo"]["state"] == "missed", "the SLO's state")
-    pair.end_server(requests=2)
+    cancel_once_summed_up(pair.server, "of 2 requests")
     pair.server.wait_log(r"colo: SLO p99:1ms missed: p99 was [\d.]+ ms; [\d.]+% of 2 requests")
-    pair.trainer.cancel()
+    cancel_once_summed_up(pair.trainer, "raised by 1 min")
     pair.trainer.wait_log(r"colo: paused for [\d.]+ s .*; time limit raised by 1 min")
 
 
@@ -127,7 +127,7 @@ def test_a_flood_of_nonsense_loses_no_other_jobs_requests(cluster, pair):
         pair.pause()
         pair.answer()
         pair.wait_resumed()
-    pair.end_server(requests=4)
+    cancel_once_summed_up(pair.server, "of 4 requests")
     pair.server.wait_log("of 4 requests")
     assert flooder.field("JobState") == "RUNNING"
     assert "Traceback" not in (cluster.folder / "log/watcher-n1.log").read_text()
@@ -136,9 +136,11 @@ def test_a_flood_of_nonsense_loses_no_other_jobs_requests(cluster, pair):
 def test_a_metrics_port_of_somebody_else_is_not_scraped(cluster):
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]
-        job = cluster.submit(f"{SERVER} --colo-slo=p99:1s --colo-metrics={port}", "sleep 300")
+        options = f"{SERVER} --colo-slo=p99:1s --colo-metrics={port}"
+        job = cluster.submit(options, "echo begun; sleep 300")
+        job.wait_log("begun")  # the watcher knows of it sooner, from the prolog
         cluster.wait(lambda: "does not listen" in str(job.status().get("slo")), "the note")
-        job.cancel()
+        cancel_once_summed_up(job, "does not listen")
         job.wait_log(f"colo: SLO p99:1000ms was not measured: .* 127.0.0.1:{port}")
         other.setblocking(False)
         with pytest.raises(BlockingIOError):
