@@ -67,15 +67,16 @@ class MpsDaemon:
             time.sleep(0.1)
 
     def problem(self) -> str | None:
+        failed = "the MPS daemon has crashed or hangs"
         try:
             if not self.answers():
-                return "the MPS daemon has crashed or hangs"
+                return failed
             if any("FAULT" in self._call(f"get_server_status {pid}") for pid in self._servers()):
                 return (
                     "the MPS server is in FAULT, as after one of its clients crashed or was killed"
                 )
-        except ColoError as error:
-            return str(error)
+        except ColoError:  # between two calls
+            return failed
         return None
 
     def clients(self) -> set[int]:

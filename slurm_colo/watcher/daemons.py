@@ -49,6 +49,8 @@ class Daemons:
         async with entry.lock:
             if entry.broken:
                 await self._mend(entry)
+            else:
+                await self._check(entry)  # a start alone would hide a crash from the neighbours
             try:
                 await asyncio.to_thread(entry.daemon.start)
             except ColoError as error:

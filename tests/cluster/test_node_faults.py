@@ -63,8 +63,9 @@ def test_a_tenant_that_faults_the_server_gets_it_replaced_and_its_neighbour_told
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["crashed", "hung"])
 def test_a_failed_daemon_is_replaced_once_nothing_runs_on_it(cluster, number):
-    job = cluster.submit(SMALL, f"until [ -e again ]; do sleep 0.1; done; {TRAIN}")
+    job = cluster.submit(SMALL, f"echo begun; until [ -e again ]; do sleep 0.1; done; {TRAIN}")
     leaving = cluster.submit(SMALL, "echo begun; sleep 300")
+    job.wait_log("begun")
     leaving.wait_log("begun")
     old = mps_daemon(cluster)
     with reported(cluster, "watcher-n1", "crashed or hangs"):

@@ -1,0 +1,84 @@
+"""An emulated MPS daemon fails at the moments that a test on the sandbox cannot choose."""
+
+import asyncio
+import os
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+from emulator.rig import CONTROL, UUIDS, Rig
+
+from slurm_colo.gpu.nvml import Device
+from slurm_colo.watcher.daemons import Daemons
+from slurm_colo.watcher.job import NodeJob, Record
+from slurm_colo.watcher.recording import Recording
+
+GPU = Device(0, UUIDS[0], "a100", 81920)
+TOLD = (
+    "colo: the MPS daemon has crashed or hangs. "
+    "GPU work of this job may have failed; if so, submit it again\n"
+)
+# Sends the signal in the file `before-COMMAND` to the daemon, once, before passing COMMAND on.
+TOOL = """#!/bin/sh
+read -r command
+if mv "{folder}/before-$command" {folder}/signal 2>/dev/null; then
+    kill -"$(cat {folder}/signal)" "$(cat "$CUDA_MPS_PIPE_DIRECTORY"/*.pid)"
+fi
+export COLO_EMULATOR={folder} SLURMD_NODENAME=n1
+exec {control} "$@" <<END
+$command
+END
+"""
+
+
+class Node:
+    def __init__(self, folder):
+        self.folder, self.jobs = folder, []
+        tool = folder / "tool"
+        tool.write_text(TOOL.format(folder=folder, control=" ".join([sys.executable, *CONTROL])))
+        tool.chmod(0o755)
+        self.daemons = Daemons(str(tool), folder)
+
+    def start_job(self):
+        """Returns the job's log."""
+        log = self.folder / f"{len(self.jobs)}.out"
+        log.touch()
+        listed = SimpleNamespace(raw_id=len(self.jobs), uid=os.geteuid(), batch=True, log_path=log)
+        record = Record(listed, None, [GPU], time.time(), time.monotonic(), Recording(1))
+        self.jobs.append(NodeJob(self.folder, record))
+        asyncio.run(self.daemons.acquire(self.jobs[-1]))
+        record.mps = True
+        return log
+
+    def fail(self, signal, before):
+        (self.folder / f"before-{before}").write_text(signal)
+
+    def works(self):
+        return self.daemons.of(self.jobs[0]).answers() and not self.daemons.broken(GPU)
+
+
+@pytest.fixture
+def node():
+    with Rig() as rig:
+        node = Node(rig.folder)
+        yield node
+        node.daemons.of(node.jobs[0]).stop()
+
+
+@pytest.mark.parametrize("signal", ["KILL", "STOP"])
+def test_a_daemon_that_fails_in_the_middle_of_a_check_is_reported_like_any_other(node, signal):
+    log = node.start_job()
+    node.fail(signal, before="get_server_list")
+    asyncio.run(node.daemons.check(only_broken=False))
+    assert log.read_text() == TOLD
+    assert node.works()
+
+
+@pytest.mark.parametrize("signal", ["KILL", "STOP"])
+def test_a_job_that_is_first_to_meet_a_failed_daemon_gets_a_new_one(node, signal):
+    neighbour = node.start_job()
+    node.fail(signal, before="get_default_active_thread_percentage")
+    newcomer = node.start_job()
+    assert (neighbour.read_text(), newcomer.read_text()) == (TOLD, "")
+    assert node.works()
