@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 SMALL = "--colo --colo-mem=12G --colo-util=30 --gres=gpu:1"
 TRAIN = "colo emulate train --util {} --mem {} --seconds {}"
@@ -89,7 +90,8 @@ def test_steps_get_the_limits_even_with_a_bare_environment(cluster):
     env = environment(job)
     assert env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] == "40"
     assert env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=12288MB"
-    assert env["CUDA_MPS_PIPE_DIRECTORY"]
+    # The user guide has containers mount this one folder.
+    assert Path(env["COLO_SOCKET"]).parent in Path(env["CUDA_MPS_PIPE_DIRECTORY"]).parents
 
 
 def test_a_job_waits_with_a_reason_and_starts_when_there_is_room(cluster):
