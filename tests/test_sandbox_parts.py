@@ -8,6 +8,7 @@ import sys
 from itertools import islice
 
 import msgspec
+import pytest
 
 from slurm_colo.sandbox import supervisor
 from slurm_colo.sandbox.traffic import free_ports
@@ -38,3 +39,14 @@ def test_sandboxes_that_start_together_get_different_ports():
     assert len(set(ports)) == len(ports)
     for port in ports:
         socket.create_server(("127.0.0.1", port)).close()
+
+
+def test_a_host_without_a_network_is_told_what_slurm_needs(tmp_path):
+    offline = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run([*offline, "true"]).returncode:
+        pytest.skip("this host allows no network namespace")
+    up = [sys.executable, "-m", "slurm_colo", "sandbox", "up", tmp_path]
+    done = subprocess.run([*offline, *up], capture_output=True, text=True)
+    assert done.returncode
+    assert "ip address add 127.0.0.2/8 dev lo" in done.stderr
+    assert not list(tmp_path.iterdir())

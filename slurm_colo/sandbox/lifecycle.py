@@ -20,6 +20,7 @@ import psutil
 from slurm_colo.model import ColoError
 from slurm_colo.protocol import Status
 from slurm_colo.sandbox import releases, supervisor
+from slurm_colo.sandbox.plain import check_network
 from slurm_colo.sandbox.site import Site
 from slurm_colo.sandbox.tools import find_slurm
 
@@ -62,6 +63,7 @@ class Sandbox:
             parent.send_signal(signal.SIGHUP)
             wait_for(self._ready, "the sandbox's daemons")
             return
+        check_network()
         umask = os.umask(0o022)  # other users' jobs read the configuration
         try:
             tools = releases.unpack(slurm) if slurm else find_slurm()

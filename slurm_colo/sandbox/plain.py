@@ -2,11 +2,13 @@
 
 import itertools
 import secrets
+import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
 
+from slurm_colo.model import ColoError
 from slurm_colo.sandbox.tools import Slurm
 
 _CHARACTER_DEVICES = ("null", "zero", "full", "random", "urandom")  # slurmd accepts no other files
@@ -39,6 +41,16 @@ Licenses=widget:1
 GresTypes=gpu
 """
 _HURRY = "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0"  # starts in 1 s, not 3
+
+
+def check_network() -> None:
+    try:
+        socket.getaddrinfo("127.0.0.1", None, socket.AF_INET, flags=socket.AI_ADDRCONFIG)
+    except socket.gaierror as error:  # Slurm resolves with the same flag
+        raise ColoError(
+            "Slurm cannot start on a host whose only IPv4 address is 127.0.0.1; join any network, "
+            "or as root run `ip address add 127.0.0.2/8 dev lo`"
+        ) from error
 
 
 def configure_slurm(
