@@ -164,10 +164,14 @@ class Roster:
             job.write_task(variables, record.notices)
         job.save()
 
+    def scan(self) -> dict[int, set[int]]:
+        """Each job's pids, as of now."""
+        return self.processes.scan({raw_id: job.folder for raw_id, job in self.jobs.items()})
+
     def job_of(self, pid: int) -> int | None:
         raw_id = self.processes.job_of(pid)
         if raw_id is None:  # its step may have begun since the last sample
-            self.processes.scan({key: job.folder for key, job in self.jobs.items()})
+            self.scan()
             raw_id = self.processes.job_of(pid)
         return raw_id
 
@@ -185,7 +189,8 @@ class Roster:
         if not (job and job.record.mps):
             return True
         daemon = self.daemons.of(job)
-        chosen = frozenset(job.pids if pids is None else job.pids & pids)
+        own = self.scan().get(job_id, set())  # a client may be younger than the last sample
+        chosen = own if pids is None else own & pids
         return await _succeeds(job_id, lambda: daemon.end_clients(chosen))
 
     async def extend_time_limit(self, job_id: int, minutes: int) -> bool:

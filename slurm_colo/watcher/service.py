@@ -116,7 +116,7 @@ class Watcher:
             present = {raw_id for raw_id, job in jobs.items() if device in job.record.gpus}
             if device not in self._occupants or self._occupants[device][0] != present:
                 self._occupants[device] = present, now_s
-        pids = self._roster.processes.scan({raw_id: job.folder for raw_id, job in jobs.items()})
+        pids = self._roster.scan()
         for raw_id, job in jobs.items():
             job.pids = pids.get(raw_id, set())
             self._measure(raw_id, job, now_s)

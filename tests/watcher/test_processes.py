@@ -1,17 +1,21 @@
 """Real processes, and where root may make them, real cgroups of our own."""
 
+import asyncio
 import os
 import subprocess
 import sys
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from slurm_colo.config import Settings
 from slurm_colo.sandbox.lifecycle import wait_for
 from slurm_colo.watcher.processes import Processes, job_cgroups
+from slurm_colo.watcher.roster import Roster
 
 STEP = """
 import subprocess, sys
@@ -98,3 +102,13 @@ def test_a_daemonized_child_is_found_by_its_cgroup(tmp_path, step, mount):
 )
 def test_cgroup_layouts(job):
     assert job_cgroups(f"1:cpu:/\n{job}/step_0/user/task_0\n2:pids:/user.slice\n") == {job}
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_mps_ends_a_client_that_is_younger_than_the_last_sample(tmp_path, step, named):
+    roster, ended = Roster(Settings(), "n1", [], print, print), set()
+    roster.daemons.of = lambda _: SimpleNamespace(end_clients=ended.update)
+    roster.jobs[5] = SimpleNamespace(folder=tmp_path, pids=set(), record=SimpleNamespace(mps=True))
+    _, task = step("exec sleep 60")
+    assert asyncio.run(roster.end_clients(5, frozenset({task, os.getpid()}) if named else None))
+    assert ended == {task}
