@@ -11,7 +11,7 @@ from slurm_colo.client._supervisor import (
     Rules,
     Supervisor,
     tracked_by_cgroup,
-    warn_if_sigterm_cannot_arrive,
+    warn_if_under_a_shell,
 )
 from slurm_colo.model import printable
 
@@ -68,7 +68,7 @@ def command(
             term_wait,
             not tracked_by_cgroup() if ignore_term is None else ignore_term,
         )
-        warn_if_sigterm_cannot_arrive()
+        warn_if_under_a_shell()
         sys.exit(Supervisor(argv, rules).run())
     except (OSError, ValueError) as error:
         fault = error.strerror if isinstance(error, OSError) else "its name is empty"

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -41,12 +42,16 @@ def tracked_by_cgroup() -> bool:
     return False
 
 
-def warn_if_sigterm_cannot_arrive() -> None:
+def warn_if_under_a_shell() -> None:
+    """Slurm ends the job as soon as SIGTERM has killed its script, without waiting for us."""
     with suppress(psutil.Error):
-        if tracked_by_cgroup() and psutil.Process(os.getppid()).name() != "slurmstepd":
+        parents = psutil.Process().parents()
+        above = list(takewhile(lambda parent: parent.name() != "slurmstepd", parents))
+        mortal = above != parents and not all(_catches(parent, signal.SIGTERM) for parent in above)
+        if mortal or (above and tracked_by_cgroup()):
             _say(
-                "Slurm's SIGTERM may not reach `colo exec` under a shell, so scancel could harm "
-                "this GPU's other jobs; write `exec colo exec` or `srun colo exec`"
+                "under a shell, `colo exec` may be too late to keep scancel from harming this "
+                "GPU's other jobs; write `exec colo exec` or `srun colo exec`"
             )
 
 

@@ -156,7 +156,7 @@ main(["emulate", "train", "--util", "100", "--seconds", "300", "--queue-ms", "20
 """
 
 
-@pytest.mark.parametrize("launch", ["srun colo exec --", "colo exec --", "exec"])
+@pytest.mark.parametrize("launch", ["srun colo exec --", "exec colo exec --", "exec"])
 def test_colo_exec_spares_the_neighbours_on_scancel(cluster, launch):
     (cluster.work / "careless.py").write_text(CARELESS)
     neighbour = cluster.submit(TRAINER, f"exec {TRAIN}")
@@ -168,3 +168,11 @@ def test_colo_exec_spares_the_neighbours_on_scancel(cluster, launch):
         job.cancel()
         neighbour.cancel()
     assert ("error 807" in neighbour.log()) == ("colo exec" not in launch)
+    assert "under a shell" not in job.log()
+
+
+@pytest.mark.parametrize(("before", "warned"), [("true", True), ("trap : TERM", False)])
+def test_colo_exec_warns_if_scancel_would_end_the_job_before_it(cluster, before, warned):
+    job = cluster.submit(TRAINER, f"{before}; colo exec -- echo begun; true")
+    job.wait_log("begun")
+    assert ("write `exec colo exec` or `srun colo exec`" in job.log()) == warned
