@@ -3,8 +3,8 @@
 import click
 
 from slurm_colo.cli.common import raise_file_limit
-from slurm_colo.cli.service import serve
 from slurm_colo.config import load_settings
+from slurm_colo.daemon.systemd import serve
 from slurm_colo.dispatcher.service import DispatcherService
 
 

@@ -5,10 +5,10 @@ import sys
 import click
 import msgspec
 
+from slurm_colo.admin.doctor import CHECKS, examine
+from slurm_colo.admin.doctor.facts import Facts
+from slurm_colo.admin.doctor.finding import Finding
 from slurm_colo.model import printable
-from slurm_colo.setup.doctor import CHECKS, examine
-from slurm_colo.setup.doctor.facts import Facts
-from slurm_colo.setup.doctor.finding import Finding
 
 _EXIT_STATUS = {"ok": 0, "skipped": 0, "warning": 1, "broken": 2}
 _COLOURS = {"ok": "green", "warning": "yellow", "broken": "red"}

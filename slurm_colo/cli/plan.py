@@ -18,15 +18,15 @@ from slurm_colo.config import PlacementSettings, Settings
 from slurm_colo.config.placement import POLICY_NAMES, PolicyName
 from slurm_colo.history.export import is_export, read_export
 from slurm_colo.history.remote import fetch_runs
+from slurm_colo.lab.replay.engine import Cluster, replay
+from slurm_colo.lab.replay.folder import find_files, read_folder
+from slurm_colo.lab.replay.order_figures import Orders
+from slurm_colo.lab.replay.outcome import Outcome
+from slurm_colo.lab.replay.plan import Plan, format_table
+from slurm_colo.lab.replay.recorded import from_runs
+from slurm_colo.lab.replay.report import render
+from slurm_colo.lab.replay.workload import Workload
 from slurm_colo.model import ColoError, printable
-from slurm_colo.replay.engine import Cluster, replay
-from slurm_colo.replay.folder import find_files, read_folder
-from slurm_colo.replay.order_figures import Orders
-from slurm_colo.replay.outcome import Outcome
-from slurm_colo.replay.plan import Plan, format_table
-from slurm_colo.replay.recorded import from_runs
-from slurm_colo.replay.report import render
-from slurm_colo.replay.workload import Workload
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 

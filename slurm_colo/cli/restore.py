@@ -2,8 +2,8 @@
 
 import click
 
+from slurm_colo.admin.restore import dispatcher_down_s, restore
 from slurm_colo.config import Settings, load_settings
-from slurm_colo.dispatcher.restore import dispatcher_down_s, restore
 from slurm_colo.model import ColoError, printable
 
 

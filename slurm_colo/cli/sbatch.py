@@ -37,7 +37,8 @@ def _announce(output: bytes) -> None:
 
     from slurm_colo.config import load_settings
     from slurm_colo.model import ColoError, printable
-    from slurm_colo.protocol import Decide, Dispatcher
+    from slurm_colo.rpc.client import Dispatcher
+    from slurm_colo.rpc.messages import Decide
 
     # A job sent to another cluster has that cluster's name after its id.
     if match := re.fullmatch(rb"(?:Submitted batch job )?(\d+)\n", output):

@@ -10,14 +10,14 @@ from pathlib import Path
 import click
 import msgspec
 
+from slurm_colo.admin.selftest.choice import choose, refuse_emulated
+from slurm_colo.admin.selftest.client import CUDA_WORKER
+from slurm_colo.admin.selftest.fixtures import Setting
+from slurm_colo.admin.selftest.probe import describe, probe
+from slurm_colo.admin.selftest.run import TRIAL_S, Report, Result, run_checks
 from slurm_colo.config import WatcherSettings
 from slurm_colo.gpu.nvml import Nvml
 from slurm_colo.model import ColoError, printable
-from slurm_colo.selftest.choice import choose, refuse_emulated
-from slurm_colo.selftest.client import CUDA_WORKER
-from slurm_colo.selftest.lab import Setting
-from slurm_colo.selftest.probe import describe, probe
-from slurm_colo.selftest.run import TRIAL_S, Report, Result, run_checks
 
 _MPS_CONTROL = WatcherSettings().mps_control
 _COLOURS = {"pass": "green", "fail": "red", "not run": "yellow"}

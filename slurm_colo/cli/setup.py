@@ -10,12 +10,12 @@ import click
 import msgspec
 from msgspec.structs import replace
 
+from slurm_colo.admin.setup import admin
+from slurm_colo.admin.setup.plan import Host, Plan, install, uninstall
+from slurm_colo.admin.setup.record import Record, read_scans
 from slurm_colo.cli.restore import restore_aloud
 from slurm_colo.gpu.inventory import Inventory, scan
 from slurm_colo.model import ColoError, printable
-from slurm_colo.setup import admin
-from slurm_colo.setup.plan import Host, Plan, install, uninstall
-from slurm_colo.setup.record import Record, read_scans
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 

@@ -5,8 +5,8 @@ import socket
 import click
 
 from slurm_colo.cli.common import raise_file_limit
-from slurm_colo.cli.service import serve
 from slurm_colo.config import load_settings
+from slurm_colo.daemon.systemd import serve
 from slurm_colo.watcher.service import Watcher
 
 

@@ -29,6 +29,6 @@ Read the results:
 """
 
 from slurm_colo.control.controller import Controller
-from slurm_colo.control.words import Attainment, Change, Decision, Window
+from slurm_colo.control.types import Attainment, Change, Decision, Window
 
 __all__ = ["Attainment", "Change", "Controller", "Decision", "Window"]

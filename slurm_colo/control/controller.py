@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Hashable
 
 from slurm_colo.config.control import ControlSettings
-from slurm_colo.control.auto import Auto
+from slurm_colo.control.auto.law import Auto
 from slurm_colo.control.gpucolo import GpuColo
 from slurm_colo.control.law import Law, Training
-from slurm_colo.control.limits import Limits
-from slurm_colo.control.service import Service
-from slurm_colo.control.words import Attainment, Change, Decision, Window
+from slurm_colo.control.pause_budget import Limits
+from slurm_colo.control.tracker import Service
+from slurm_colo.control.types import Attainment, Change, Decision, Window
 from slurm_colo.model import Slo, SloStatus
 
 MakeLaw = Callable[[int, Slo, Training], Law]

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 
-from slurm_colo.control.words import Window
+from slurm_colo.control.types import Window
 from slurm_colo.model import Slo
 
 _BINS_PER_E = 200  # half a percent wide

@@ -5,8 +5,8 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from slurm_colo.control.limits import Limits
-from slurm_colo.control.words import Change
+from slurm_colo.control.pause_budget import Limits
+from slurm_colo.control.types import Change
 from slurm_colo.model import Slo
 
 

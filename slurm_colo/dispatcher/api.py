@@ -12,9 +12,9 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from slurm_colo import munge
 from slurm_colo.model import ColoError
-from slurm_colo.protocol import CREDENTIAL_HEADER, MAX_REQUEST_BYTES, digest
+from slurm_colo.rpc import munge
+from slurm_colo.rpc.client import CREDENTIAL_HEADER, MAX_REQUEST_BYTES, digest
 
 Request = TypeVar("Request")
 

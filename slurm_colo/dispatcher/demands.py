@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from slurm_colo.daemon.problems import Problems
 from slurm_colo.history.store import Store
 from slurm_colo.model import ColoError, Options, ProfileKey, Run
 from slurm_colo.placement import Demand, Profile, build_profile
-from slurm_colo.problems import Problems
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import Request, read_request

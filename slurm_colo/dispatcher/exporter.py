@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from prometheus_client import Metric
 
 from slurm_colo.config.export import ExportSettings
-from slurm_colo.metrics.export import gauge, serving
-from slurm_colo.protocol import GpuStatus, Status, Totals
+from slurm_colo.daemon.prometheus import gauge, serving
+from slurm_colo.rpc.messages import GpuStatus, Status, Totals
 
 _SUBJECTS = ("slurm", "history")
 

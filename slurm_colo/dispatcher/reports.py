@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from slurm_colo.model import Run
-from slurm_colo.protocol import GpuStatus, NodeReport
+from slurm_colo.rpc.messages import GpuStatus, NodeReport
 
 _RECENT_REPORTS = 20
 

@@ -10,16 +10,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from slurm_colo.config import Settings
+from slurm_colo.daemon.problems import Problems
 from slurm_colo.dispatcher import exporter
 from slurm_colo.dispatcher.api import Api, Caller
-from slurm_colo.dispatcher.binder import Binder, Outcome
 from slurm_colo.dispatcher.demands import Demands
 from slurm_colo.dispatcher.history_routes import add_history_routes
 from slurm_colo.dispatcher.reports import Reports
 from slurm_colo.history.store import Store
 from slurm_colo.model import ColoError
-from slurm_colo.problems import Problems
-from slurm_colo.protocol import Decide, NodeReport, Status, Waiting
+from slurm_colo.rpc.messages import Decide, NodeReport, Status, Waiting
+from slurm_colo.scheduler.cycle import Binder, Outcome
 from slurm_colo.slurm.native import connect
 
 log = logging.getLogger(__name__)

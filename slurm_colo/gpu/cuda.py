@@ -11,7 +11,7 @@ from typing import Any
 
 from cuda.bindings import driver, nvrtc
 
-from slurm_colo.gpu.cuda_words import Attachment
+from slurm_colo.gpu.cuda_types import Attachment
 from slurm_colo.model import ColoError
 
 # The grid fills any GPU and does not depend on the SMs on offer, so fewer SMs take longer.

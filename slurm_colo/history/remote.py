@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from slurm_colo.config import Settings
 from slurm_colo.model import ProfileKey, Run
-from slurm_colo.protocol import Dispatcher
+from slurm_colo.rpc.client import Dispatcher
 
 PAGE_RUNS = 250  # well within a request's size, even at the longest series
 

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager, suppress
 from prometheus_client import Metric
 
 from slurm_colo.config.export import ExportSettings
-from slurm_colo.metrics.export import Labels, gauge, serving
+from slurm_colo.daemon.prometheus import Labels, gauge, serving
 from slurm_colo.model import ColoError, SloStatus, printable
-from slurm_colo.protocol import GpuStatus, JobStatus
+from slurm_colo.rpc.messages import GpuStatus, JobStatus
 
 _MIB = 2**20
 _ASK_AGAIN_S = 600.0

@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.nvml import Device
 from slurm_colo.model import ProfileKey, Run, printable
 from slurm_colo.slurm.records import SHARDS_PER_GPU, Job
 from slurm_colo.slurm.request import Request
 from slurm_colo.watcher.recording import Recording
-from slurm_colo.wholefile import write_whole
 
 log = logging.getLogger(__name__)
 

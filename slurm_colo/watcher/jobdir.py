@@ -17,7 +17,7 @@ The prolog imports this module for every GPU job, so it uses no third-party libr
 import time
 from pathlib import Path
 
-from slurm_colo.wholefile import write_whole
+from slurm_colo.atomic import write_whole
 
 
 class NodeDir:

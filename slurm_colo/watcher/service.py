@@ -9,17 +9,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from slurm_colo.config import Settings
+from slurm_colo.daemon.problems import Problems
 from slurm_colo.gpu.nvml import Device, Nvml, Reading
 from slurm_colo.history.series import thin
 from slurm_colo.model import ColoError, Run
-from slurm_colo.problems import Problems
-from slurm_colo.protocol import Dispatcher, GpuStatus, JobStatus, NodeReport
+from slurm_colo.rpc.client import Dispatcher
+from slurm_colo.rpc.messages import GpuStatus, JobStatus, NodeReport
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.watcher import attribution, exporter
 from slurm_colo.watcher.disk import write_fault
 from slurm_colo.watcher.job import NodeJob
-from slurm_colo.watcher.roster import Roster
-from slurm_colo.watcher.slo.keeper import SloKeeper
+from slurm_colo.watcher.lifecycle import Roster
+from slurm_colo.watcher.slo.manager import SloKeeper
 from slurm_colo.watcher.uplink import Uplink
 
 log = logging.getLogger(__name__)

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import msgspec
 
+from slurm_colo.atomic import write_whole
+from slurm_colo.daemon.problems import Problems
 from slurm_colo.model import ColoError, Run
-from slurm_colo.problems import Problems
-from slurm_colo.protocol import Dispatcher, NodeReport
+from slurm_colo.rpc.client import Dispatcher
+from slurm_colo.rpc.messages import NodeReport
 from slurm_colo.watcher.disk import write_fault
-from slurm_colo.wholefile import write_whole
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from slurm_colo.sandbox import debian, site
-from slurm_colo.sandbox.lifecycle import temporary_sandbox
-from slurm_colo.sandbox.supervisor import Daemon
+from slurm_colo.lab.sandbox import debian, site
+from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.lab.sandbox.supervisor import Daemon
 
 USER = getpass.getuser()
 

@@ -12,7 +12,7 @@ CALL = """
 import sys, msgspec
 from slurm_colo.config import load_settings
 from slurm_colo.model import ColoError
-from slurm_colo.protocol import Dispatcher
+from slurm_colo.rpc.client import Dispatcher
 try:
     print(Dispatcher(load_settings()).call(sys.argv[1], msgspec.json.decode(sys.argv[2]), object))
 except ColoError as error:

@@ -1,4 +1,4 @@
-from slurm_colo.bench.chaos import Chaos
+from slurm_colo.lab.bench.chaos import Chaos
 
 
 def test_a_short_chaos_run_does_no_lasting_harm(cluster):

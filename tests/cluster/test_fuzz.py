@@ -28,7 +28,7 @@ CALLS = """
 import json, sys
 from slurm_colo.config import load_settings
 from slurm_colo.model import ColoError
-from slurm_colo.protocol import Dispatcher
+from slurm_colo.rpc.client import Dispatcher
 for route, request in json.loads(sys.argv[1]):
     try:
         Dispatcher(load_settings()).call(route, request, object)

@@ -2,7 +2,7 @@
 
 import re
 
-from slurm_colo.sandbox import supervisor
+from slurm_colo.lab.sandbox import supervisor
 
 SMALL = "--colo --colo-mem=8G --colo-util=30 -w n1"
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from slurm_colo.config import ControlSettings
 from slurm_colo.control import Controller, Window
 from slurm_colo.control.latency import latencies
-from slurm_colo.control.limits import Limits
-from slurm_colo.control.service import MOST_IN_FLIGHT
+from slurm_colo.control.pause_budget import Limits
+from slurm_colo.control.tracker import MOST_IN_FLIGHT
 from slurm_colo.model import Slo
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None)

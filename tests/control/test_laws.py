@@ -5,10 +5,11 @@ from statistics import fmean
 
 import pytest
 
-from slurm_colo.bench.slo.sweep import Case, pairing
+from slurm_colo.admin.selftest.load import poisson
 from slurm_colo.config import ControlSettings
+from slurm_colo.lab.bench.slo.sweep import Case, pairing
+from slurm_colo.lab.replay.serving import Server, Simulation, Trainer, simulate
 from slurm_colo.model import Slo
-from slurm_colo.replay.serving import Server, Simulation, Trainer, poisson, simulate
 
 GPUCOLO = ControlSettings(controller="gpucolo")
 STEADY = [batch / 5 for batch in range(5 * 600)]

@@ -9,14 +9,14 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
+from slurm_colo.cli.history.display import sparkline
 from slurm_colo.cli.main import main
 from slurm_colo.dispatcher.api import Caller
 from slurm_colo.dispatcher.history_routes import add_history_routes
-from slurm_colo.history.display import sparkline
 from slurm_colo.history.remote import PAGE_RUNS
 from slurm_colo.history.store import Store
 from slurm_colo.model import ProfileKey, Run
-from slurm_colo.protocol import Dispatcher
+from slurm_colo.rpc.client import Dispatcher
 
 ADMIN, ANN, BOB = os.geteuid(), 70001, 70002
 LOG = "time_s,gpu,util,mem_mib\n0,0,0,1024\n0,1,0,3\n5,0,100,2048\n5,1,0,3\n"

@@ -7,11 +7,11 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from emulator.rig import CONTROL, UUIDS, Rig
+from lab.emulator.rig import CONTROL, UUIDS, Rig
 
 from slurm_colo.gpu.nvml import Device
-from slurm_colo.watcher.daemons import Daemons
 from slurm_colo.watcher.job import NodeJob, Record
+from slurm_colo.watcher.mps_daemons import Daemons
 from slurm_colo.watcher.recording import Recording
 
 GPU = Device(0, UUIDS[0], "a100", 81920)

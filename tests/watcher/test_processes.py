@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from slurm_colo.config import Settings
-from slurm_colo.sandbox.lifecycle import wait_for
+from slurm_colo.lab.sandbox.lifecycle import wait_for
+from slurm_colo.watcher.lifecycle import Roster
 from slurm_colo.watcher.processes import Processes, job_cgroups
-from slurm_colo.watcher.roster import Roster
 
 STEP = """
 import subprocess, sys

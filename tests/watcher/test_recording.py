@@ -3,9 +3,9 @@ import time
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slurm_colo.daemon.problems import Problems
 from slurm_colo.gpu.nvml import Reading
 from slurm_colo.history.series import MAX_SAMPLES
-from slurm_colo.problems import Problems
 from slurm_colo.watcher import attribution
 from slurm_colo.watcher.recording import Recording
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from slurm_colo.history.importers.cells import BLANK, MAX_MEM_MIB, PERCENT_UNITS
 from slurm_colo.history.importers.columns import Kind
+from slurm_colo.history.importers.interleaved import split_turns
 from slurm_colo.history.importers.layout import Layout, Measure, find_layout
 from slurm_colo.history.importers.log import Floats, Hints, Table, Trace
 from slurm_colo.history.importers.scan import Scan, fit, looks_like_data
-from slurm_colo.history.importers.turns import split_turns
 from slurm_colo.model import ColoError
 
 _SAMPLE_ROWS = 500

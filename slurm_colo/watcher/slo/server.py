@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.control import Window
-from slurm_colo.metrics.fetch import Fetcher
-from slurm_colo.metrics.reader import Reader
 from slurm_colo.model import ColoError, Endpoint, Slo, SloStatus
+from slurm_colo.watcher.scrape.fetch import Fetcher
+from slurm_colo.watcher.scrape.reader import Reader
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
-from slurm_colo.watcher.slo.job import Job
 from slurm_colo.watcher.slo.job_socket import Peer
+from slurm_colo.watcher.slo.session import Job
 from slurm_colo.watcher.tenant import Host, Tenant
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from slurm_colo.config.control import ControlSettings
-from slurm_colo.control.limits import Limits
+from slurm_colo.control.pause_budget import Limits
 from slurm_colo.watcher.slo.gpu_loop import Alarm, GpuLoop
-from slurm_colo.watcher.slo.job import Job
 from slurm_colo.watcher.slo.job_socket import Peer
+from slurm_colo.watcher.slo.session import Job
 from slurm_colo.watcher.tenant import Host, Tenant
 
 log = logging.getLogger(__name__)

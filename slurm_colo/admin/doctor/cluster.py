@@ -1,0 +1,181 @@
+"""Checks of Slurm, as slurmctld runs now. Any host of the cluster can make them."""
+
+import glob
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from slurm_colo.admin.doctor.facts import Facts
+from slurm_colo.admin.doctor.finding import Finding, broken, ok, warning
+from slurm_colo.admin.setup import plugin
+from slurm_colo.admin.setup.hooks import CLI_FILTER, JOB_SUBMIT, LuaHook
+from slurm_colo.admin.setup.plan import plugin_path
+from slurm_colo.model import ColoError
+from slurm_colo.slurm.accounting import limits_shared_jobs
+from slurm_colo.slurm.commands import run
+from slurm_colo.slurm.hostlist import compress
+from slurm_colo.slurm.release import OLDEST_SLURM, read_release, release_name
+
+SETUP = "run `colo setup --apply`"
+_RESTART = f"{SETUP}, then restart slurmctld and every slurmd"
+_BACKSTOP = (
+    "put a billing limit beside each, as in gres/gpu=4,billing=400 with "
+    'TRESBillingWeights="CPU=0,GRES/gpu=100,GRES/shard=1"'
+)
+_GPU_LIMITS = {
+    "qos": "Name,GrpTRES,GrpTRESMins,GrpTRESRunMins,MaxTRES,MaxTRESMins,MaxTRESPU,MaxTRESPA",
+    "assoc": "Account,GrpTRES,GrpTRESMins,GrpTRESRunMins,MaxTRES,MaxTRESMins",
+}
+
+
+def version(facts: Facts) -> Iterator[Finding]:
+    name = facts.config()["slurm_version"]
+    if read_release(name) < OLDEST_SLURM:
+        yield broken(f"Slurm {name} has no shards", "upgrade to Slurm 22.05 or later")
+    else:
+        yield ok(f"Slurm {name} answers")
+
+
+def scripts(facts: Facts) -> Iterator[Finding]:
+    config, etc_dir = facts.config(), facts.host().slurm_conf.parent
+    for kind in ("prolog", "epilog"):
+        patterns = [
+            value for key, value in config.items() if re.fullmatch(rf"{kind}(\[\d+])?", key)
+        ]
+        found = [path for each in patterns if each for path in glob.glob(str(etc_dir / each))]  # noqa: PTH207
+        ours = [Path(path) for path in found if f"colo-{kind}" in Path(path).name]
+        if not ours:
+            yield broken(f"Slurm does not run our {kind}, or it is not on this host", _RESTART)
+        elif not ours[0].stat().st_mode & 0o100:
+            yield broken(f"{ours[0]} cannot be run, which drains nodes", f"chmod 755 {ours[0]}")
+        else:
+            yield ok(f"Slurm runs {ours[0]}")
+
+
+def slurm_settings(facts: Facts) -> Iterator[Finding]:
+    facts.partition()
+    faults = [
+        broken(f"{key} lacks {item}", _RESTART)
+        for key, item in (("GresTypes", "gpu"), ("GresTypes", "shard"), ("PrologFlags", "alloc"))
+        if not facts.lists(key.lower(), item)
+    ]
+    if not facts.lists("selecttype", "select/cons_tres"):
+        faults.append(broken("shards need cons_tres", "set SelectType=select/cons_tres"))
+    if facts.lists("prologflags", "nohold"):
+        message = "with PrologFlags=NoHold, a job may start before its MPS does"
+        faults.append(warning(message, "take NoHold out of PrologFlags"))
+    if facts.lists("grestypes", "mps") and facts.host().release < (23, 2):
+        message = "on Slurm 22.05, mps in GresTypes takes CUDA_VISIBLE_DEVICES from shard jobs"
+        faults.append(warning(message, "take mps out of GresTypes"))
+    yield from faults or [ok("GresTypes, SelectType and PrologFlags allow shards")]
+
+
+def pool(facts: Facts) -> Iterator[Finding]:
+    name = facts.partition()
+    if name not in facts.partitions():
+        yield broken(f"Slurm has no partition {name}", _RESTART)
+        return
+    members, faults = facts.members(facts.pool()), []
+    nodes = {node: facts.nodes()[node] for node in members}
+    if plain := compress(node for node in nodes if "shard:g0:" not in nodes[node]["Gres"]):
+        faults.append(broken(f"{plain} in partition {name} has no shards", _RESTART))
+    if out := compress(node for node in nodes if re.search("DRAIN|DOWN|INV", nodes[node]["State"])):
+        faults.append(warning(f"{out} takes no jobs", "see why with `sinfo -R`, and resume it"))
+    others = {} if facts.settings().slurm.mixed else facts.partitions()
+    for other, partition in others.items():
+        if other != name and (both := compress(n for n in facts.members(partition) if n in nodes)):
+            message = f"{both} is also in partition {other}, whose jobs may get a GPU in use"
+            faults.append(warning(message, _RESTART))
+    if not members or facts.pool()["State"] != "UP":
+        fix = f"give it nodes, and run `scontrol update PartitionName={name} State=UP`"
+        faults.append(warning(f"partition {name} is empty or not up", fix))
+    yield from faults or [ok(f"partition {name} shares {compress(members)}")]
+
+
+def spank_plugin(facts: Facts) -> Iterator[Finding]:
+    host, path = facts.host(), plugin_path(facts.settings())
+    if fault := plugin.staleness(host.tree.read(path), host.release):
+        yield broken(f"{path} {fault}", f"{SETUP} on this host")
+    elif "--colo-mem" not in run(str(host.commands / "sbatch"), "--help"):
+        yield broken(f"sbatch does not load {path}", f"{SETUP}; `sbatch -vv --help` tells why")
+    else:
+        yield ok(f"built for Slurm {release_name(host.release)}, and sbatch loads it")
+
+
+def _unhooked(facts: Facts, hook: LuaHook) -> str | None:
+    """The fix, if the site's file on this host lacks our line."""
+    host = facts.host()
+    text = host.tree.text(host.slurm_conf.with_name(hook.entry))
+    if text is None or hook.is_in(text):
+        return None
+    return hook.instruction(host.slurm_conf.parent, text)
+
+
+def job_submit(facts: Facts) -> Iterator[Finding]:
+    """Asks slurmctld about a job that our hook would refuse. Nothing is submitted."""
+    probe = ["--test-only", f"--partition={facts.pool()['PartitionName']}", "--wrap=true"]
+    try:
+        run(str(facts.host().commands / "sbatch"), "--time=1", *probe)
+        refusal = None
+    except ColoError as error:
+        refusal = str(error)
+    fix = _unhooked(facts, JOB_SUBMIT)
+    if refusal and "colo: " in refusal:
+        yield ok("slurmctld runs our job_submit hook")
+    elif refusal and not fix and facts.lists("jobsubmitplugins", "lua"):
+        message = f"the site's own rules refused a trial job, so the hook is unproven: {refusal}"
+        yield warning(message, "run `colo doctor` as a user whose plain jobs are accepted")
+    else:
+        message = "slurmctld does not run our job_submit hook, so --colo jobs do not share"
+        yield broken(message, fix or _RESTART)
+
+
+def cli_filter(facts: Facts) -> Iterator[Finding]:
+    facts.partition()
+    host, fix = facts.host(), _unhooked(facts, CLI_FILTER)
+    files = (CLI_FILTER.entry, CLI_FILTER.wrapper, CLI_FILTER.module)
+    present = all(host.slurm_conf.with_name(name).exists() for name in files)
+    if fix or not present or not facts.lists("clifilterplugins", "lua"):
+        yield warning("`srun --gres=gpu:1` will fail inside a --colo job", fix or _RESTART)
+    else:
+        yield ok("srun's GPU requests work inside --colo jobs")
+
+
+def default_memory(facts: Facts) -> Iterator[Finding]:
+    partition, config = facts.pool(), facts.config()
+    counted = (
+        "memory" in (partition["SelectTypeParameters"] + config["selecttypeparameters"]).lower()
+    )
+    keys = ("DefMemPerCPU", "DefMemPerNode")
+    defaults = [(k, v) for k in keys for v in (partition[k], config.get(k.lower(), ""))]
+    if not counted:
+        message = "Slurm does not count host memory, so jobs on one node can exhaust it"
+        yield warning(message, "set SelectTypeParameters=CR_Core_Memory and DefMemPerCPU")
+    elif given := [f"{key}={value}" for key, value in defaults if value.strip("0").isdecimal()]:
+        yield ok(f"a job without --mem gets {given[0]}")
+    else:
+        message = "a job without --mem takes all of its node's memory, so none can join it"
+        yield warning(message, "set DefMemPerCPU in slurm.conf, or on the pool's partition")
+
+
+def _can_be_doubled(limit: str) -> bool:
+    """Slurm starts a whole-GPU job without counting its owner's shards, unless both are billed."""
+    return limits_shared_jobs(limit) and "billing=" not in limit
+
+
+def gpu_limits(facts: Facts) -> Iterator[Finding]:
+    faults, weights = [], facts.pool()["TRESBillingWeights"].lower()
+    if "gres/gpu" in weights and "gres/shard" not in weights:
+        message = "TRESBillingWeights weighs GPUs, but not shards"
+        faults.append(warning(message, "add GRES/shard to it, at a hundredth of a GPU"))
+    if "slurmdbd" in facts.config().get("accountingstoragetype", ""):
+        if not facts.lists("accountingstoragetres", "gres/shard"):
+            faults.append(warning("shards are not accounted", _RESTART))
+        for table, columns in _GPU_LIMITS.items():
+            listing = run("sacctmgr", "-nP", "show", table, f"format={columns}")
+            rows = [line.split("|") for line in listing.splitlines()]
+            if names := sorted({name for name, *rest in rows if any(map(_can_be_doubled, rest))}):
+                whose = f"{'QOS' if table == 'qos' else 'account'} {', '.join(names[:10])}"
+                message = f"whole GPUs taken after shared ones can pass the GPU limits of {whose}"
+                faults.append(warning(message, _BACKSTOP))
+    yield from faults or [ok("no GPU limit or weight leaves shards out")]

@@ -1,0 +1,100 @@
+"""Giving parked jobs whole GPUs, with no help from the dispatcher or the watchers."""
+
+import itertools
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from slurm_colo.config import Settings
+from slurm_colo.model import ColoError
+from slurm_colo.rpc.client import Dispatcher
+from slurm_colo.scheduler.nodes import Room
+from slurm_colo.slurm import tickets
+from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.lost_shards import forgotten_gpus
+from slurm_colo.slurm.records import Gpu, Job, Node
+from slurm_colo.slurm.request import Request, read_request
+
+
+@dataclass
+class Restoration:
+    restored: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)  # by job id, the reason
+
+
+class _Detour:
+    """Names each job's GPUs, to keep it off those whose tenants Slurm has forgotten."""
+
+    def __init__(
+        self, cluster: Cluster, nodes: list[Node], jobs: list[Job], forgotten: set[Gpu]
+    ) -> None:
+        self._nodes, self._forgotten = nodes, forgotten
+        self._room = Room(nodes, (), cluster.hosts)
+        bindings = (job.binding for job in jobs if not job.parked(time.time()))
+        self._ahead = Counter((each.node, gpu) for each in bindings if each for gpu in each.gpus)
+
+    def choose(self, job: Job, request: Request) -> tuple[list[int], str]:
+        """The GPUs with the fewest jobs to wait for, and their node."""
+        options = []
+        for node in itertools.compress(self._nodes, self._room.allowed(job, request)):
+            numbers = job.pinned_gpus or node.pool_gpus
+            safe = [gpu for gpu in numbers if (node.name, gpu) not in self._forgotten]
+            gpus = sorted(safe, key=lambda gpu: self._ahead[node.name, gpu])[: request.gpus]
+            if node.usable and len(gpus) == request.gpus:
+                options.append((max(self._ahead[node.name, gpu] for gpu in gpus), gpus, node.name))
+        if not options:
+            raise ColoError(
+                "since slurmctld restarted it would double-book every GPU that the job may use; "
+                "restore again once a running job has ended"
+            )
+        _, gpus, name = min(options)
+        self._ahead.update((name, gpu) for gpu in gpus)
+        return gpus, name
+
+
+def restore(settings: Settings) -> Restoration:
+    cluster, partition, result = Cluster(), settings.slurm.partition, Restoration()
+    if not partition:
+        return result
+    nodes, jobs = cluster.nodes(partition), cluster.jobs(partition)
+    turns = itertools.cycle(sorted({gpu for node in nodes for gpu in node.pool_gpus}))
+    forgotten = forgotten_gpus(jobs)
+    detour = _Detour(cluster, nodes, jobs, forgotten) if forgotten else None
+    with suppress(ColoError):  # they end by themselves too
+        tickets.cancel([job for job in jobs if tickets.is_ticket(job)])
+    for job in sorted(jobs, key=lambda job: (-job.priority, job.raw_id)):
+        if not job.parked(time.time()):
+            continue
+        try:
+            request = read_request(job.comment)
+            if request is None:
+                raise ColoError("its --colo request is gone from AdminComment")
+            tickets.demote(job)
+            if detour:
+                cluster.restore(job, request, *detour.choose(job, request))
+            else:  # Slurm picks, but a request that names no GPU cannot span several
+                spanning = itertools.islice(turns, request.gpus if request.gpus > 1 else 0)
+                cluster.restore(job, request, job.pinned_gpus or set(spanning))
+            result.restored.append(job.job_id)
+        except ColoError as error:
+            result.failed[job.job_id] = str(error)
+    return result
+
+
+def dispatcher_down_s(settings: Settings) -> float | None:
+    """For how long calls to this have found no dispatcher at work. None if there is one."""
+    note = Path(settings.watcher.run_dir, "dispatcher-down")  # gone at a reboot, as its clock is
+    with suppress(ColoError):
+        Dispatcher(settings).call("ping", None, type(None))
+        note.unlink(missing_ok=True)
+        return None
+    try:
+        with suppress(FileNotFoundError, ValueError):
+            return time.monotonic() - float(note.read_text())
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(str(time.monotonic()))
+    except OSError as error:
+        raise ColoError(f"cannot keep {note} ({error.strerror}); run this as root") from error
+    return 0.0

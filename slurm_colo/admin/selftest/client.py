@@ -1,0 +1,98 @@
+"""The selftest's end of a worker: orders with a deadline, and an ending that always works."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import msgspec
+
+from slurm_colo.gpu.cuda_types import Attachment
+from slurm_colo.gpu.mps import as_user
+from slurm_colo.model import ColoError
+
+CUDA_WORKER = sys.executable, "-m", "slurm_colo.admin.selftest.worker"
+_EXIT_S = 2.0
+
+
+class Client:
+    """Entering waits until the worker has its context. No call outlasts `deadline_s`."""
+
+    def __init__(
+        self, command: Sequence[str], env: Mapping[str, str], uid: int, deadline_s: float
+    ) -> None:
+        self._deadline_s = deadline_s
+        self._unread = b""
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            command,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr,
+            env=env,
+            cwd="/",
+            start_new_session=True,  # Ctrl-C must not end it with work outstanding
+            **as_user(uid),
+        )
+        self.pid = self.process.pid
+        assert self.process.stdin and self.process.stdout
+        self._orders, self._answers = self.process.stdin, self.process.stdout
+
+    def __enter__(self) -> Self:
+        try:
+            self.attachment = msgspec.convert(self._answer("open the GPU"), Attachment)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._orders.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_EXIT_S)
+        self.kill()
+        self._answers.close()
+        self._stderr.close()
+
+    def ask(self, order: str, *arguments: int) -> Any:
+        with suppress(BrokenPipeError):  # its last words are waiting to be read
+            self._orders.write(json.dumps([order, *arguments]).encode() + b"\n")
+        return self._answer(f"carry out {order!r}")
+
+    def kill(self) -> None:
+        self.process.kill()
+        with suppress(subprocess.TimeoutExpired):  # a hung driver can keep it from dying
+            self.process.wait(_EXIT_S)
+
+    def _answer(self, task: str) -> Any:
+        while True:
+            line = self._line(task)
+            if line.startswith(b'{"answer"'):
+                return json.loads(line)["answer"]
+            if line.startswith(b'{"error"'):
+                raise ColoError(json.loads(line)["error"])
+            # Anything else is a library's chatter.
+
+    def _line(self, task: str) -> bytes:
+        while b"\n" not in self._unread:
+            left_s = self._deadline_s - time.monotonic()
+            if left_s <= 0 or not select.select([self._answers], [], [], left_s)[0]:
+                raise ColoError(f"a CUDA process did not {task} before the deadline")
+            if not (data := os.read(self._answers.fileno(), 1 << 16)):
+                self.kill()
+                self._stderr.seek(0)
+                words = " ".join(self._stderr.read().decode(errors="replace").split()[-80:])
+                raise ColoError(
+                    f"a CUDA process ended with status {self.process.returncode} when it was to "
+                    f"{task}; it said: {words or 'nothing'}"
+                )
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return line

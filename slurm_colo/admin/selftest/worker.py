@@ -1,0 +1,105 @@
+"""A process with one CUDA context. It answers each order on stdin with a line of JSON.
+
+It exits when its stdin closes, after the step or request under way, so that MPS is not left with
+work outstanding.
+"""
+
+import json
+import os
+import select
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from slurm_colo.gpu.cuda_types import Gpu
+from slurm_colo.model import ColoError
+
+
+def _say(**message: object) -> None:
+    print(msgspec.json.encode(message).decode(), flush=True)
+
+
+def _order_waits(timeout_s: float | None, *other_fds: int) -> bool:
+    return 0 in select.select([0, *other_fds], [], [], timeout_s)[0]
+
+
+class _Orders:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._step_ends_s: list[float] = []
+
+    def allocate(self, mib: int) -> None:
+        _say(answer=self._gpu.allocate(mib))
+
+    def start(self, rounds: int, kernels: int) -> None:
+        began_s = time.monotonic()
+        self._gpu.start(rounds, kernels)
+        _say(answer=began_s)
+
+    def finish(self) -> None:
+        _say(answer=self._gpu.finish())
+
+    def run(self, rounds: int, kernels: int) -> None:
+        began_s = time.monotonic()
+        gpu_s = self._work(rounds, kernels)
+        _say(answer=(gpu_s, time.monotonic() - began_s))
+
+    def train(self, rounds: int, kernels: int) -> None:
+        """Answers after the first step, and goes on until the next order."""
+        self._work(rounds, kernels)
+        self._step_ends_s = []
+        _say(answer=None)
+        while not _order_waits(0):
+            self._work(rounds, kernels)
+            self._step_ends_s.append(time.monotonic())
+
+    def steps(self) -> None:
+        _say(answer=self._step_ends_s)
+
+    def serve(self, rounds: int, kernels: int) -> None:
+        """Answers with its port, and serves one request at a time until the next order."""
+        with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
+            _say(answer=listener.getsockname()[1])
+            while not _order_waits(None, listener.fileno()):
+                with listener.accept()[0] as connection:
+                    connection.settimeout(5)
+                    try:
+                        if connection.recv(4096):
+                            self._work(rounds, kernels)
+                            connection.sendall(b"HTTP/1.1 204 OK\r\nConnection: close\r\n\r\n")
+                    except OSError:
+                        continue  # the caller has gone
+
+    def _work(self, rounds: int, kernels: int) -> float:
+        self._gpu.start(rounds, kernels)
+        return self._gpu.finish()
+
+
+def main(open_gpu: Callable[[], Gpu]) -> None:
+    try:
+        gpu = open_gpu()
+        _say(answer=gpu.attachment())
+        orders = _Orders(gpu)
+        for line in os.fdopen(0, "rb", buffering=0):  # select can't see into a buffer
+            name, *arguments = json.loads(line)
+            getattr(orders, name)(*arguments)
+    except ColoError as error:
+        _say(error=str(error))
+        sys.exit(1)
+
+
+def _open_cuda() -> Gpu:
+    try:
+        from slurm_colo.gpu.cuda import Cuda
+    except ImportError as error:
+        raise ColoError(
+            f"cuda-bindings cannot be imported ({error}); install the cuda extra"
+        ) from error
+    return Cuda()
+
+
+if __name__ == "__main__":
+    main(_open_cuda)

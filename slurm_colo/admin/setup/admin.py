@@ -1,0 +1,104 @@
+"""Setup's dealings with the live cluster and its admin: what is meant, safe, and left to do."""
+
+import re
+import shutil
+import socket
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from slurm_colo.admin.setup import pool
+from slurm_colo.admin.setup.conffile import Conf
+from slurm_colo.admin.setup.plan import Host, slurm_conf_path
+from slurm_colo.admin.setup.tree import Tree
+from slurm_colo.config import settings_path
+from slurm_colo.gpu.inventory import Inventory, scan
+from slurm_colo.model import ColoError
+from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.commands import read_config, run
+from slurm_colo.slurm.hostlist import compress, expand
+from slurm_colo.slurm.release import read_release
+
+
+def this_host(destdir: Path | None = None) -> Host:
+    scontrol = shutil.which("scontrol")
+    if not scontrol:
+        raise ColoError("scontrol is not on PATH; run this on a host of the Slurm cluster")
+    release = read_release(run("scontrol", "--version"))
+    commands = Path(scontrol).absolute().parent
+    return Host(slurm_conf_path(), settings_path().absolute(), commands, release, Tree(destdir))
+
+
+def short_hostname() -> str:
+    return socket.gethostname().partition(".")[0]
+
+
+def choose_pool(
+    hostlist: str, slurm: Conf, scans: Sequence[Inventory], node: str
+) -> list[Inventory]:
+    """A later scan of a node counts over an earlier one. This host, `node`, needs none."""
+    names, known = list(dict.fromkeys(expand(hostlist))), pool.nodes(slurm)
+    if strangers := [name for name in names if name not in known]:
+        raise ColoError(f"{slurm.path} has no node {compress(strangers)}; check --pool with sinfo")
+    if not names:
+        raise ColoError("--pool names no node; write a list such as --pool gpu[01-04]")
+    found = {inventory.node: inventory for inventory in scans}
+    if node in names and node not in found:
+        found[node] = scan(node)
+    if unseen := compress(name for name in names if name not in found):
+        raise ColoError(
+            f"the GPUs of {unseen} are not known yet; run `colo setup --scan` on each, as in "
+            f"`pdsh -w '{unseen}' colo setup --scan >gpus.json`, and add --gpus gpus.json"
+        )
+    return [found[name] for name in names]
+
+
+def live_pool(partition: str) -> set[str]:
+    """The nodes that slurmctld shares now, whatever the files say."""
+    return {node.name for node in Cluster().nodes(partition) if node.pool_gpus}
+
+
+def runs_our_scripts() -> bool:
+    try:
+        return any(re.search("/colo-(prolog|epilog)", value) for value in read_config().values())
+    except ColoError:
+        return True  # the nodes may be up without slurmctld
+
+
+def require_idle(nodes: Collection[str]) -> None:
+    """Slurm would lose track of a running job's GPUs if they were renamed under it."""
+    hostlist = compress(sorted(nodes))
+    if nodes and (jobs := run("squeue", "-ah", "-o", "%i", "-w", hostlist).split()):
+        raise ColoError(
+            f"the GPUs of {hostlist} would change under running jobs ({', '.join(jobs[:5])}); "
+            f"run `scontrol update NodeName={hostlist} State=DRAIN Reason=colo`, let the jobs "
+            "end, and run this again"
+        )
+
+
+def require_empty(partition: str) -> None:
+    """Slurm would end the jobs of a partition that goes."""
+    if jobs := [job.job_id for job in Cluster().jobs(partition)]:
+        raise ColoError(
+            f"partition {partition} still has jobs ({', '.join(jobs[:5])}), and no file changed; "
+            f"close it with `scontrol update PartitionName={partition} State=DRAIN`, let them "
+            "end, and run this again"
+        )
+
+
+def closing_steps(*, installed: bool, sharing: bool) -> list[str]:
+    copy = "Give every node and login host the same files, or run this command on each."
+    restart = "Restart slurmctld, then slurmd on every node, and resume any node that you drained."
+    if not installed:
+        return [
+            copy,
+            restart,
+            "Disable and stop colo-dispatcher, colo-watcher and colo-restore.timer.",
+        ]
+    start = "systemctl daemon-reload && systemctl enable {0} && systemctl restart {0}"
+    return [
+        copy,
+        restart,
+        "On the controller: " + start.format("colo-dispatcher" + " colo-restore.timer" * sharing),
+        "On each GPU node: " + start.format("colo-watcher"),
+        "Run `colo doctor` on the controller and on a GPU node.",
+    ]

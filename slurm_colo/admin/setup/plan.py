@@ -1,0 +1,201 @@
+"""What installing or removing the toolkit would change. Nothing here writes."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from slurm_colo.admin.setup import mixed_nodes, plugin, settings_file, templates
+from slurm_colo.admin.setup.conffile import Conf
+from slurm_colo.admin.setup.hooks import CLI_FILTER, JOB_SUBMIT, Hooks
+from slurm_colo.admin.setup.pool import Pool
+from slurm_colo.admin.setup.record import Record, read_record, record_path
+from slurm_colo.admin.setup.tree import Change, Tree, encode
+from slurm_colo.config import Settings, parse_settings
+from slurm_colo.gpu.inventory import Inventory
+from slurm_colo.model import ColoError
+from slurm_colo.slurm.release import OLDEST_SLURM, Release, release_name, require_mixed
+
+_SLURM_CONF = Path("/etc/slurm/slurm.conf")
+_OBSERVING_UNITS = ("colo-dispatcher.service", "colo-watcher.service")
+_SHARING_UNITS = ("colo-restore.service", "colo-restore.timer")
+_SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+
+
+def slurm_conf_path() -> Path:
+    return Path(os.environ.get("SLURM_CONF") or _SLURM_CONF).absolute()
+
+
+def plugin_path(settings: Settings) -> Path:
+    return Path(settings.setup.lib_dir, "colo.so")
+
+
+def has_cons_tres(select_type: str, release: Release) -> bool:
+    return select_type == "select/cons_tres" or (not select_type and release >= (23, 11))
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where things are on the machine that setup runs on."""
+
+    slurm_conf: Path
+    colo_toml: Path
+    commands: Path  # Slurm's
+    release: Release
+    tree: Tree = field(default_factory=Tree)
+    compiler: str | None = None
+
+    @cached_property
+    def record(self) -> Record | None:
+        return read_record(self.tree, self.slurm_conf)
+
+    def settings(self) -> Settings:
+        return parse_settings(self.tree.text(self.colo_toml) or "", self.colo_toml)
+
+    def read_slurm(self) -> Conf:
+        if self.tree.read(self.slurm_conf) is None:
+            raise ColoError(f"{self.slurm_conf} is missing; set SLURM_CONF to the cluster's file")
+        return Conf(self.tree, self.slurm_conf)
+
+
+@dataclass(frozen=True)
+class Plan:
+    changes: list[Change]  # in a safe order: slurm.conf names no file that is not there
+    notes: list[str]
+    steps: list[str]  # what setup leaves to the admin
+
+
+class _Draft:
+    """Starts from the site without us, so adding nothing is how to uninstall."""
+
+    def __init__(self, host: Host, slurm: Conf, settings: Settings) -> None:
+        self.host, self.slurm, self.settings = host, slurm, settings
+        etc_dir = host.slurm_conf.parent
+        self.gres = Conf(host.tree, etc_dir / "gres.conf")
+        plugstack = etc_dir / (slurm["PlugStackConfig"] or "plugstack.conf")
+        self.plugstack = Conf(host.tree, plugstack, includes=False)
+        self.hooks = Hooks(host.tree, slurm)
+        self._files: dict[Path, bytes] = {}
+        self.notes: list[str] = []
+
+    def add_observing(self, *, only: bool) -> None:
+        run_dir, library = self.settings.watcher.run_dir, plugin_path(self.settings)
+        for path in (self.host.slurm_conf, library, run_dir):
+            if not re.fullmatch(r"/[\w/.+@-]*", str(path)):
+                raise ColoError(f"Slurm cannot be given the path {path}; choose a plain, full one")
+        for key in ("Prolog", "Epilog"):
+            self.hooks.add_script(key, sys.executable, run_dir)
+        # "optional": if it cannot load, as after a Slurm upgrade, only --colo stops working.
+        self.plugstack.append(f"optional {library} run_dir={run_dir}{' observe_only' * only}")
+        self._files[library] = self._plugin(library)
+        self._add_units(_OBSERVING_UNITS)
+
+    def add_sharing(self, partition: str, inventories: Sequence[Inventory], mixed: bool) -> None:
+        if not has_cons_tres(self.slurm["SelectType"], self.host.release):
+            raise ColoError("shards need SelectType=select/cons_tres; set that in slurm.conf first")
+        pool = Pool(self.slurm, self.gres, {found.node: found for found in inventories})
+        if mixed:
+            require_mixed(self.host.release)
+            self.notes += mixed_nodes.check(self.slurm, pool.models)
+            self.hooks.add_mixed()
+        pool.write(partition, mixed)
+        self.notes += pool.notes
+        self.slurm.add_to("PrologFlags", "Alloc")
+        table = templates.lua_pool(
+            partition,
+            pool.gpu_mib,
+            max(len(found.gpus) for found in inventories),
+            self.settings.access.slo_users,
+            mixed,
+        )
+        for hook in (JOB_SUBMIT, CLI_FILTER):
+            self.hooks.add_lua(hook, table)
+        self._add_units(_SHARING_UNITS)
+
+    def drop_sharing(self) -> None:
+        for hook in (JOB_SUBMIT, CLI_FILTER):
+            self.hooks.remove_lua(hook)
+
+    def _plugin(self, library: Path) -> bytes:
+        host, built = self.host, self.host.tree.read(library)
+        if built and not plugin.staleness(built, host.release):
+            return built
+        headers = plugin.find_headers(host.commands, self.settings.setup.include_dir)
+        return plugin.build_plugin(headers, host.release, host.compiler)
+
+    def _add_units(self, names: Sequence[str]) -> None:
+        host, user = self.host, self.settings.dispatcher.user
+        environment = {
+            "COLO_CONFIG": host.colo_toml,
+            "PATH": ":".join(dict.fromkeys([str(host.commands), *_SYSTEM_PATH])),
+        }
+        if host.slurm_conf != _SLURM_CONF:  # a configless node finds its own
+            environment["SLURM_CONF"] = host.slurm_conf
+        for name in names:
+            text = templates.unit(name, sys.executable, user, environment)
+            self._files[Path(self.settings.setup.unit_dir, name)] = encode(text)
+
+    def plan(self, record: Record | None, toml: str | None) -> Plan:
+        host = self.host
+        ours = self._files | _encoded(self.hooks.files)
+        entries = _encoded(self.hooks.entries)
+        if record:
+            record = replace(record, files=tuple(sorted(map(str, ours))))
+        before = map(Path, host.record.files if host.record else ())
+        wanted = {
+            **ours,
+            **entries,
+            **_encoded({host.colo_toml: toml}),
+            **_encoded(self.plugstack.texts() | self.gres.texts() | self.slurm.texts()),
+            **{path: None for path in before if path not in ours},
+            record_path(host.slurm_conf): record.encode() if record else None,
+        }
+        changes = [change for item in wanted.items() if (change := host.tree.change(*item))]
+        changes.sort(key=lambda change: change.new is None)
+        return Plan(changes, self.notes, self.hooks.steps)
+
+
+def _encoded(texts: Mapping[Path, str | None]) -> dict[Path, bytes | None]:
+    return {path: None if text is None else encode(text) for path, text in texts.items()}
+
+
+def install(
+    host: Host, partition: str, pool: Sequence[Inventory], mixed: bool | None = None
+) -> Plan:
+    """With no pool, the toolkit only observes. Unless `mixed` is given, colo.toml says."""
+    if host.release < OLDEST_SLURM:
+        raise ColoError(f"Slurm {release_name(host.release)} is too old; 22.05 is needed")
+    slurm, path = host.read_slurm(), host.colo_toml
+    mixed = bool(pool) and (host.settings().slurm.mixed if mixed is None else mixed)
+    toml = settings_file.updated(
+        host.tree.text(path), path, slurm, partition if pool else "", mixed
+    )
+    draft = _Draft(host, slurm, parse_settings(toml, path))
+    draft.add_observing(only=not pool)
+    if pool:
+        draft.add_sharing(partition, pool, mixed)
+    else:
+        draft.drop_sharing()
+    if draft.slurm.lists("SlurmctldParameters", "enable_configless"):
+        draft.notes.append(
+            "Configless Slurm hands out slurm.conf, but not our files. Copy them to every node "
+            "and login host before slurmctld restarts: a missing prolog drains a node."
+        )
+    return draft.plan(Record(partition, tuple(pool)), toml)
+
+
+def uninstall(host: Host, *, scripts_in_use: bool) -> Plan:
+    """colo.toml stays if the admin has edited it, and so does the history."""
+    draft = _Draft(host, host.read_slurm(), host.settings())
+    draft.drop_sharing()
+    draft.hooks.remove_scripts(in_use=scripts_in_use)
+    toml = host.tree.text(host.colo_toml)
+    named, mixed = draft.settings.slurm.partition, draft.settings.slurm.mixed
+    untouched = toml == settings_file.updated(None, host.colo_toml, draft.slurm, named, mixed)
+    draft.notes.append(f"The history stays in {draft.settings.history.path}.")
+    return draft.plan(None, None if untouched else toml)

@@ -1,0 +1,81 @@
+"""Building the SPANK plugin against the headers of the Slurm that will load it."""
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from slurm_colo.admin.setup.templates import SHARE
+from slurm_colo.model import ColoError
+from slurm_colo.slurm.release import Release, release_name
+
+_STAMP = re.compile(rb"slurm-colo for Slurm (\d+)\.(\d+), sources (\w+)")
+
+
+def headers_release(include_dir: Path) -> Release:
+    headers = (path.read_text(errors="replace") for path in include_dir.glob("slurm/slurm*.h"))
+    match = re.search(r"define SLURM_VERSION_NUMBER 0x(..)(..)", "".join(headers))
+    return (int(match[1], 16), int(match[2], 16)) if match else (0, 0)
+
+
+def find_headers(commands: Path, configured: str | None) -> Path:
+    usual = [commands.resolve().parent / "include", Path("/usr/include")]
+    folders = [Path(configured)] if configured else usual
+    for folder in folders:
+        if (folder / "slurm/spank.h").exists():
+            return folder
+    raise ColoError(
+        f"slurm/spank.h is not in {folders[0]}; install Slurm's headers (libslurm-dev or "
+        "slurm-devel), or set setup.include_dir in colo.toml"
+    )
+
+
+def _sources_digest() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted((SHARE / "spank").glob("*.[ch]")))
+    return hashlib.sha256(sources).hexdigest()[:16]
+
+
+def staleness(plugin: bytes | None, release: Release) -> str | None:
+    """Why this build cannot serve, or None if it can."""
+    stamp = _STAMP.search(plugin or b"")
+    if not stamp:
+        return "is missing" if plugin is None else "was not built by `colo setup`"
+    if (built := (int(stamp[1]), int(stamp[2]))) != release:
+        return f"was built for Slurm {release_name(built)}, not {release_name(release)}"
+    return None if stamp[3].decode() == _sources_digest() else "is of another slurm-colo version"
+
+
+def build_plugin(include_dir: Path, release: Release, compiler: str | None) -> bytes:
+    if (found := headers_release(include_dir)) != release:
+        raise ColoError(
+            f"the headers in {include_dir} are of Slurm {release_name(found)}, not "
+            f"{release_name(release)}; install the right ones, or set setup.include_dir"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        stamp, output = Path(folder, "stamp.c"), Path(folder, "colo.so")
+        text = f"slurm-colo for Slurm {release_name(release)}, sources {_sources_digest()}"
+        stamp.write_text(f'const char colo_build[] = "{text}";\n')
+        sources = [*sorted((SHARE / "spank").glob("*.c")), stamp]
+        flags = f"-I{include_dir}", "-Wno-unused-parameter", "-fstack-protector-strong"
+        compile_library(compiler, output, sources, *flags, "-Wl,-z,relro")
+        return output.read_bytes()
+
+
+def compile_library(
+    compiler: str | None, output: Path, sources: Sequence[Path], *flags: str
+) -> None:
+    """None is the compiler that CC names."""
+    program = [compiler] if compiler else shlex.split(os.environ.get("CC") or "cc")
+    if not shutil.which(program[0]):
+        raise ColoError(f"cannot build {output.name} without {program[0]}; install gcc, or set CC")
+    command = [*program, "-shared", "-fPIC", "-O2", "-Wall", "-Wextra", *flags, "-o", str(output)]
+    done = subprocess.run(
+        [*command, *map(str, sources), "-lgcc"], capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        raise ColoError(f"cannot build {output.name}; the compiler said:\n{done.stderr}")

@@ -1,0 +1,63 @@
+"""The few keys that setup puts in colo.toml. The rest of the file is the admin's."""
+
+import json
+import re
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+
+from slurm_colo.admin.setup.conffile import Conf
+from slurm_colo.config import parse_settings
+from slurm_colo.model import ColoError
+
+_HEADER = "# slurm-colo's settings. After a change, run `colo setup` and restart the services.\n"
+
+
+def _controller(slurm: Conf) -> str:
+    """The primary's address, at which the nodes reach it already."""
+    hosts = [line.pairs["SlurmctldHost"] for line in slurm.lines if "SlurmctldHost" in line.pairs]
+    primary = hosts[0] if hosts else slurm["ControlAddr"] or slurm["ControlMachine"]
+    if not primary:
+        raise ColoError(
+            f"{slurm.path} names no SlurmctldHost; set SLURM_CONF to the cluster's file"
+        )
+    return primary.partition(",")[0].rstrip(")").rpartition("(")[2]
+
+
+def updated(text: str | None, path: Path, slurm: Conf, partition: str, mixed: bool) -> str:
+    """Sets the partition and `mixed`, and what slurm.conf tells unless the file says it already."""
+    parse_settings(text or "", path)  # for its errors
+    text = _with(text or _HEADER, path, "slurm", "partition", partition)
+    if mixed != _table(text)["slurm"].get("mixed", False):
+        text = _with(text, path, "slurm", "mixed", mixed)
+    munge = re.search(r"(?:^|,)(?:socket=|(?=/))([^,]+)", slurm["AuthInfo"])
+    for section, key, value in [
+        ("slurm", "munge_socket", munge and munge[1]),
+        ("dispatcher", "user", slurm["SlurmUser"] or "root"),
+        ("dispatcher", "host", _controller(slurm)),
+    ]:
+        if value and key not in _table(text).get(section, {}):
+            text = _with(text, path, section, key, value)
+    return text
+
+
+def _table(text: str) -> dict[str, dict[str, object]]:
+    return tomllib.loads(text.removeprefix("\ufeff"))
+
+
+def _with(text: str, path: Path, section: str, key: str, value: str | bool) -> str:
+    wanted = _table(text)
+    if wanted.setdefault(section, {}).get(key) == value:
+        return text
+    wanted[section][key] = value
+    line, end = f"{key} = {json.dumps(value)}", "\r\n" if "\r\n" in text else "\n"
+    header = rf"^\ufeff?[ \t]*\[[ \t]*{section}[ \t]*\][^\r\n]*"
+    for edited in (
+        re.sub(rf"""\b{key}[ \t]*=[ \t]*("[^"]*"|'[^']*'|true|false)""", lambda _: line, text),
+        re.sub(header, lambda match: match[0] + end + line, text, flags=re.M),
+        end.join([text, f"[{section}]", line, ""]),
+    ):
+        with suppress(tomllib.TOMLDecodeError):
+            if _table(edited) == wanted:
+                return edited
+    raise ColoError(f"setup cannot edit {path}; write {line} under [{section}] yourself")

@@ -1,0 +1,12 @@
+"""`colo bench`."""
+
+import click
+
+from slurm_colo.cli.common import LazyGroup
+
+_NAMES = "placement slo emulator overhead stack wrapper dispatch cluster chaos"
+
+
+@click.group("bench", cls=LazyGroup, modules={name: f"bench.{name}" for name in _NAMES.split()})
+def command() -> None:
+    """Measure what the docs claim."""

@@ -1,0 +1,202 @@
+"""`colo history import`, and the options that the other history commands share with it."""
+
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from slurm_colo.cli.common import size_mib, user_id
+from slurm_colo.cli.history import display
+from slurm_colo.config import load_settings
+from slurm_colo.history import export
+from slurm_colo.history.importers import read_log
+from slurm_colo.history.importers.log import Hints
+from slurm_colo.history.importers.runs import choose, import_id, to_runs
+from slurm_colo.history.importers.source import Source
+from slurm_colo.history.remote import upload_runs
+from slurm_colo.history.series import known_mean
+from slurm_colo.model import ColoError, ProfileKey, Run, printable
+
+
+class _Found(Struct):
+    """What the file holds for one GPU."""
+
+    gpu: str | None
+    samples: int
+    mean_util_pct: float | None
+    peak_mem_mib: int | None
+
+
+class _Import(Struct):
+    found: list[_Found]
+    runs: list[Run]
+    notes: list[str] = []
+
+
+def utf8(text: str) -> str:
+    text.encode()  # click reports the ValueError
+    return text
+
+
+def _columns(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(","))
+
+
+def _seconds(text: str) -> float:
+    if not 0.001 <= (seconds := float(text.removesuffix("s"))) <= 86400:
+        raise click.BadParameter("give seconds between 0.001 and 86400")
+    return seconds
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(value)))
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+user_option = click.option(
+    "--user", "uid", type=user_id, metavar="USER", help="Whose history (another's: admins only)."
+)
+
+
+@click.command("import")
+@click.argument("file", type=click.Path(allow_dash=True, readable=False, path_type=Path))
+@click.option("--profile", type=utf8, metavar="NAME", help="The name for sbatch --colo-profile.")
+@click.option("--dry-run", is_flag=True, help="Only show what the file holds; needs no cluster.")
+@click.option("--gpu", metavar="LIST", help="The job's GPUs, such as 0,1.  [default: those in use]")
+@click.option(
+    "--interval",
+    "interval_s",
+    type=_seconds,
+    metavar="SECONDS",
+    help="Time between samples.  [default: from the timestamps]",
+)
+@click.option(
+    "--columns",
+    type=_columns,
+    metavar="LIST",
+    help="Each column's name in order, such as time,util,-,memory.used; - skips one.",
+)
+@click.option(
+    "--gpu-count",
+    type=click.IntRange(1, 64),
+    metavar="N",
+    help="How many GPUs take turns in a log without an index.",
+)
+@click.option(
+    "--gpu-mem",
+    "gpu_mem_mib",
+    type=size_mib,
+    metavar="SIZE",
+    help="The GPU's memory, such as 80G, for a log that has only the share used.",
+)
+@click.option("--util-unit", type=click.Choice(["percent", "fraction"]), help="Of utilization.")
+@click.option(
+    "--mem-unit",
+    type=click.Choice(["bytes", "kib", "mib", "gib", "percent", "fraction"], case_sensitive=False),
+    help="Of memory.",
+)
+@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.")
+@click.option("--skip-bad-lines", is_flag=True, help="Leave out damaged lines rather than stop.")
+@user_option
+@json_option
+def import_(
+    file: Path,
+    profile: str | None,
+    dry_run: bool,
+    gpu: str | None,
+    uid: int | None,
+    as_json: bool,
+    **hints: Any,
+) -> None:
+    """Learn from a GPU log that you already have, or restore an export.
+
+    Reads nvidia-smi CSV, nvidia-smi dmon, dcgmi dmon, Prometheus JSON of DCGM metrics, Weights &
+    Biases system metrics and plain CSV, up to 128 MiB. FILE may be gzipped, or - for stdin.
+    """
+    if profile is not None:
+        _check_profile(profile)
+    key = ProfileKey(os.geteuid() if uid is None else uid, profile) if profile else None
+    if export.is_export(file):
+        result = _from_export(export.read_export(file), key, uid)
+    else:
+        try:
+            result = _from_source(Source.load(file), key, uid, gpu, Hints(**hints), dry_run)
+        except ColoError as error:
+            raise ColoError(printable(f"{file}: {error}")) from error
+    for note in result.notes:
+        click.echo(f"colo: {printable(note)}", err=True)
+    new = 0 if dry_run else upload_runs(load_settings(), result.runs)
+    if as_json:
+        print_json({"runs": result.found, "notes": result.notes, "new_runs": new})
+    else:
+        _report(result, profile, None if dry_run else new)
+
+
+def _check_profile(profile: str) -> None:
+    if not 0 < len(profile.encode()) <= 200 or re.search(r"[\x00-\x1f\x7f]", profile):
+        raise ColoError("sbatch would refuse that profile; use 1 to 200 printable bytes")
+
+
+def _from_export(runs: list[Run], key: ProfileKey | None, uid: int | None) -> _Import:
+    if key:
+        runs = [
+            replace(run, key=key, source="import", run_id=import_id(key, run.run_id))
+            for run in runs
+        ]
+    elif uid is not None:
+        runs = [replace(run, key=replace(run.key, uid=uid)) for run in runs]
+    found = [_Found(None, len(r.util_pct), known_mean(r.util_pct), r.peak_mem_mib) for r in runs]
+    return _Import(found, runs)
+
+
+def _from_source(
+    source: Source,
+    key: ProfileKey | None,
+    uid: int | None,
+    gpu: str | None,
+    hints: Hints,
+    dry_run: bool,
+) -> _Import:
+    if export.FORMAT in "".join(source.head[:1])[:80]:  # through a pipe, or saved by an editor
+        return _from_export(export.parse_export(source.lines()), key, uid)
+    if not key and not dry_run:
+        raise ColoError("a log needs a name; add --profile NAME, for sbatch --colo-profile=NAME")
+    log = read_log(source, hints)
+    found = [_Found(t.gpu, len(t.util_pct), t.mean_util_pct, t.peak_mem_mib) for t in log.traces]
+    chosen = choose(log, _columns(gpu) if gpu else ())
+    try:
+        runs = to_runs(chosen, source, key or ProfileKey(0, "unnamed"), hints)
+    except ColoError as error:
+        if not dry_run:
+            raise
+        return _Import(found, [], [*log.notes, f"it cannot be stored like this: {error}"])
+    return _Import(found, runs, log.notes)
+
+
+def _report(result: _Import, profile: str | None, new: int | None) -> None:
+    rows = [
+        [f.gpu, str(f.samples), display.percent(f.mean_util_pct), display.size(f.peak_mem_mib)]
+        for f in result.found
+        if f.gpu is not None
+    ]
+    if rows:
+        click.echo(display.align([["GPU", "SAMPLES", "UTIL", "MEMORY"], *rows]))
+    count = len(result.runs)
+    if new is None:
+        click.echo(f"Dry run: {count} run(s) would be stored.")
+        return
+    click.echo(
+        f"Stored {count} run(s)" + (f", {count - new} there before." if new < count else ".")
+    )
+    if profile:
+        options = f"--colo --colo-profile={printable(shlex.quote(profile))}"
+        if all(run.peak_mem_mib is None for run in result.runs):
+            options += " --colo-mem=SIZE"
+        click.echo(f"Submit with: sbatch {options} ...")

@@ -1,0 +1,1 @@
+"""The default law, which picks between a gate and feedback."""

@@ -1,0 +1,152 @@
+"""One job with an SLO: its requests, its record, and the law that acts for it."""
+
+import math
+from collections.abc import Hashable
+from typing import Literal
+
+from slurm_colo.config.control import ControlSettings
+from slurm_colo.control.latency import Recent, Tally, latencies
+from slurm_colo.control.law import Cycle, Law
+from slurm_colo.control.types import Attainment, Window
+from slurm_colo.model import SloStatus
+
+State = Literal["waiting", "met", "missed", "stale", "unattainable"]
+
+MOST_IN_FLIGHT = 10_000
+_LOST_AFTER_S = 60.0  # or ten times the target: its end was never reported
+_STREAM_LOST_AFTER_S = 3600.0  # a target between tokens says nothing of the whole
+_STALE_PERIOD_S = 0.4
+_VERDICT_S = 30.0  # missed for so long with nothing left to try: unattainable
+_PARDON_S = 60.0  # and met for so long: attainable again
+
+
+class Service:
+    def __init__(self, law: Law, settings: ControlSettings) -> None:
+        self.law = law
+        self._slo = law.slo
+        self._settings = settings
+        self._total = Tally(law.slo)
+        self._recent = Recent(law.slo)
+        self._estimated = False
+        self._timed_s = -math.inf  # when events last gave a latency
+        self._heard_s = -math.inf
+        self._stale_cycle = Cycle()
+        self._state: State = "waiting"
+        self._latency_ms: float | None = None
+        self._reviewed_s = -math.inf
+        self._hopeless_s = 0.0
+        self._hopeful_s = 0.0
+
+    def started(self, request: Hashable, now_s: float) -> None:
+        self.ended(request, now_s, ok=False)  # a reused name
+        if len(self.law.in_flight) < MOST_IN_FLIGHT:
+            self.law.has_events = True
+            self.law.in_flight[request] = now_s
+            self.law.started(now_s)
+
+    def first_token(self, request: Hashable, now_s: float) -> None:
+        if self._slo.signal == "ttft":
+            self.ended(request, now_s, ok=True)
+
+    def ended(self, request: Hashable, now_s: float, ok: bool) -> None:
+        started_s = self.law.in_flight.pop(request, None)
+        if started_s is None:
+            return
+        if ok and self._slo.signal != "itl":
+            self._timed_s = now_s
+            self.law.ended(started_s, now_s)
+            self._observe(max(0.0, now_s - started_s) * 1000, 1, now_s)
+
+    def events_lost(self, now_s: float) -> None:
+        self.law.in_flight.clear()
+        self.law.has_events = False
+        self._timed_s = -math.inf
+        self._heard_s = now_s
+
+    def scraped(self, window: Window, now_s: float) -> None:
+        self._heard_s = now_s
+        if now_s - self._timed_s < self._settings.stale_s:
+            return  # the events have told of the same requests, and better
+        if self._timed_s > -math.inf and not window.count:
+            return  # idle; only requests that no event told of hand control to the scrapes
+        count = 0.0
+        for latency_ms, share in latencies(window):
+            self._estimated = True
+            self._observe(latency_ms, share, now_s)
+            count += share
+        if self._total.count:
+            self.law.scraped(count, window.queue_depth, now_s)
+
+    def wish(self, now_s: float) -> tuple[bool, float]:
+        if now_s >= self._reviewed_s + 1:
+            self._review(now_s)
+        if not self._total.count:
+            return False, math.inf
+        if self._stale(now_s):
+            run_s = _STALE_PERIOD_S * self._settings.stale_share_pct / 100
+            return self._stale_cycle.wish(run_s, _STALE_PERIOD_S - run_s, now_s)
+        return self.law.wish(now_s)
+
+    def status(self, now_s: float) -> SloStatus:
+        self._review(now_s)
+        notes = {
+            "waiting": "no request has finished yet; training runs freely",
+            "stale": f"no latencies arrive; training runs {self._settings.stale_share_pct:g}% "
+            "of the time until they do",
+            "unattainable": "missed even with training held back as far as helps or is allowed",
+        }
+        slo = self._slo
+        return SloStatus(
+            str(slo), slo.target_ms, self._state, self._latency_ms, notes.get(self._state)
+        )
+
+    def attainment(self) -> Attainment:
+        total, latency_ms = self._total, self._total.statistic_ms()
+        if latency_ms is None:
+            return Attainment(0, None, None, None, estimated=False)
+        within_pct = 100 * (1 - total.late / total.count)
+        met = latency_ms <= self._slo.target_ms
+        return Attainment(round(total.count), within_pct, latency_ms, met, self._estimated)
+
+    def _observe(self, latency_ms: float, count: float, now_s: float) -> None:
+        self._total.add(latency_ms, count)
+        self._recent.add(latency_ms, count, now_s)
+        self.law.observe(latency_ms, count, now_s)
+
+    def _stale(self, now_s: float) -> bool:
+        # Silence from a source of events only means that no request has come.
+        if self.law.has_events and self._slo.signal != "itl":
+            return False
+        return now_s - self._heard_s > self._settings.stale_s
+
+    def _review(self, now_s: float) -> None:
+        passed_s = min(max(now_s - self._reviewed_s, 0.0), 2.0)
+        self._reviewed_s = now_s
+        in_flight = self.law.in_flight
+        patience_s = _STREAM_LOST_AFTER_S if self._slo.signal == "itl" else _LOST_AFTER_S
+        lost_s = now_s - max(patience_s, self._slo.target_ms / 100)
+        while in_flight and next(iter(in_flight.values())) < lost_s:
+            self.ended(next(iter(in_flight)), now_s, ok=self._total.count > 0)
+        self._latency_ms = self._recent.statistic_ms(now_s)
+        state = self._judge(passed_s, now_s)
+        why = {"latency_ms": self._latency_ms, "target_ms": self._slo.target_ms}
+        self.law.log(now_s, "state", self._state, state, **why)
+        self._state = state
+
+    def _judge(self, passed_s: float, now_s: float) -> State:
+        if not self._total.count:
+            return "waiting"
+        if self._stale(now_s):
+            return "stale"
+        missed = self._latency_ms is not None and self._latency_ms > self._slo.target_ms
+        spent = self.law.spent or self.law.training.threads_pct is None
+        if missed:
+            self._hopeful_s = 0.0
+            self._hopeless_s += passed_s * spent
+        else:
+            self._hopeful_s += passed_s
+            if self._hopeless_s < _VERDICT_S or self._hopeful_s >= _PARDON_S:
+                self._hopeless_s = 0.0
+        if self._hopeless_s >= _VERDICT_S:
+            return "unattainable"
+        return "missed" if missed else "met"

@@ -1,0 +1,1 @@
+"""What both services need: systemd, Prometheus and a list of current faults."""

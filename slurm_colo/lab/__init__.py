@@ -1,0 +1,1 @@
+"""Experiments and planning. Only the command line imports it."""

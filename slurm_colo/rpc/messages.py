@@ -1,0 +1,84 @@
+"""Messages to and from the dispatcher."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from slurm_colo.model import Run, SloStatus
+
+
+class JobStatus(Struct, kw_only=True):
+    job_id: str  # as squeue writes it: 12, or 12_3 for an array task
+    uid: int
+    user: str = ""
+    name: str = ""
+    role: Literal["train", "infer", "whole"] = "whole"  # whole: a job without --colo
+    threads_pct: int = 100
+    mps: bool = False
+    reserved_mib: int | None = None
+    memory_mib: int | None = None
+    util_pct: float | None = None
+    paused_pct: float = 0.0
+    slo: SloStatus | None = None
+    placement: str | None = None
+
+
+class GpuStatus(Struct, kw_only=True):
+    node: str
+    index: int
+    uuid: str
+    model: str
+    total_mib: int
+    memory_mib: int | None = None
+    util_pct: float | None = None  # the share of time in which any kernel ran
+    recent_util_pct: list[float | None] = []  # oldest first, a report apart
+    links: list[int] = []  # the indexes of the GPUs that it has NVLink to
+    pool: bool = False
+    usable: bool = True
+    sharing: Literal["mps", "time-sliced"] | None = None
+    problem: str | None = None
+    jobs: list[JobStatus] = []
+
+
+class NodeReport(Struct):
+    """What a watcher sees. Route: report."""
+
+    node: str
+    gpus: list[GpuStatus]
+    running: list[Run] = []  # the samples so far, of the jobs that have new ones
+    finished: list[Run] = []  # sent until a reply confirms them
+    problems: list[str] = []
+
+
+class Waiting(Struct):
+    job_id: str
+    uid: int
+    user: str
+    name: str
+    reason: str
+    submitted_s: int | None = None
+
+
+class Totals(Struct):
+    """The whole pool, whatever PrivateData hides."""
+
+    pool_gpus: int = 0
+    used_gpus: int = 0
+    running_jobs: int = 0
+    saved_gpus: int = 0
+    waiting_jobs: int = 0
+
+
+class Status(Struct):
+    """The cluster as colo-status shows it. Route: status."""
+
+    gpus: list[GpuStatus]
+    waiting: list[Waiting]
+    problems: list[str]
+    totals: Totals = field(default_factory=Totals)
+
+
+class Decide(Struct):
+    """Place this job now if it can be placed. Route: decide. The reply is a line of text."""
+
+    job_id: int

@@ -1,0 +1,29 @@
+"""A placement, as its user reads it."""
+
+from slurm_colo.model import format_size
+from slurm_colo.scheduler.pool import Choice
+from slurm_colo.slurm.request import Request
+
+
+def describe(choice: Choice, request: Request, partition: str, *, name_others: bool) -> str:
+    """What follows "job 12". Of several GPUs, it explains the one with the most neighbours."""
+    decision = max(choice.decisions, key=lambda decision: len(decision.neighbours))
+    numbers = sorted(gpu.index for gpu in choice.gpus)
+    place = f"{choice.gpus[0].node} {_listed('GPU', [str(number) for number in numbers])}"
+    size = format_size(decision.memory_mib) + (" each" if len(numbers) > 1 else "")
+    terms = f"{size}, {request.options.threads_pct or 100}% of threads"
+    neighbours = list(dict.fromkeys(job for each in choice.decisions for job in each.neighbours))
+    if neighbours:
+        others = _listed("job", neighbours) if name_others else "other work"
+        correlation = "n/a" if decision.correlation is None else f"{decision.correlation:.2f}"
+        text = f"shares {place} with {others} (correlation {correlation}, {terms})"
+    else:
+        text = f"takes the empty {place} ({terms})"
+    notes = [decision.reason, choice.demand.note]
+    if request.partition:
+        notes.append(f"it runs in partition {partition}, not {request.partition}")
+    return f"{text}: {'; '.join(note for note in notes if note)}"
+
+
+def _listed(noun: str, names: list[str]) -> str:
+    return f"{noun}{'s' * (len(names) > 1)} {', '.join(names)}"

@@ -1,0 +1,1 @@
+"""Holding a job back, and letting it go whatever happens."""

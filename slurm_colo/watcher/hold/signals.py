@@ -1,0 +1,128 @@
+"""Stopping and resuming one process without undoing what anybody else did to it."""
+
+import os
+import re
+import signal
+from contextlib import ExitStack, suppress
+from enum import Enum, auto
+from pathlib import Path
+from typing import NamedTuple
+
+from slurm_colo.watcher.hold.failsafe import Lifeline
+
+# The kernel escapes line breaks in a process's name, so a job can't forge these lines.
+_STATE = re.compile(rb"\nState:\t(.)")
+_PENDING = re.compile(rb"\nShdPnd:\t([0-9a-f]+)")
+_STATUS_BYTES = 1 << 16  # the list of groups comes before the signals, and can be long
+
+
+class Hold(Enum):
+    """What became of a stop that we sent."""
+
+    KEPT = auto()
+    BROKEN = auto()  # somebody else resumed the process, as scancel does before SIGTERM
+    LOST = auto()  # it ended, or somebody else stopped it too, as scontrol suspend does
+
+
+class _Status(NamedTuple):
+    state: bytes
+    pending_mask: int
+
+    @property
+    def stopped(self) -> bool:
+        return self.state in (b"T", b"t")
+
+    def pending(self, signum: int) -> bool:
+        return bool(self.pending_mask >> (signum - 1) & 1)
+
+
+class Process:
+    """A handle that stays with one process, even if its pid is given to another."""
+
+    def __init__(self, pid: int) -> None:
+        """Raises OSError if the process is gone or not ours to signal."""
+        self.pid = pid
+        self.held = False
+        with ExitStack() as stack:
+            self._pidfd = os.open(f"/proc/{pid}", os.O_DIRECTORY)  # a pidfd since Linux 5.1
+            stack.callback(os.close, self._pidfd)
+            self._status_fd = os.open("status", os.O_RDONLY, dir_fd=self._pidfd)
+            stack.callback(os.close, self._status_fd)
+            self._lifeline = Lifeline(pid)
+            stack.callback(self._lifeline.close)
+            self._send(0)  # it still lives, so the lifeline is tied to the same process
+            self._resources = stack.pop_all()
+
+    @property
+    def alive(self) -> bool:
+        return self._status() is not None
+
+    def stop(self) -> None:
+        """Stop it, unless somebody else already has or it is being told to end."""
+        status = None if self.held else self._status()
+        if not status or status.stopped:
+            return
+        if status.pending(signal.SIGSTOP) or status.pending(signal.SIGTERM):
+            return
+        self._lifeline.arm()
+        self.held = True
+        with suppress(ProcessLookupError, PermissionError):
+            self._send(signal.SIGSTOP)
+
+    def check(self) -> Hold:
+        """See whether a held process is still ours to resume, and let go of it if not."""
+        hold = self._hold(self._status())
+        if hold is not Hold.KEPT:
+            self._let_go()
+        return hold
+
+    def resume(self) -> Hold:
+        """Undo our stop, if it is still ours alone."""
+        status = self._status()
+        hold = self._hold(status)
+        if status and hold is not Hold.LOST:
+            with suppress(ProcessLookupError, PermissionError):
+                self._send(signal.SIGCONT)
+                if status.pending(signal.SIGTSTP):  # SIGCONT has just discarded it
+                    self._send(signal.SIGTSTP)
+        self._let_go()
+        return hold
+
+    def close(self) -> None:
+        if self.held:
+            self.resume()
+        self._resources.close()
+
+    def _hold(self, status: _Status | None) -> Hold:
+        if status is None:
+            return Hold.LOST
+        if status.pending(signal.SIGSTOP):
+            # Ours, if it is still on its way. A stopped process has used ours up. The state and
+            # the signals are not read in one instant, so look twice.
+            again = self._status() if status.stopped else None
+            return Hold.LOST if again and again.pending(signal.SIGSTOP) else Hold.KEPT
+        return Hold.KEPT if status.stopped or self._any_thread_stopped() else Hold.BROKEN
+
+    def _any_thread_stopped(self) -> bool:
+        """Threads stop one by one, and the main thread may be the last."""
+        with suppress(OSError):
+            for task in Path(f"/proc/{self.pid}/task").iterdir():
+                with suppress(OSError):
+                    if (task / "stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t"):
+                        return True
+        return False
+
+    def _let_go(self) -> None:
+        self._lifeline.disarm()
+        self.held = False
+
+    def _status(self) -> _Status | None:
+        try:
+            text = os.pread(self._status_fd, _STATUS_BYTES, 0)
+        except OSError:
+            return None
+        state, pending = _STATE.search(text), _PENDING.search(text)
+        return _Status(state[1], int(pending[1], 16) if pending else 0) if state else None
+
+    def _send(self, signum: int) -> None:
+        signal.pidfd_send_signal(self._pidfd, signum)

@@ -1,0 +1,233 @@
+"""The node's GPU jobs, from prolog to epilog. It is also the SLO control's Host."""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from slurm_colo.config import Settings
+from slurm_colo.gpu.nvml import Device
+from slurm_colo.model import ColoError, Run, format_size
+from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.request import read_request
+from slurm_colo.slurm.tickets import is_ticket
+from slurm_colo.watcher import joblog
+from slurm_colo.watcher.job import NodeJob, Record
+from slurm_colo.watcher.jobdir import NodeDir
+from slurm_colo.watcher.mps_daemons import Daemons
+from slurm_colo.watcher.processes import Processes
+from slurm_colo.watcher.recording import Recording
+from slurm_colo.watcher.tenant import Tenant
+
+log = logging.getLogger(__name__)
+
+
+class Roster:
+    def __init__(
+        self,
+        settings: Settings,
+        node: str,
+        devices: Sequence[Device],
+        on_change: Callable[[], None],
+        on_run: Callable[[Run], None],
+    ) -> None:
+        self.jobs: dict[int, NodeJob] = {}
+        self.folder = NodeDir(settings.watcher.run_dir, node)
+        self.daemons = Daemons(settings.watcher.mps_control, self.folder.mps)
+        self.processes = Processes()
+        self._node, self._settings = node, settings
+        self._devices = {str(device.index): device for device in devices}
+        self._on_change, self._on_run = on_change, on_run
+        self._cluster = Cluster()
+        self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
+
+    def adopt(self) -> None:
+        """Carry on with the jobs of the watcher before this one."""
+        for raw_id in self.folder.running_ids():
+            if job := NodeJob.load(self.folder.job(raw_id)):
+                self.jobs[raw_id] = job
+                if job.record.request:
+                    self.daemons.adopt(job)
+
+    def unsettled(self) -> set[int]:
+        new = self.folder.running_ids() - self.jobs.keys()
+        nameless = {raw_id for raw_id, job in self.jobs.items() if job.record.key is None}
+        ended = {raw_id for raw_id, _, _ in self.folder.ended()}
+        return (new | nameless | ended) - set(self._locks)
+
+    async def settle(self, raw_id: int) -> None:
+        """Bring our record of the job in line with its folders."""
+        async with self._locks.setdefault(raw_id, asyncio.Lock()):
+            for ended_id, ended_s, folder in self.folder.ended():
+                if ended_id == raw_id:
+                    await self._retire(raw_id, folder, ended_s)
+            if raw_id not in self.jobs and self.folder.job(raw_id).exists():
+                await self._admit(raw_id)
+            if job := self.jobs.get(raw_id):
+                await self._name(job, job.arguments())
+
+    async def drop_departed(self) -> None:
+        """End the jobs whose epilog never came, as when slurmd crashed."""
+        for raw_id in [raw_id for raw_id, job in self.jobs.items() if not job.pids]:
+            listed = await asyncio.to_thread(self._cluster.job, raw_id)
+            if not (listed and listed.holds_nodes):
+                self.folder.end(raw_id)
+
+    def tenants(self) -> list[Tenant]:
+        return [
+            Tenant(
+                job_id=raw_id,
+                uid=job.record.slurm.uid,
+                gpu_uuids=tuple(gpu.uuid for gpu in job.record.gpus),
+                options=job.record.request.options,
+                threads_pct=job.record.threads_pct,
+                pids=frozenset(job.pids),
+                gpu_pids=frozenset(job.gpu_pids),
+            )
+            for raw_id, job in self.jobs.items()
+            if job.record.request
+        ]
+
+    async def _admit(self, raw_id: int) -> None:
+        numbers, began_s = self.folder.beginning(raw_id)
+        listed = await asyncio.to_thread(self._cluster.job, raw_id)
+        if listed and listed.pinned_gpus:  # Slurm 22.05 tells the prolog only one of them
+            numbers = [str(number) for number in sorted(listed.pinned_gpus)]
+        gpus = [self._devices[number] for number in numbers if number in self._devices]
+        if not (listed and gpus):
+            log.warning("ignoring job %d: it has ended, or NVML lacks its GPU %s", raw_id, numbers)
+            self.folder.end(raw_id)
+            return
+        request = read_request(listed.comment)
+        started_s = time.time() - (time.monotonic() - began_s)
+        recording = Recording(self._settings.history.interval_s)
+        record = Record(listed, request, gpus, started_s, began_s, recording)
+        job = NodeJob(self.folder.job(raw_id), record)
+        if request:
+            job.record.threads_pct = request.options.threads_pct or 100
+            try:
+                await self.daemons.acquire(job)
+                job.record.mps = True
+            except ColoError as error:
+                job.record.notices.append(
+                    f"MPS could not start ({error}), so this job takes turns on its GPU, with no "
+                    "thread or memory limit; tell your admin"
+                )
+        self.jobs[raw_id] = job
+        self._write_task(job)
+        log.info("job %s starts on GPU %s", listed.job_id, ",".join(numbers))
+        self._on_change()
+
+    async def _name(self, job: NodeJob, arguments: str | None) -> None:
+        record = job.record
+        if record.key is None and arguments is not None:
+            profile = record.request.options.profile if record.request else None
+            key = await asyncio.to_thread(
+                self._cluster.profile_key, record.slurm, arguments, profile
+            )
+            record.key = replace(key, gpu_model=job.gpu.model)
+            job.save()
+
+    async def _retire(self, raw_id: int, folder: Path, ended_s: float) -> None:
+        job = self.jobs.pop(raw_id, None) or NodeJob.load(folder)
+        self._on_change()
+        if job:
+            job.folder = folder
+            log.info("job %s has ended", job.record.slurm.job_id)
+            try:
+                await self._name(job, job.arguments() or "")
+            except ColoError as error:
+                log.warning("job %d goes unrecorded: %s", raw_id, error)
+            room_mib = await asyncio.to_thread(_room_run_out_of, job)
+            if not is_ticket(job.record.slurm) and (run := job.run(self._node, ended_s, room_mib)):
+                self._on_run(run)
+            if job.record.request:
+                await self.daemons.release(job)
+        shutil.rmtree(folder)
+
+    def _write_task(self, job: NodeJob) -> None:
+        record = job.record
+        if record.request:
+            limit_mib = record.request.options.mem_mib
+            variables = {
+                "COLO_SOCKET": str(self.folder.job_socket),
+                "COLO_MEM_MIB": str(limit_mib or job.reserved_mib or job.gpu.total_mib),
+                "COLO_GPUS_PER_TASK": str(record.request.per_task),
+            }
+            if record.mps:
+                variables |= self.daemons.of(job).client_environment(record.threads_pct, limit_mib)
+            job.write_task(variables, record.notices)
+        job.save()
+
+    def scan(self) -> dict[int, set[int]]:
+        """Each job's pids, as of now."""
+        return self.processes.scan({raw_id: job.folder for raw_id, job in self.jobs.items()})
+
+    def job_of(self, pid: int) -> int | None:
+        raw_id = self.processes.job_of(pid)
+        if raw_id is None:  # its step may have begun since the last sample
+            self.scan()
+            raw_id = self.processes.job_of(pid)
+        return raw_id
+
+    def set_threads(self, job_id: int, threads_pct: int) -> None:
+        if job := self.jobs.get(job_id):
+            job.record.threads_pct = threads_pct
+            self._write_task(job)
+
+    def set_summary(self, job_id: int, text: str) -> None:
+        if job := self.jobs.get(job_id):
+            job.write_summary(text)
+
+    async def end_clients(self, job_id: int, pids: frozenset[int] | None = None) -> bool:
+        job = self.jobs.get(job_id)
+        if not (job and job.record.mps):
+            return True
+        daemon = self.daemons.of(job)
+        own = self.scan().get(job_id, set())  # a client may be younger than the last sample
+        chosen = own if pids is None else own & pids
+        return await _succeeds(job_id, lambda: daemon.end_clients(chosen))
+
+    async def extend_time_limit(self, job_id: int, minutes: int) -> bool:
+        job = self.jobs.get(job_id)
+        if not job:
+            return False
+        listed = job.record.slurm
+        cap_min = (listed.time_limit_min or 0) * self._settings.control.max_credit_pct / 100
+        if job.record.credited_min + minutes > cap_min or not await _succeeds(
+            job_id, lambda: self._cluster.extend_time_limit(listed.job_id, minutes)
+        ):
+            return False
+        job.record.credited_min += minutes
+        job.save()
+        return True
+
+
+async def _succeeds(raw_id: int, action: Callable[[], bool | None]) -> bool:
+    try:
+        return await asyncio.to_thread(action) is not False
+    except ColoError as error:
+        log.warning("job %d: %s", raw_id, error)
+        return False
+
+
+def _room_run_out_of(job: NodeJob) -> int | None:
+    """If sharing or its limit left the job short of memory, tell it so and return what it had."""
+    record = job.record
+    if not (record.request and record.slurm.batch):
+        return None
+    limit_mib = record.request.options.mem_mib
+    if not ((limit_mib or record.shared) and joblog.ends_out_of_memory(record.slurm)):
+        return None
+    room_mib = limit_mib or max(job.reserved_mib or 0, record.recording.peak_mem_mib or 0)
+    cause = "under its --colo-mem" if limit_mib else "while sharing"
+    remedy = "raise --colo-mem" if limit_mib else "its next run gets more room"
+    joblog.append(
+        record.slurm, f"this job ran out of GPU memory {cause} ({format_size(room_mib)}); {remedy}"
+    )
+    return room_mib

@@ -1,0 +1,179 @@
+"""What setup writes, and that it takes all of it back."""
+
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from slurm_colo.admin.setup import plugin
+from slurm_colo.lab.sandbox.tools import find_slurm
+from slurm_colo.model import ColoError
+
+UNITS = "/etc/systemd/system"
+SITE_LUA = "function slurm_job_submit()\n  return slurm.SUCCESS\nend\n"
+SAVED_AS = {
+    "plain": lambda text: text,
+    "crlf": lambda text: text.replace(b"\n", b"\r\n"),
+    "no final newline": lambda text: text.rstrip(),
+    "latin-1": lambda text: b"# caf\xe9\n" + text,
+    "lower case": lambda text: text.lower(),
+    "continued": lambda text: text.replace(b" Gres=", b" \\ # two each\n  Gres="),
+    "spaced": lambda text: text.replace(b"=", b" = "),
+}
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+def test_twice_changes_nothing_and_uninstall_restores_every_byte(site, saved_as):
+    for name in ("slurm.conf", "gres.conf"):
+        site.write(name, SAVED_AS[saved_as](site.path(name).read_bytes()))
+    site.path("slurm.conf").chmod(0o640)
+    before = site.snapshot()
+    for nodes in ([], ["gpu01"], ["gpu02", "gpu03"], [], ["gpu01"]):
+        assert site.install(*nodes).changes
+        assert not site.install(*nodes).changes
+    assert b"Nodes=gpu[02-03],cpu[1-9]" in site.path("slurm.conf").read_bytes()
+    site.uninstall()
+    assert site.snapshot() == before
+    assert not site.uninstall().changes
+
+
+def test_observing_leaves_scheduling_alone(site):
+    gres = site.read("gres.conf")
+    site.install()
+    assert site.ours("slurm.conf") == [
+        "Prolog=/nowhere/slurm/colo-prolog",
+        "Epilog=/nowhere/slurm/colo-epilog",
+    ]
+    assert site.read("gres.conf") == gres
+    assert not list(site.root.rglob("*.lua"))
+    assert site.ours("plugstack.conf")[0].endswith(" observe_only")
+    assert tomllib.loads(site.read("colo.toml")) == {
+        "slurm": {"partition": ""},
+        "dispatcher": {"host": "10.0.0.1", "user": "slurm"},
+    }
+
+
+def test_later_edits_by_the_admin_survive(site):
+    site.install("gpu01")
+    site.add("MaxJobCount=5\n")
+    site.write(
+        "colo.toml", '[dispatcher] # mine\nhost = "ib0"\n[slurm]\npartition = "colo" # why\n'
+    )
+    site.write("job_submit.lua", "-- my rules\n" + site.read("job_submit.lua"))
+    site.install("gpu01", partition="share")
+    assert 'partition = "share" # why' in site.read("colo.toml")
+    assert "keep your rules" in site.uninstall().steps[0]
+    assert site.read("slurm.conf").endswith("Default=YES\nMaxJobCount=5\n")
+    assert 'host = "ib0"' in site.read("colo.toml")
+    assert site.read("job_submit.lua").startswith("-- my rules")
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_sites_prolog_runs_and_its_status_stands(site, tmp_path, status):
+    theirs = tmp_path / "their$prolog"
+    theirs.write_text(f"#!/bin/sh\necho ran\nexit {status}\n")
+    theirs.chmod(0o755)
+    site.add(f"Prolog={theirs} Epilog=/their/epilog\n")
+    site.install()
+    assert site.ours("slurm.conf") == [
+        "Prolog=/nowhere/slurm/colo-prolog-chain Epilog=/nowhere/slurm/colo-epilog-chain"
+    ]
+    done = subprocess.run([site.path("colo-prolog-chain")], capture_output=True, text=True)
+    assert (done.stdout, done.returncode) == ("ran\n", status)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name"),
+    [("*", "colo-prolog"), ("*.sh", "colo-prolog.sh"), ("[0-9]?-*", "00-colo-prolog")],
+)
+def test_a_folder_of_prologs_gets_a_drop_in(site, pattern, name):
+    site.add(f"Prolog=/nowhere/slurm/prolog.d/{pattern}\n")
+    site.install()
+    assert site.path(f"prolog.d/{name}").stat().st_mode & 0o111
+    assert not [line for line in site.ours("slurm.conf") if line.startswith("Prolog=")]
+
+
+@pytest.mark.parametrize(
+    ("ending", "place"), [("", "at its end"), ("return slurm.SUCCESS\n", "before its final")]
+)
+def test_a_sites_lua_is_left_to_its_admin(site, ending, place):
+    site.add("JobSubmitPlugins=require_timelimit,lua\n")
+    site.write("job_submit.lua", SITE_LUA + ending)
+    (step,) = site.install("gpu01").steps
+    assert place in step
+    assert site.read("job_submit.lua") == SITE_LUA + ending
+    site.write("job_submit.lua", SITE_LUA + step.rpartition(": ")[2])
+    assert not site.install("gpu01").steps
+
+
+def test_access_and_the_pools_sizes_reach_lua(site):
+    site.write("colo.toml", "[access]\nslo_users = ['ada', '@ser\"ving']\n")
+    site.install("gpu01")
+    lua = site.read("colo_submit.lua")
+    assert 'slo_users = { "ada", "@ser\\034ving" },' in lua
+    assert 'gpu_mib = { ["a100"] = 81920 },\n    gpus_per_node = 2,' in lua
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("job_submit.lua", SITE_LUA, "not in use, and setup would switch it on"),
+        ("slurm.conf", "Include nodes.conf\n", "nodes.conf but it is missing"),
+        ("slurm.conf", "Include slurm.conf\n", "twice"),
+        ("slurm.conf", "SelectType=select/linear\n", "cons_tres"),
+        ("slurm.conf", "Prolog=/p/*/run\n", "cannot name a file"),
+        ("slurm.conf", "PartitionName=colo Nodes=cpu1\n", "--partition"),
+        ("gres.conf", "Name=gpu File=/dev/nvidia2\n", "other GPUs than its scan"),
+        ("colo.toml", "[watcher]\nrun_dir = '/a b'\n", "plain"),
+        ("colo-setup.json", "{", "damaged"),
+    ],
+)
+def test_what_setup_cannot_do_is_refused_before_any_write(site, name, text, message):
+    site.write(name, (site.read(name) if site.path(name).exists() else "") + text)
+    before = site.snapshot()
+    with pytest.raises(ColoError, match=message):
+        site.install("gpu01")
+    assert site.snapshot() == before
+
+
+def test_a_failed_write_changes_nothing(site):
+    site.path(".slurm.conf.new").mkdir()
+    before = site.snapshot()
+    with pytest.raises(ColoError, match=r"cannot write .*slurm\.conf"):
+        site.install("gpu01")
+    assert site.snapshot() == before
+
+
+def test_a_linked_file_stays_a_link_but_none_leads_out_of_destdir(site, tmp_path_factory):
+    site.path("slurm.conf").rename(site.path("shared.conf"))
+    site.path("slurm.conf").symlink_to("shared.conf")
+    site.install()
+    assert site.path("slurm.conf").is_symlink()
+    assert site.ours("shared.conf")
+    site.path("gres.conf").unlink()
+    site.path("gres.conf").symlink_to(tmp_path_factory.mktemp("outside") / "gres.conf")
+    with pytest.raises(ColoError, match="links out"):
+        site.install("gpu01")
+
+
+def test_a_plugin_knows_what_it_was_built_for(built_plugin):
+    slurm = find_slurm()
+    assert plugin.staleness(built_plugin, slurm.version) is None
+    assert "not 99.11" in plugin.staleness(built_plugin, (99, 11))
+    with pytest.raises(ColoError, match="headers"):
+        plugin.build_plugin(slurm.headers, (99, 11), None)
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+def test_systemd_accepts_the_units(site, tmp_path, monkeypatch):
+    python = tmp_path / "100% odd" / "python"
+    python.parent.mkdir()
+    python.symlink_to(sys.executable)
+    monkeypatch.setattr(sys, "executable", str(python))
+    site.install("gpu01")
+    units = sorted(site.path(UNITS).iterdir())
+    done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
+    assert len(units) == 4
+    assert "colo-" not in done.stdout + done.stderr

@@ -1,0 +1,103 @@
+"""Slurm's rules for limits. tests/cluster/test_accounting.py has the real listings."""
+
+import pytest
+from scheduler.queueing import Site, configure, job, node, running
+
+from slurm_colo.slurm import accounting
+from slurm_colo.slurm.accounting import Books, Rules
+
+
+def association(account, limits="", user="", parent="", partition=""):
+    return (
+        f"ClusterName=c Account={account} UserName={user} Partition={partition} Priority=0 ID=2 "
+        f"ParentAccount={parent} Lft=1 {limits} MinPrioThresh=\n"
+    )
+
+
+def qos(name, limits="", per_user="", users=("ada(1000)",)):
+    entries = " ".join(f"{user}={{MaxJobsPU=N(0) MaxTRESPU={per_user}}}" for user in users)
+    return f"QOS={name}(1) {limits} Account Limits No Accounts User Limits {entries}\n"
+
+
+def ours(limits):
+    return association("physics", limits, user="ada(1000)")
+
+
+@pytest.fixture
+def site(monkeypatch):
+    def make(listing, jobs, nodes=None, **rules):
+        configure(monkeypatch)
+        monkeypatch.setattr(accounting, "read_rules", lambda *_: Rules("colo", **rules))
+        monkeypatch.setattr(accounting, "read_books", lambda rules: Books(listing, rules))
+        return Site(nodes or [node("n1", 8)], jobs)
+
+    return make
+
+
+ONE, THREE = "GrpTRES=gres/gpu=1(0)", "GrpTRES=gres/gpu=3(0)"
+PARTITION_AND_JOB = qos("part", ONE) + qos("normal", THREE)
+RUN_MINUTES = "GrpTRESRunMins=gres/gpu=200(50),gres/shard=N(2000)"
+MINUTES = "GrpTRESMins=gres/gpu=200(100),gres/shard=N(3000)"
+
+
+@pytest.mark.parametrize(
+    ("listing", "rules", "started"),
+    [
+        (ours("GrpTRES=cpu=2(0),gres/gpu=N(5)"), {}, 5),
+        (ours("GrpTRES=gres/gpu=3(1)"), {}, 2),
+        (ours("GrpTRES=gres/gpu=0(0)"), {}, 0),
+        (ours("GrpTRES=gres/gpu=2(0),gres/shard=200(0)"), {}, 2),
+        (ours("GrpTRES=gres/gpu=0(0),gres/shard=900(0)"), {}, 5),
+        (ours(ONE) + association("physics", THREE, "ada(1000)", partition="colo"), {}, 3),
+        (association("physics", parent="root(1)") + association("root", THREE), {}, 3),
+        (ours(ONE) + qos("normal", THREE), {}, 3),
+        (ours(ONE) + qos("normal", per_user="gres/gpu=3(0)"), {}, 1),
+        (ours(ONE), {"factors": {"normal": 2}}, 2),
+        (qos("normal", per_user="gres/gpu=2(0)", users=["0", "1000"]), {}, 2),
+        (PARTITION_AND_JOB, {"partition_qos": "part"}, 1),
+        (PARTITION_AND_JOB, {"partition_qos": "part", "overriding": {"normal"}}, 3),
+        (ours(RUN_MINUTES), {}, 2),
+        (ours(MINUTES), {"safe": True}, 1),
+        (ours("GrpTRESMins=gres/gpu=200(100),gres/shard=N(10000)"), {}, 0),
+    ],
+)
+def test_how_many_of_five_large_jobs_start(site, listing, rules, started):
+    jobs = [job(number, time_limit_min=60) for number in range(5)]
+    assert len(site(listing, jobs, **rules).tick().placed) == started
+
+
+def test_busy_jobs_with_little_memory_cannot_spread_over_more_gpus(site):
+    jobs = [job(number, "mem=1G&util=100") for number in range(5)]
+    assert len(site(ours(THREE), jobs).tick().placed) == 3
+
+
+def test_each_user_has_their_own_count(site):
+    listing = qos("normal", per_user="gres/gpu=1(0)", users=["ada(1000)", "bo(2000)"])
+    jobs = [job(1), job(2), job(3, uid=2000)]
+    assert set(site(listing, jobs).tick().placed) == {"1", "3"}
+
+
+def test_a_limit_on_one_model_leaves_the_others_open(site):
+    nodes = [node("n1"), node("n2", 1, model="t4")]
+    cluster = site(ours("GrpTRES=gres/gpu:a100=1(0)"), [job(n) for n in range(4)], nodes)
+    assert sorted(cluster.place(number)[0] for number in cluster.tick().placed) == ["n1", "n2"]
+
+
+def test_an_owner_who_is_over_the_limit_cannot_even_join(site):
+    jobs = [running(job(1), "n1", 0), job(2, "mem=1G")]
+    assert "has used 2 of 1 GPUs" in site(ours("GrpTRES=gres/gpu=1(1)"), jobs).tick().waiting["2"]
+
+
+def test_no_room_is_kept_for_a_job_over_a_limit(site):
+    jobs = [job(1, "gpus=8", waited_s=9999), job(2, uid=2000)]
+    assert set(site(ours(ONE), jobs).tick().placed) == {"2"}
+
+
+def test_naming_several_qoses_escapes_none(site):
+    jobs = [job(number, qos="normal,part") for number in range(3)]
+    assert len(site(PARTITION_AND_JOB, jobs).tick().placed) == 1
+
+
+def test_a_safe_budget_counts_what_running_jobs_may_yet_use(site):
+    jobs = [running(job(1, time_limit_min=600), "n1", 0), job(2, time_limit_min=60)]
+    assert "GrpTRESMins" in site(ours(MINUTES), jobs, safe=True).tick().waiting["2"]

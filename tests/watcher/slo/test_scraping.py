@@ -1,0 +1,65 @@
+"""Scraping a real server, which here runs inside the test's own process."""
+
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from watcher.slo.rig import stopped
+
+from slurm_colo.model import Endpoint
+from slurm_colo.watcher.scrape import fetch
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.paths.append(self.path)
+        count = len(self.server.paths)
+        page = f"latency_seconds_count {count}\nlatency_seconds_sum {count * 0.5}\n".encode()
+        if self.path == "/slow":
+            self.rfile.read()
+            return
+        self.send_response({"/moved": 307, "/missing": 404}.get(self.path, 200))
+        self.send_header("Location", "/metrics")
+        self.end_headers()
+        self.wfile.write(page.ljust(5000) if self.path == "/large" else page)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.paths = []
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_scraped_latency_pauses_training(rig, server):
+    rig.add(1, os.getpid(), slo="p99:100ms", metrics=Endpoint(server.server_port))
+    trainer = rig.trainer()
+    rig.sync_until(lambda: stopped(trainer) and "missed" in rig.summaries[1])
+    assert rig.slo().latency_ms == pytest.approx(500, rel=0.01)
+    assert "only means" in rig.slo().note
+    assert "only means" in rig.summaries[1]
+
+
+def test_a_port_that_is_not_the_jobs_is_never_called(rig, server):
+    job = rig.spawn("sleep", "600")
+    rig.add(1, job.pid, slo="p99:100ms", metrics=Endpoint(server.server_port))
+    rig.sync_until(lambda: "does not listen on" in rig.summaries[1])
+    assert server.paths == []
+
+
+@pytest.mark.parametrize(
+    "path, note",
+    [("/moved", "redirects"), ("/missing", "HTTP 404"), ("/large", "exceeds"), ("/slow", "took")],
+)
+def test_a_bad_page_is_explained(rig, server, monkeypatch, path, note):
+    monkeypatch.setattr(fetch, "MAX_PAGE_BYTES", 1000)
+    monkeypatch.setattr(fetch, "TIMEOUT_S", 0.2 if path == "/slow" else 60)
+    rig.add(1, os.getpid(), slo="p99:100ms", metrics=Endpoint(server.server_port, path))
+    rig.sync_until(lambda: note in rig.slo().note and server.paths)
+    assert set(server.paths) == {path}
