@@ -12,6 +12,15 @@ test: lint
 test-slurm: .venv/installed-dev
 	COLO_TEST_SLURM=$(SLURM) scripts/pytest tests/cluster
 
+test-site: .venv/installed-dev
+	scripts/test-site
+
+test-real: .venv/installed-dev
+	scripts/test-real
+
+gpu-bundle: .venv/installed
+	scripts/gpu-bundle
+
 lint: .venv/installed-dev
 	scripts/lint
 
@@ -23,4 +32,4 @@ lint: .venv/installed-dev
 	@scripts/venv '.[dev]'
 	@touch .venv/installed $@
 
-.PHONY: demo test test-slurm lint
+.PHONY: demo test test-slurm test-site test-real gpu-bundle lint

@@ -70,6 +70,7 @@ class Options(Struct, frozen=True):
     slo: Slo | None = None
     metrics: Endpoint | None = None
     profile: str | None = None
+    mps: bool = True
 
 
 class ProfileKey(Struct, frozen=True):
