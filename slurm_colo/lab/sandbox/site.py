@@ -65,8 +65,8 @@ class Site:
         for folder in ("bin", "dev", "etc", "lib/nvml", "log", "run", "state/slurmctld"):
             (root / folder).mkdir(parents=True, exist_ok=True)
         configure_slurm(root, self.slurm, self.nodes, self.gpus, ports, self.hurried)
-        build_library(root / "lib/loopback.so", [PACKAGE / "sandbox/loopback.c"])
-        build_library(root / "lib/nvml/libnvidia-ml.so.1", [PACKAGE / "emulator/nvml.c"])
+        build_library(root / "lib/loopback.so", [PACKAGE / "lab/sandbox/loopback.c"])
+        build_library(root / "lib/nvml/libnvidia-ml.so.1", [PACKAGE / "lab/emulator/nvml.c"])
         self._install_toolkit(next(ports))
         write_commands(root, self.slurm, self.nodes)
 
