@@ -33,7 +33,7 @@ static bool objective(const char *text)
 	return above_zero(strchr(text, ':') + 1);
 }
 
-enum { ROLE, MEM, UTIL, THREADS, SLOWDOWN, SLO, METRICS, PROFILE, COUNT };
+enum { ROLE, MEM, UTIL, THREADS, SLOWDOWN, SLO, METRICS, PROFILE, MPS, COUNT };
 
 static struct option_rule {
 	char *name, *key, *argument, *help;
@@ -62,6 +62,8 @@ static struct option_rule {
 		      "PORT[/path][#metric], such as --colo-metrics=8000 or --colo-metrics=8002/metrics", "" },
 	[PROFILE] = { "colo-profile", "profile", "NAME", "[colo] Name under which the job's history is kept.",
 		      "^[^[:cntrl:]]+$", NULL, "a name of 1 to 200 printable bytes, such as --colo-profile=resnet50", "" },
+	[MPS] = { "colo-mps", "mps", "yes|no", "[colo] With no, share without MPS, for programs that it cannot run.",
+		  "^(yes|no)$", NULL, "--colo-mps=no or --colo-mps=yes", "" },
 };
 
 static bool given(int option) { return rules[option].value[0]; }

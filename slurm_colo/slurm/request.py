@@ -5,7 +5,9 @@ Each is one word, a versioned tag and a URL query, so other tools' text may stan
     colo/1?role=train&mem=12G colo-bound/1?node=n1&gpus=2&shards=15&...
 
 etc/colo.lua writes the first word, and the dispatcher the second. `colo restore` puts
-colo-restored/1 in place of the second.
+colo-restored/1 in place of the second. While the job waits, a last part in plain words tells why:
+
+    colo/1?role=train colo-waits: 1 GPU; no GPU has 12 GiB free
 """
 
 import re
@@ -16,12 +18,14 @@ from urllib.parse import parse_qsl, urlencode
 import msgspec
 from msgspec import Meta, Struct
 
-from slurm_colo.model import ColoError, Endpoint, Options, Role, Slo, parse_size_mib
+from slurm_colo.model import ColoError, Endpoint, Options, Role, Slo, parse_size_mib, printable
 
 MAX_ARGUMENT_BYTES = 1000  # as in colo.lua
 
 _REQUEST, _BINDING = "colo/1?", "colo-bound/1?"
 _RESTORED = "colo-restored/1"
+_REASON = "colo-waits:"
+_MAX_REASON = 200
 _CACHED = 32768  # every tick reads every job's comment again
 _ENDPOINT = re.compile(r"(\d{1,5})(/[\w.~/-]*)?(?:#([A-Za-z_:][\w:]*))?", re.ASCII)
 
@@ -73,6 +77,12 @@ def _number(text: str, lowest: float, highest: float) -> float:
     return number
 
 
+def _yes(text: str) -> bool:
+    if text not in ("yes", "no"):
+        raise ValueError(f"{text!r} is neither yes nor no")
+    return text == "yes"
+
+
 def _options(given: dict[str, str]) -> Options:
     return Options(
         role=Role(given.get("role", "")),
@@ -83,6 +93,7 @@ def _options(given: dict[str, str]) -> Options:
         slo=Slo.parse(given["slo"]) if "slo" in given else None,
         metrics=_endpoint(given["metrics"]) if "metrics" in given else None,
         profile=given.get("profile"),
+        mps=_yes(given.get("mps", "yes")),
     )
 
 
@@ -115,8 +126,17 @@ def is_restored(comment: str) -> bool:
     return _RESTORED in comment.split()
 
 
+def with_reason(comment: str, text: str) -> str:
+    """End the comment with why the job waits, in place of the last reason. No text removes it."""
+    # The text may quote a user's names. With a space after each "colo", none can be a word of ours.
+    words = printable(text)[:_MAX_REASON].split()
+    safe = re.sub(r"(?<!\S)colo(?=/\d|-\w+[/:])", "colo ", " ".join(words))
+    kept = comment.partition(f" {_REASON} ")[0]
+    return f"{kept} {_REASON} {safe}" if safe else kept
+
+
 def _unbound(comment: str) -> str:
-    return re.sub(rf" {re.escape(_BINDING)}\S*", "", comment)
+    return re.sub(rf" {re.escape(_BINDING)}\S*", "", with_reason(comment, ""))
 
 
 def with_binding(comment: str, binding: Binding) -> str:

@@ -13,6 +13,7 @@ from slurm_colo.slurm.request import (
     read_binding,
     read_request,
     with_binding,
+    with_reason,
 )
 
 # Jobs may wait through an upgrade, so every later release must read this text.
@@ -42,7 +43,9 @@ def test_version_1():
     assert read_binding(VERSION_1) == Binding("n1", (0, 3), 15, 1798193545, "takes n1")
 
 
-@pytest.mark.parametrize("field", ["util=nan", "threads=0", "mem=-1G", "slo=p0:1s", "gpus=0"])
+@pytest.mark.parametrize(
+    "field", ["util=nan", "threads=0", "mem=-1G", "slo=p0:1s", "gpus=0", "mps=1"]
+)
 def test_a_forged_value_is_refused(field):
     with pytest.raises(ColoError, match="submit it again"):
         read_request(f"colo/1?role=train&{field}")
@@ -77,6 +80,28 @@ def test_a_binding_replaces_the_last_and_keeps_the_rest(why, gpus):
     assert comment.startswith("site-note ")
     assert read_binding(as_restored(comment)) is None
     assert is_restored(as_restored(comment))
+
+
+def test_mps_is_on_unless_declined():
+    assert read_request("colo/1?role=train").options.mps
+    assert not read_request("colo/1?mps=no&role=train").options.mps
+
+
+FORGERIES = ["colo-restored/1", "colo-waits:", "colo/1?role=infer", VERSION_1.split()[-1]]
+
+
+@given(st.lists(st.sampled_from([*FORGERIES, " ", "\n", "\u2003"]) | st.text()).map("".join))
+def test_a_reason_is_only_text(text):
+    parked = "site-note colo/1?role=train"
+    comment = with_reason(with_reason(parked, "an earlier one"), text)
+    assert comment.isprintable()
+    assert read_request(comment) == read_request(parked)
+    assert (read_binding(comment), is_restored(comment)) == (None, False)
+    assert with_reason(comment, "it is held") == f"{parked} colo-waits: it is held"
+    assert with_reason(comment, "") == parked
+    assert as_restored(comment) == as_restored(parked)
+    binding = Binding("n1", (0,), 7, 5, "takes n1")
+    assert with_binding(comment, binding) == with_binding(parked, binding)
 
 
 @pytest.mark.parametrize(("text", "mib"), [("12G", 12288), ("1.5gib", 1536), ("512MB", 512)])
