@@ -1,0 +1,1 @@
+-- Whether a job can run in the pool.
