@@ -44,6 +44,7 @@ class WatcherSettings(_Section, frozen=True):
     sample_s: Positive = 1.0
     report_s: Positive = 5.0
     mps_control: str = "nvidia-cuda-mps-control"
+    device_names: Literal["numbers", "uuids"] = "uuids"
 
 
 class AccessSettings(_Section, frozen=True):

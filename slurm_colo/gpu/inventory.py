@@ -23,6 +23,7 @@ class Gpu(Struct, frozen=True):
     links: tuple[_Count, ...] = ()  # how many NVLinks lead to each GPU of the node, if any do
     mig: bool = False
     exclusive: bool = False  # its compute mode is not DEFAULT
+    unfit: str | None = None  # why it can never be shared
 
 
 class Inventory(Struct, frozen=True):

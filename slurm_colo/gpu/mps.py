@@ -20,7 +20,7 @@ import psutil
 
 from slurm_colo.model import ColoError, printable
 
-_MAX_DIRECTORY_BYTES = 88  # a socket path holds 107, and the daemon adds /control_privileged
+MAX_DIRECTORY_BYTES = 87  # the daemon's limit, as it puts sockets there
 _CALL_S = 4.0
 _READY_S = 5.0
 _TRIES = 5
@@ -50,7 +50,7 @@ class MpsDaemon:
 
     def start(self) -> None:
         """Start the daemon unless it runs already. Its own thread ceiling stays at 100."""
-        if len(os.fsencode(self._directory)) > _MAX_DIRECTORY_BYTES:
+        if len(os.fsencode(self._directory)) > MAX_DIRECTORY_BYTES:
             raise ColoError(f"{self._directory} is too long for a socket; shorten run_dir")
         if self._directory.exists() and self.answers():
             return

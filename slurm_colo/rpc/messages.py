@@ -19,6 +19,7 @@ class JobStatus(Struct, kw_only=True):
     memory_mib: int | None = None
     util_pct: float | None = None
     paused_pct: float = 0.0
+    holdable: bool = True  # False for a training job that its watcher will not pause
     slo: SloStatus | None = None
     placement: str | None = None
 
@@ -30,6 +31,7 @@ class GpuStatus(Struct, kw_only=True):
     model: str
     total_mib: int
     memory_mib: int | None = None
+    stray_mib: int = 0  # of that, what is known to belong to none of the GPU's jobs
     util_pct: float | None = None  # the share of time in which any kernel ran
     recent_util_pct: list[float | None] = []  # oldest first, a report apart
     links: list[int] = []  # the indexes of the GPUs that it has NVLink to
@@ -48,6 +50,12 @@ class NodeReport(Struct):
     running: list[Run] = []  # the samples so far, of the jobs that have new ones
     finished: list[Run] = []  # sent until a reply confirms them
     problems: list[str] = []
+
+
+class Receipt(Struct):
+    """The reply to a report. The node keeps every other finished run, and sends it again."""
+
+    stored: list[str]  # run ids
 
 
 class Waiting(Struct):

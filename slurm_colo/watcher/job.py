@@ -14,6 +14,7 @@ from slurm_colo.gpu.nvml import Device
 from slurm_colo.model import ProfileKey, Run, printable
 from slurm_colo.slurm.records import SHARDS_PER_GPU, Job
 from slurm_colo.slurm.request import Request
+from slurm_colo.watcher.naming import Naming
 from slurm_colo.watcher.recording import Recording
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ class Record(Struct):
     credited_min: int = 0  # added to its time limit for being paused
     shared: bool = False  # whether it ever had a neighbour
     notices: list[str] = []
+    naming: Naming = Naming.UUIDS
+    served: list[Device] = []  # the GPUs of its MPS daemon
 
 
 @dataclass
@@ -95,8 +98,12 @@ class NodeJob:
         self._write("record", msgspec.json.encode(self.record))
 
     def write_task(self, variables: Mapping[str, str], notices: Sequence[str]) -> None:
+        record = self.record
+        names = record.naming.names(record.gpus, record.served if record.mps else None)
         lines = [f"{name}={value}" for name, value in variables.items()]
-        lines += [f"gpu {gpu.index} {gpu.uuid}" for gpu in self.record.gpus]
+        lines += [f"CUDA_VISIBLE_DEVICES={','.join(names)}"] if names else []
+        lines += [f"COLO_GPU_UUIDS={','.join(gpu.uuid for gpu in record.gpus)}"]
+        lines += [f"gpu {gpu.index} {gpu.uuid}" for gpu in record.gpus]
         lines += [f">{printable(notice)}" for notice in notices]
         # The plugin reads it after it has become the user.
         self._write("task", "".join(f"{line}\n" for line in lines).encode(), 0o644)

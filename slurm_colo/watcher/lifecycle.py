@@ -14,14 +14,17 @@ from slurm_colo.config import Settings
 from slurm_colo.gpu.nvml import Device
 from slurm_colo.model import ColoError, Run, format_size
 from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.commands import read_config
 from slurm_colo.slurm.request import read_request
 from slurm_colo.slurm.tickets import is_ticket
 from slurm_colo.watcher import joblog
 from slurm_colo.watcher.job import NodeJob, Record
 from slurm_colo.watcher.jobdir import NodeDir
 from slurm_colo.watcher.mps_daemons import Daemons
+from slurm_colo.watcher.naming import Naming
 from slurm_colo.watcher.processes import Processes
 from slurm_colo.watcher.recording import Recording
+from slurm_colo.watcher.site import Site
 from slurm_colo.watcher.tenant import Tenant
 
 log = logging.getLogger(__name__)
@@ -110,6 +113,13 @@ class Roster:
         job = NodeJob(self.folder.job(raw_id), record)
         if request:
             job.record.threads_pct = request.options.threads_pct or 100
+            site = Site.read(await asyncio.to_thread(read_config))
+            record.naming = Naming.choose(
+                self._settings.watcher.device_names,
+                fenced=site.fences_gpus,
+                mixed=self._settings.slurm.mixed,
+            )
+            record.served = record.naming.served(gpus, list(self._devices.values()))
             try:
                 await self.daemons.acquire(job)
                 job.record.mps = True
@@ -154,10 +164,11 @@ class Roster:
         record = job.record
         if record.request:
             limit_mib = record.request.options.mem_mib
+            room_mib = limit_mib or job.reserved_mib or job.gpu.total_mib
             variables = {
                 "COLO_SOCKET": str(self.folder.job_socket),
-                "COLO_MEM_MIB": str(limit_mib or job.reserved_mib or job.gpu.total_mib),
-                "COLO_GPUS_PER_TASK": str(record.request.per_task),
+                "COLO_MEM_MIB": str(room_mib),
+                "COLO_MEM_FRACTION": memory_fraction(room_mib, job.gpu.total_mib),
             }
             if record.mps:
                 variables |= self.daemons.of(job).client_environment(record.threads_pct, limit_mib)
@@ -206,6 +217,12 @@ class Roster:
         job.record.credited_min += minutes
         job.save()
         return True
+
+
+def memory_fraction(room_mib: int, total_mib: int) -> str:
+    """The share of the GPU to give vLLM or JAX. They do not count CUDA's own memory in it."""
+    usable_mib = max(room_mib - 512, 0.9 * room_mib)
+    return f"{max(1, int(1000 * min(0.95, usable_mib / total_mib))) / 1000:g}"
 
 
 async def _succeeds(raw_id: int, action: Callable[[], bool | None]) -> bool:

@@ -87,7 +87,7 @@ class Daemons:
         gpus, uid = job.record.gpus, job.record.slurm.uid
         name = f"{'_'.join(str(gpu.index) for gpu in gpus)}-{uid}"
         if name not in self._entries:
-            uuids = ",".join(gpu.uuid for gpu in gpus)
+            uuids = ",".join(gpu.uuid for gpu in job.record.served or gpus)
             daemon = MpsDaemon(self._program, self._folder / name, uuids, uid)
             self._entries[name] = _Entry(name, gpus, daemon)
         return self._entries[name]

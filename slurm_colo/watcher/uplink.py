@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -9,12 +10,13 @@ from slurm_colo.atomic import write_whole
 from slurm_colo.daemon.problems import Problems
 from slurm_colo.model import ColoError, Run
 from slurm_colo.rpc.client import Dispatcher
-from slurm_colo.rpc.messages import NodeReport
+from slurm_colo.rpc.messages import NodeReport, Receipt
 from slurm_colo.watcher.disk import write_fault
 
 log = logging.getLogger(__name__)
 
 _RUNS_PER_REPORT = 50
+_REPLY: Any = Receipt | None  # None confirms every run
 
 
 class Uplink:
@@ -39,21 +41,23 @@ class Uplink:
             self._problems.note("spool", None)
         unsaved = self._unsaved[:_RUNS_PER_REPORT]
         report.finished += unsaved
-        files = []
+        files = {}
         for file in sorted(self._spool.glob("[!.]*.json"))[:_RUNS_PER_REPORT]:
             try:
                 report.finished.append(msgspec.json.decode(file.read_bytes(), type=Run))
-                files.append(file)
+                files[file] = report.finished[-1].run_id
             except ValueError as error:
                 log.error("setting aside %s: %s", file, error)
                 file.rename(file.with_suffix(".bad"))
         try:
-            self._dispatcher.call("report", report, type(None))
+            receipt = self._dispatcher.call("report", report, _REPLY)
         except ColoError as error:
             self._link.note("the dispatcher", f"{error}; runs wait on this node meanwhile")
             return False
         self._link.note("the dispatcher", None)
-        del self._unsaved[: len(unsaved)]
-        for file in files:
-            file.unlink()
+        stored = set(receipt.stored) if receipt else {run.run_id for run in report.finished}
+        self._unsaved[: len(unsaved)] = [run for run in unsaved if run.run_id not in stored]
+        for file, run_id in files.items():
+            if run_id in stored:
+                file.unlink(missing_ok=True)
         return True
