@@ -24,6 +24,14 @@ MAX_REQUEST_BYTES = 16 * 2**20
 Reply = TypeVar("Reply")
 
 
+class DispatcherDownError(ColoError):
+    """Nothing took the call."""
+
+
+class DispatcherBusyError(ColoError):
+    """It took the call, but has not answered in time."""
+
+
 def digest(context: str, body: bytes) -> bytes:
     """`context` is a request's route, or for a reply the request's credential."""
     return hashlib.sha256(context.encode() + b"\0" + body).digest()
@@ -44,7 +52,10 @@ class Dispatcher:
             raise ColoError("the request is too large for the dispatcher; send it in parts")
         credential = munge.encode(digest(route, body), self._munge_socket)
         connection = http.client.HTTPConnection(self._host, self._port, timeout=self._timeout_s)
+        connected = False
         try:
+            connection.connect()
+            connected = True
             connection.request("POST", f"/v1/{route}", body, {CREDENTIAL_HEADER: credential})
             response = connection.getresponse()
             reply = response.read()
@@ -53,7 +64,12 @@ class Dispatcher:
             self._check_signature(response.getheader(CREDENTIAL_HEADER), digest(credential, reply))
             return msgspec.json.decode(reply, type=reply_type)
         except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
-            raise ColoError(
+            if connected and isinstance(error, TimeoutError):
+                raise DispatcherBusyError(
+                    f"the dispatcher at {self._host}:{self._port} is busy, and does not answer "
+                    f"within {self._timeout_s:g} s; try again in a moment"
+                ) from error
+            raise DispatcherDownError(
                 f"the dispatcher at {self._host}:{self._port} does not answer ({error}); "
                 "ask your admin to start colo-dispatcher"
             ) from error
