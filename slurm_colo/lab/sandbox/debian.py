@@ -81,7 +81,7 @@ def cached(name: str, what: str, fill: Callable[[Path, Path], None]) -> Path:
     if root.exists():
         return root
     cache.mkdir(parents=True, exist_ok=True)
-    with (cache / "lock").open("w") as lock:
+    with (cache / f"{root.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not root.exists():
             print(f"colo: unpacking {what} into {root}", file=sys.stderr)

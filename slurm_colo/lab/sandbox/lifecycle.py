@@ -17,6 +17,7 @@ from typing import TypeVar
 import msgspec
 import psutil
 
+from slurm_colo.admin.setup.hazards import pipe_excess_bytes
 from slurm_colo.lab.sandbox import releases, supervisor
 from slurm_colo.lab.sandbox.plain import check_network
 from slurm_colo.lab.sandbox.site import Site
@@ -24,7 +25,7 @@ from slurm_colo.lab.sandbox.tools import find_slurm
 from slurm_colo.model import ColoError
 from slurm_colo.rpc.messages import Status
 
-_PLAIN_PATH = re.compile(r"[\w./-]{1,60}", re.ASCII)
+_PLAIN_PATH = re.compile(r"[\w./-]+", re.ASCII)
 _READY_S = 120.0
 
 Found = TypeVar("Found")
@@ -69,7 +70,8 @@ class Sandbox:
             tools = releases.unpack(slurm) if slurm else find_slurm()
             self._claim()
             try:
-                self._start(Site(self._short_path(), tools, pool_nodes, gpus, mixed, hurried))
+                root = self._short_path(f"n{pool_nodes}", gpus)
+                self._start(Site(root, tools, pool_nodes, gpus, mixed, hurried))
                 wait_for(self._ready, f"the sandbox to start; see the logs in {self.folder}/log")
             except BaseException:
                 self.down()
@@ -139,10 +141,10 @@ class Sandbox:
             raise ColoError(f"{self.folder} has its own {clashes[0]}; choose a new or empty folder")
         self._marker.write_text(str(self.folder))
 
-    def _short_path(self) -> Path:
+    def _short_path(self, node: str, gpus: int) -> Path:
         """A socket's address is short and slurm.conf has no quoting, so other paths get a link."""
         path = self.folder
-        if not _PLAIN_PATH.fullmatch(str(path)):
+        if not _PLAIN_PATH.fullmatch(str(path)) or pipe_excess_bytes(f"{path}/run", node, gpus):
             path = Path(f"/tmp/colo-{secrets.token_hex(6)}")
             path.symlink_to(self.folder)
         self._marker.write_text(str(path))

@@ -69,7 +69,8 @@ def configure_slurm(
     files = [root / f"dev/nvidia{number}" for number in range(gpus)]
     for file, device in zip(files, itertools.cycle(_CHARACTER_DEVICES)):
         file.symlink_to(Path("/dev", device))
-    (root / "etc/gres.conf").write_text("".join(f"Name=gpu Type=a100 File={f}\n" for f in files))
+    gres = (f"Name=gpu Type=a100 File={file} Flags=nvidia_gpu_env\n" for file in files)
+    (root / "etc/gres.conf").write_text("".join(gres))
     if slurm.version >= (24, 5):  # older ones have no such plugin, and need none
         (root / "etc/cgroup.conf").write_text("CgroupPlugin=disabled\n")
     key = root / "state/munge.key"

@@ -39,7 +39,7 @@ def unpack(release: str) -> Slurm:
     return replace(slurm_under(root), libraries=debian.library_dirs(host))  # libmunge, for us
 
 
-def _mirror() -> str:
+def mirror() -> str:
     if chosen := os.environ.get("COLO_DEBIAN_MIRROR"):
         return chosen
     system = platform.freedesktop_os_release()
@@ -54,7 +54,7 @@ def _mirror() -> str:
 
 def _fill(release: str, host: Path, work: Path, final: Path) -> None:
     keyring = host / "usr/share/keyrings/debian-archive-keyring.gpg"
-    source = f"deb [signed-by={keyring}] {_mirror()} {SUITES[release]} main"
+    source = f"deb [signed-by={keyring}] {mirror()} {SUITES[release]} main"
     archives = {path.name.split("_")[0]: path for path in debian.download(_PACKAGES, work, source)}
     if not (found := archives["slurmd"].name.split("_")[1]).startswith(release):
         raise ColoError(f"Debian {SUITES[release]} now has Slurm {found}; choose another --slurm")

@@ -31,6 +31,7 @@ targets_dir = "{root}/run/targets"
 run_dir = "{root}/run"
 spool_dir = "{root}/state/spool"
 report_s = 1
+device_names = "numbers"
 
 [history]
 path = "{root}/state/history.db"

@@ -7,6 +7,7 @@ all and nothing else. On SIGHUP it starts again the daemons that have ended.
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -76,21 +77,27 @@ def end(processes: list[psutil.Process], grace_s: float = _GRACE_S) -> bool:
     return not processes
 
 
+def _default_signals() -> None:
+    for number in signal.SIGINT, signal.SIGQUIT, signal.SIGHUP:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
 def _start(root: Path, daemon: Daemon) -> None:
     if daemon.socket:
         Path(daemon.socket).unlink(missing_ok=True)
-    log = f"{root}/log/{daemon.name}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644
     kept = {name: os.environ[name] for name in ("HOME", "PYTHONPATH", "TZ") if name in os.environ}
-    pid = os.posix_spawn(
-        daemon.argv[0],
-        daemon.argv,
-        kept | {name: value for name, value in daemon.env.items() if value},
-        file_actions=[(os.POSIX_SPAWN_OPEN, 1, *log), (os.POSIX_SPAWN_DUP2, 1, 2)],
-        setsid=True,
-        setsigmask=[],
-        setsigdef=[signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP],
-    )
-    note_pid(root, daemon.name, pid)
+    # Not posix_spawn, which in conda's Python cannot start a session.
+    with (root / f"log/{daemon.name}.log").open("ab") as log:
+        child = subprocess.Popen(
+            daemon.argv,
+            env=kept | {name: value for name, value in daemon.env.items() if value},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=_default_signals,
+        )
+    note_pid(root, daemon.name, child.pid)
     deadline = time.monotonic() + _SOCKET_S
     while daemon.socket and not Path(daemon.socket).exists():
         if time.monotonic() > deadline or not running(root, daemon.name):
