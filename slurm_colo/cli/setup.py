@@ -10,7 +10,7 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from slurm_colo.admin.setup import admin
+from slurm_colo.admin.setup import admin, hazards
 from slurm_colo.admin.setup.plan import Host, Plan, install, uninstall
 from slurm_colo.admin.setup.record import Record, read_scans
 from slurm_colo.cli.restore import restore_aloud
@@ -66,6 +66,9 @@ def command(
         return
     destdir = os.environ.get("DESTDIR")
     host = admin.this_host(Path(destdir) if destdir else None)
+    if host.tree.cached and not remove:
+        options = pool, mixed, partition, gpus or None, observe_only or None
+        admin.require_controllers_choice(host, chooses=any(each is not None for each in options))
     before = host.record or Record()
     if pool is None and before.pool and not (observe_only or remove):
         pool = ",".join(found.node for found in before.pool)
@@ -83,8 +86,10 @@ def command(
         if not destdir:
             _make_way(host, before, chosen, partition or before.partition, mixed)
         host.tree.apply(plan.changes)
+    if any(found.node == node for found in chosen):
+        plan.notes.extend(map(str, hazards.ipc_removed()))
     _report(plan, applied=apply, under=destdir or "")
-    closing = admin.closing_steps(installed=not remove, sharing=bool(chosen))
+    closing = admin.closing_steps(host, installed=not remove, sharing=bool(chosen))
     _list_steps([*plan.steps, *(closing if plan.changes else [])])
     if plan.changes and not apply:
         click.echo("\nNothing was changed. Add --apply to make these changes.")

@@ -65,7 +65,7 @@ def doctor(cluster):
     assert done.returncode == max(
         (1 + (f["level"] == "broken") for f in faults.values()), default=0
     )
-    for of_this_machine in ("ownership", "database"):
+    for of_this_machine in ("ownership", "database", "remove-ipc"):
         faults.pop(of_this_machine, None)
     return faults
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from slurm_colo.admin.doctor import cluster, node, services
+from slurm_colo.admin.doctor import cluster, node, services, sharing
 from slurm_colo.admin.doctor.facts import Facts, UnknownError
 from slurm_colo.admin.doctor.finding import Finding, failure, skipped
 from slurm_colo.model import ColoError
@@ -22,6 +22,9 @@ CHECKS: dict[str, Callable[[Facts], Iterable[Finding]]] = {
     "cli-filter": cluster.cli_filter,
     "default-memory": cluster.default_memory,
     "gpu-limits": cluster.gpu_limits,
+    "shared-memory": sharing.shared_memory,
+    "pipe-path": sharing.pipe_path,
+    "device-names": sharing.device_names,
     "files": services.files,
     "ownership": services.ownership,
     "dispatcher": services.dispatcher,
@@ -30,6 +33,7 @@ CHECKS: dict[str, Callable[[Facts], Iterable[Finding]]] = {
     "database": services.database,
     "nvml": node.nvml,
     "mps": node.mps,
+    "remove-ipc": sharing.remove_ipc,
     "compute-mode": node.compute_mode,
     "mig": node.mig,
 }

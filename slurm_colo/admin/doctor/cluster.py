@@ -37,7 +37,8 @@ def version(facts: Facts) -> Iterator[Finding]:
 
 
 def scripts(facts: Facts) -> Iterator[Finding]:
-    config, etc_dir = facts.config(), facts.host().slurm_conf.parent
+    config, host = facts.config(), facts.host()
+    etc_dir = host.tree.cached.get(host.slurm_conf, host.slurm_conf).parent
     for kind in ("prolog", "epilog"):
         patterns = [
             value for key, value in config.items() if re.fullmatch(rf"{kind}(\[\d+])?", key)
@@ -133,8 +134,8 @@ def job_submit(facts: Facts) -> Iterator[Finding]:
 def cli_filter(facts: Facts) -> Iterator[Finding]:
     facts.partition()
     host, fix = facts.host(), _unhooked(facts, CLI_FILTER)
-    files = (CLI_FILTER.entry, CLI_FILTER.wrapper, CLI_FILTER.module)
-    present = all(host.slurm_conf.with_name(name).exists() for name in files)
+    files = (CLI_FILTER.entry, CLI_FILTER.wrapper, *CLI_FILTER.modules)
+    present = all(host.tree.read(host.slurm_conf.with_name(name)) for name in files)
     if fix or not present or not facts.lists("clifilterplugins", "lua"):
         yield warning("`srun --gres=gpu:1` will fail inside a --colo job", fix or _RESTART)
     else:

@@ -6,7 +6,7 @@ from functools import wraps
 from typing import TypeVar, cast
 
 from slurm_colo.admin.setup import admin, pool
-from slurm_colo.admin.setup.conffile import Pairs
+from slurm_colo.admin.setup.conffile import Conf, Pairs, lists
 from slurm_colo.admin.setup.plan import Host
 from slurm_colo.config import Settings, load_settings
 from slurm_colo.gpu.inventory import Inventory, scan
@@ -54,6 +54,10 @@ class Facts:
     def host(self) -> Host:
         return admin.this_host()
 
+    @_fact("slurm.conf")
+    def slurm_conf(self) -> Conf:
+        return self.host().read_slurm()
+
     @_fact("slurmctld")
     def config(self) -> dict[str, str]:
         self.host()
@@ -92,11 +96,19 @@ class Facts:
             raise UnknownError("needs the pool's partition")
         return self.partitions()[self.partition()]
 
+    def scans(self) -> tuple[Inventory, ...]:
+        """The pool's nodes, as setup was told of them."""
+        self.partition()
+        record = self.host().record
+        if not (record and record.pool):
+            raise UnknownError("needs the record that `colo setup` leaves")
+        return record.pool
+
     def members(self, partition: Pairs) -> list[str]:
         return expand(partition["Nodes"].replace("(null)", ""))
 
     def lists(self, key: str, item: str) -> bool:
-        return item in self.config().get(key, "").lower().split(",")
+        return lists(self.config().get(key, ""), item)
 
     def _show(self, what: str, key: str) -> dict[str, Pairs]:
         self.config()

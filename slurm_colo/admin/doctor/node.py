@@ -27,11 +27,14 @@ def nvml(facts: Facts) -> Iterator[Finding]:
     facts.gpu_node()
     gpus = facts.gpus().gpus
     then, now = ([(gpu.minor, gpu.model) for gpu in each] for each in (_shared(facts), gpus))
+    rescan = "outside any job, run `colo setup --scan`, and give that to `colo setup --gpus`"
     if then and then != now:
-        yield broken(
-            "the GPUs, or their device files, are not those that setup wrote into gres.conf",
-            "outside any job, run `colo setup --scan`, and give that to `colo setup --gpus`",
-        )
+        message = "the GPUs, or their device files, are not those that setup wrote into gres.conf"
+        yield broken(message, rescan)
+    elif then and (reason := next((gpu.unfit for gpu in gpus if gpu.unfit), None)):
+        yield broken(f"this node cannot share: {reason}", "take it out of `colo setup --pool`")
+    elif any(old.total_mib > new.total_mib for old, new in zip(_shared(facts), gpus, strict=False)):
+        yield warning("setup counts more GPU memory than the driver leaves to jobs", rescan)
     else:
         yield ok(f"{len(gpus)} GPUs: {', '.join(sorted({gpu.model for gpu in gpus}))}")
 

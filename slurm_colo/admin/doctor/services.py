@@ -33,7 +33,10 @@ def files(facts: Facts) -> Iterator[Finding]:
     facts.settings()
     host = facts.host()
     if not host.record:
-        yield broken(f"`colo setup` has left no record beside {host.slurm_conf}", SETUP)
+        copy = "copy colo.toml and colo-setup.json from the controller, then " * bool(
+            host.tree.cached
+        )
+        yield broken(f"`colo setup` has left no record beside {host.slurm_conf}", copy + SETUP)
         return
     try:
         changes = install(host, host.record.partition, host.record.pool).changes

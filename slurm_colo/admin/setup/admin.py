@@ -8,7 +8,8 @@ from pathlib import Path
 
 from slurm_colo.admin.setup import pool
 from slurm_colo.admin.setup.conffile import Conf
-from slurm_colo.admin.setup.plan import Host, slurm_conf_path
+from slurm_colo.admin.setup.plan import Host, is_cache, slurm_conf_path
+from slurm_colo.admin.setup.record import record_path
 from slurm_colo.admin.setup.tree import Tree
 from slurm_colo.config import settings_path
 from slurm_colo.gpu.inventory import Inventory, scan
@@ -25,7 +26,34 @@ def this_host(destdir: Path | None = None) -> Host:
         raise ColoError("scontrol is not on PATH; run this on a host of the Slurm cluster")
     release = read_release(run("scontrol", "--version"))
     commands = Path(scontrol).absolute().parent
-    return Host(slurm_conf_path(), settings_path().absolute(), commands, release, Tree(destdir))
+    conf, cached = slurm_conf_path(), {}
+    if is_cache(cache := conf.parent):
+        conf = _controllers_conf()
+        cached = {conf.with_name(file.name): file for file in cache.glob("*")}
+        cached[conf] = cache / "slurm.conf"
+    return Host(conf, settings_path().absolute(), commands, release, Tree(destdir, cached))
+
+
+def _controllers_conf() -> Path:
+    """Our files lie beside it, at the same paths on every host."""
+    try:
+        return Path(read_config()["slurm_conf"])
+    except ColoError as error:
+        raise ColoError(f"{error}; this host is configless, so start slurmctld first") from error
+
+
+def require_controllers_choice(host: Host, *, chooses: bool) -> None:
+    """A configless host can only follow what setup has done on the controller."""
+    if chooses:
+        raise ColoError(
+            "this host is configless, so Slurm's files cannot be changed here; give these options "
+            "on the controller, and run a plain `colo setup` here"
+        )
+    if not host.record or host.tree.read(host.colo_toml) is None:
+        raise ColoError(
+            "this host is configless, and does not know how the controller was set up; copy "
+            f"{host.colo_toml} and {record_path(host.slurm_conf)} from there, and run this again"
+        )
 
 
 def short_hostname() -> str:
@@ -59,7 +87,7 @@ def live_pool(partition: str) -> set[str]:
 
 def runs_our_scripts() -> bool:
     try:
-        return any(re.search("/colo-(prolog|epilog)", value) for value in read_config().values())
+        return any(re.search("colo-(prolog|epilog)", value) for value in read_config().values())
     except ColoError:
         return True  # the nodes may be up without slurmctld
 
@@ -85,8 +113,15 @@ def require_empty(partition: str) -> None:
         )
 
 
-def closing_steps(*, installed: bool, sharing: bool) -> list[str]:
+def closing_steps(host: Host, *, installed: bool, sharing: bool) -> list[str]:
+    if host.tree.cached:
+        return ["Go on with the steps that setup printed on the controller."]
     copy = "Give every node and login host the same files, or run this command on each."
+    if installed and host.read_slurm().lists("SlurmctldParameters", "enable_configless"):
+        copy = (
+            f"Copy {host.colo_toml} and {record_path(host.slurm_conf)} to every node and login "
+            "host, and run `colo setup --apply` on each."
+        )
     restart = "Restart slurmctld, then slurmd on every node, and resume any node that you drained."
     if not installed:
         return [

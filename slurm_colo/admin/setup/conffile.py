@@ -18,6 +18,12 @@ _PAIR = re.compile(r'([\w.]+)\s*=\s*("[^"]*"|\S*)')
 _RECORDS = ("nodename", "partitionname", "nodeset", "downnodes", "frontendname")
 
 
+def lists(value: str, item: str) -> bool:
+    """Slurm takes a plugin's name with its kind too, as in job_submit/lua."""
+    items = value.lower().split(",")
+    return item.lower() in (re.sub("^(job_submit|cli_filter)/", "", each) for each in items)
+
+
 class Pairs:
     """A line's keys, which Slurm reads in any case, and their values."""
 
@@ -126,7 +132,7 @@ class Conf:
             self.append(f"{key}={value}")
 
     def lists(self, key: str, item: str) -> bool:
-        return item.lower() in self[key].lower().split(",")
+        return lists(self[key], item)
 
     def add_to(self, key: str, *items: str) -> None:
         if missing := [item for item in items if not self.lists(key, item)]:
@@ -150,9 +156,10 @@ class Conf:
         lines.insert(len(lines) - bool(lines and lines[-1].source == [""]), line)
 
     def texts(self) -> dict[Path, str | None]:
-        """Each file as edited, the main one last. None for one that held only lines of ours."""
+        """Each file that we edit or had edited, the main one last. None if it was all ours."""
         texts: dict[Path, str | None] = {}
         for path, lines in reversed(self._files.items()):
             text = "\n".join(part for line in lines for part in line.render())
-            texts[path] = text if text or self._tree.read(path) == b"" else None
+            if _MARK in text or text != (self._tree.text(path) or ""):
+                texts[path] = text or None
         return texts

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from slurm_colo.admin.setup import mixed_nodes, plugin, settings_file, templates
+from slurm_colo.admin.setup import hazards, lua_pool, mixed_nodes, plugin, settings_file, templates
 from slurm_colo.admin.setup.conffile import Conf
 from slurm_colo.admin.setup.hooks import CLI_FILTER, JOB_SUBMIT, Hooks
 from slurm_colo.admin.setup.pool import Pool
@@ -22,13 +22,22 @@ from slurm_colo.model import ColoError
 from slurm_colo.slurm.release import OLDEST_SLURM, Release, release_name, require_mixed
 
 _SLURM_CONF = Path("/etc/slurm/slurm.conf")
+_CACHED_CONF = Path("/run/slurm/conf/slurm.conf")
 _OBSERVING_UNITS = ("colo-dispatcher.service", "colo-watcher.service")
 _SHARING_UNITS = ("colo-restore.service", "colo-restore.timer")
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
 def slurm_conf_path() -> Path:
-    return Path(os.environ.get("SLURM_CONF") or _SLURM_CONF).absolute()
+    """The file that Slurm's commands read."""
+    if chosen := os.environ.get("SLURM_CONF"):
+        return Path(chosen).absolute()
+    return _CACHED_CONF if _CACHED_CONF.exists() and not _SLURM_CONF.exists() else _SLURM_CONF
+
+
+def is_cache(folder: Path) -> bool:
+    """Where slurmd or sackd keeps what slurmctld has handed out. Jobs get the first name."""
+    return folder.resolve().name == "conf-cache" or folder == _CACHED_CONF.parent
 
 
 def plugin_path(settings: Settings) -> Path:
@@ -59,7 +68,10 @@ class Host:
 
     def read_slurm(self) -> Conf:
         if self.tree.read(self.slurm_conf) is None:
-            raise ColoError(f"{self.slurm_conf} is missing; set SLURM_CONF to the cluster's file")
+            raise ColoError(
+                f"{self.slurm_conf} is missing; set SLURM_CONF to the cluster's file, or on a "
+                "configless host start slurmd or sackd"
+            )
         return Conf(self.tree, self.slurm_conf)
 
 
@@ -79,7 +91,7 @@ class _Draft:
         self.gres = Conf(host.tree, etc_dir / "gres.conf")
         plugstack = etc_dir / (slurm["PlugStackConfig"] or "plugstack.conf")
         self.plugstack = Conf(host.tree, plugstack, includes=False)
-        self.hooks = Hooks(host.tree, slurm)
+        self.hooks = Hooks(host.tree, slurm, host.release)
         self._files: dict[Path, bytes] = {}
         self.notes: list[str] = []
 
@@ -91,7 +103,8 @@ class _Draft:
         for key in ("Prolog", "Epilog"):
             self.hooks.add_script(key, sys.executable, run_dir)
         # "optional": if it cannot load, as after a Slurm upgrade, only --colo stops working.
-        self.plugstack.append(f"optional {library} run_dir={run_dir}{' observe_only' * only}")
+        mode = "observe_only" if only else f"partition={self.settings.slurm.partition}"
+        self.plugstack.append(f"optional {library} run_dir={run_dir} {mode}")
         self._files[library] = self._plugin(library)
         self._add_units(_OBSERVING_UNITS)
 
@@ -106,16 +119,14 @@ class _Draft:
         pool.write(partition, mixed)
         self.notes += pool.notes
         self.slurm.add_to("PrologFlags", "Alloc")
-        table = templates.lua_pool(
-            partition,
-            pool.gpu_mib,
-            max(len(found.gpus) for found in inventories),
-            self.settings.access.slo_users,
-            mixed,
-        )
+        table = lua_pool.fields(self.slurm, pool, partition, self.settings.access.slo_users, mixed)
         for hook in (JOB_SUBMIT, CLI_FILTER):
             self.hooks.add_lua(hook, table)
         self._add_units(_SHARING_UNITS)
+        tree, settings = self.host.tree, self.settings
+        self.notes += map(str, hazards.private_shm(tree, self.slurm, pool.devices))
+        self.notes += map(str, hazards.long_pipes(settings.watcher.run_dir, inventories))
+        self.notes += map(str, hazards.stray_numbers(tree, self.slurm, settings))
 
     def drop_sharing(self) -> None:
         for hook in (JOB_SUBMIT, CLI_FILTER):
@@ -134,7 +145,7 @@ class _Draft:
             "COLO_CONFIG": host.colo_toml,
             "PATH": ":".join(dict.fromkeys([str(host.commands), *_SYSTEM_PATH])),
         }
-        if host.slurm_conf != _SLURM_CONF:  # a configless node finds its own
+        if host.slurm_conf != _SLURM_CONF and not host.tree.cached:
             environment["SLURM_CONF"] = host.slurm_conf
         for name in names:
             text = templates.unit(name, sys.executable, user, environment)
@@ -147,11 +158,12 @@ class _Draft:
         if record:
             record = replace(record, files=tuple(sorted(map(str, ours))))
         before = map(Path, host.record.files if host.record else ())
+        slurms = self.plugstack.texts() | self.gres.texts() | self.slurm.texts()
         wanted = {
             **ours,
             **entries,
             **_encoded({host.colo_toml: toml}),
-            **_encoded(self.plugstack.texts() | self.gres.texts() | self.slurm.texts()),
+            **_encoded({} if host.tree.cached else slurms),
             **{path: None for path in before if path not in ours},
             record_path(host.slurm_conf): record.encode() if record else None,
         }
@@ -181,10 +193,11 @@ def install(
         draft.add_sharing(partition, pool, mixed)
     else:
         draft.drop_sharing()
-    if draft.slurm.lists("SlurmctldParameters", "enable_configless"):
+    draft.notes += hazards.site_notes(slurm)
+    if draft.hooks.configless and not draft.hooks.scripts_handed_out:
         draft.notes.append(
-            "Configless Slurm hands out slurm.conf, but not our files. Copy them to every node "
-            "and login host before slurmctld restarts: a missing prolog drains a node."
+            "Configless Slurm hands out slurm.conf, but not our prolog. Give every node our files "
+            "before slurmctld restarts: a missing prolog drains a node."
         )
     return draft.plan(Record(partition, tuple(pool)), toml)
 
@@ -195,7 +208,6 @@ def uninstall(host: Host, *, scripts_in_use: bool) -> Plan:
     draft.drop_sharing()
     draft.hooks.remove_scripts(in_use=scripts_in_use)
     toml = host.tree.text(host.colo_toml)
-    named, mixed = draft.settings.slurm.partition, draft.settings.slurm.mixed
-    untouched = toml == settings_file.updated(None, host.colo_toml, draft.slurm, named, mixed)
+    untouched = settings_file.is_as_written(toml or "", host.colo_toml, draft.slurm)
     draft.notes.append(f"The history stays in {draft.settings.history.path}.")
     return draft.plan(None, None if untouched else toml)

@@ -11,6 +11,8 @@ from slurm_colo.config import parse_settings
 from slurm_colo.model import ColoError
 
 _HEADER = "# slurm-colo's settings. After a change, run `colo setup` and restart the services.\n"
+# Only for a new file, so that an upgrade changes nothing for a site's jobs.
+_NEW = f'{_HEADER}\n[watcher]\ndevice_names = "numbers"\n'
 
 
 def _controller(slurm: Conf) -> str:
@@ -27,7 +29,7 @@ def _controller(slurm: Conf) -> str:
 def updated(text: str | None, path: Path, slurm: Conf, partition: str, mixed: bool) -> str:
     """Sets the partition and `mixed`, and what slurm.conf tells unless the file says it already."""
     parse_settings(text or "", path)  # for its errors
-    text = _with(text or _HEADER, path, "slurm", "partition", partition)
+    text = _with(_NEW if text is None else text or _HEADER, path, "slurm", "partition", partition)
     if mixed != _table(text)["slurm"].get("mixed", False):
         text = _with(text, path, "slurm", "mixed", mixed)
     munge = re.search(r"(?:^|,)(?:socket=|(?=/))([^,]+)", slurm["AuthInfo"])
@@ -39,6 +41,13 @@ def updated(text: str | None, path: Path, slurm: Conf, partition: str, mixed: bo
         if value and key not in _table(text).get(section, {}):
             text = _with(text, path, section, key, value)
     return text
+
+
+def is_as_written(text: str, path: Path, slurm: Conf) -> bool:
+    """Whether the file holds nothing of the admin's."""
+    ours = parse_settings(text, path).slurm
+    starts = _NEW, _HEADER
+    return any(text == updated(start, path, slurm, ours.partition, ours.mixed) for start in starts)
 
 
 def _table(text: str) -> dict[str, dict[str, object]]:

@@ -1,7 +1,7 @@
 """The files that the package ships for installing, and their @names@ filled in."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import slurm_colo
@@ -31,28 +31,3 @@ def unit(name: str, python: str, slurm_user: str, environment: Mapping[str, obje
 def _unit_word(text: str) -> str:
     escaped = re.sub(r'(["\\])', r"\\\1", text).replace("%", "%%")
     return escaped if re.fullmatch(r"[\w/=:.-]+", text) else f'"{escaped}"'
-
-
-def lua_pool(
-    partition: str,
-    gpu_mib: Mapping[str, int],
-    gpus_per_node: int,
-    slo_users: Iterable[str] | None,
-    mixed: bool,
-) -> str:
-    """The fields of the table that colo.lua takes."""
-    sizes = ", ".join(f"[{_lua(model)}] = {mib}" for model, mib in sorted(gpu_mib.items()))
-    fields = [
-        f"partition = {_lua(partition)},",
-        f"gpu_mib = {{ {sizes} }},",
-        f"gpus_per_node = {gpus_per_node},",
-    ]
-    if mixed:
-        fields.append("mixed = true,")
-    if slo_users is not None:
-        fields.append(f"slo_users = {{ {', '.join(map(_lua, slo_users))} }},")
-    return "\n    ".join(fields)
-
-
-def _lua(text: str) -> str:
-    return '"' + re.sub(r'["\\\x00-\x1f]', lambda match: f"\\{ord(match[0]):03}", text) + '"'

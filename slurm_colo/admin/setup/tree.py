@@ -3,13 +3,13 @@
 import difflib
 import os
 import stat
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from slurm_colo.model import ColoError
 
-_LONG_MODULES = ("colo.lua", "colo_cli.lua")  # installed as they are shipped
+_LONG_MODULES = ("colo.lua", "colo_cli.lua", "colo_fit.lua")  # installed as they are shipped
 
 
 def encode(text: str) -> bytes:
@@ -26,7 +26,7 @@ class Change:
     def diff(self) -> Iterator[str]:
         """A unified diff, but only a line for what would bury the site's own files."""
         bulky = self.path.suffix in (".so", ".json") or self.path.name in _LONG_MODULES
-        if bulky or self.new is None:
+        if bulky or self.new in (None, self.old):
             yield f"=== {self.path}: {'removed' if self.new is None else 'written'}"
             return
         old, new = (b.decode(errors="replace").splitlines() for b in (self.old or b"", self.new))
@@ -39,6 +39,8 @@ class Tree:
     """With a DESTDIR, a file is read from there if it is there, and is only ever written there."""
 
     destdir: Path | None = None
+    # A configless host's copies of Slurm's files, by their paths on the controller.
+    cached: Mapping[Path, Path] = field(default_factory=dict)
 
     def read(self, path: Path) -> bytes | None:
         source = self._source(path)
@@ -55,8 +57,8 @@ class Tree:
 
     def change(self, path: Path, new: bytes | None) -> Change | None:
         old = self.read(path)
-        if new is None and not self._target(path).exists():
-            return None
+        if not self._target(path).exists():  # under DESTDIR, even if it is in its real place
+            return None if new is None else Change(path, old, new)
         return None if old == new else Change(path, old, new)
 
     def apply(self, changes: Sequence[Change]) -> None:
@@ -97,6 +99,8 @@ class Tree:
             os.fchmod(file.fileno(), mode)
 
     def _source(self, path: Path) -> Path:
+        if path in self.cached:
+            return self.cached[path]
         return self._target(path) if self._target(path).exists() else path
 
     def _target(self, path: Path) -> Path:

@@ -4,10 +4,14 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from slurm_colo.admin.setup import plugin
+from slurm_colo.admin.setup.plan import Host, install
+from slurm_colo.admin.setup.tree import Tree
 from slurm_colo.lab.sandbox.tools import find_slurm
 from slurm_colo.model import ColoError
 
@@ -50,9 +54,41 @@ def test_observing_leaves_scheduling_alone(site):
     assert not list(site.root.rglob("*.lua"))
     assert site.ours("plugstack.conf")[0].endswith(" observe_only")
     assert tomllib.loads(site.read("colo.toml")) == {
+        "watcher": {"device_names": "numbers"},
         "slurm": {"partition": ""},
         "dispatcher": {"host": "10.0.0.1", "user": "slurm"},
     }
+
+
+def test_an_earlier_releases_settings_stay_as_they_are_and_go_with_the_rest(site):
+    before = site.snapshot()
+    site.install("gpu01")
+    earlier = site.read("colo.toml").replace('\n[watcher]\ndevice_names = "numbers"\n', "")
+    site.write("colo.toml", earlier)
+    assert not site.install("gpu01").changes
+    assert site.host().settings().watcher.device_names == "uuids"
+    site.uninstall()
+    assert site.snapshot() == before
+
+
+def test_destdir_stages_everything_on_a_host_that_has_it_all(site, tmp_path_factory):
+    etc, stage = tmp_path_factory.mktemp("etc"), tmp_path_factory.mktemp("stage")
+    (etc / "slurm.conf").write_text(site.read("slurm.conf") + "Include other.conf\n")
+    (etc / "other.conf").write_text("MaxJobCount=5\n")
+    (etc / "colo.toml").write_text(f"[setup]\nlib_dir = '{etc}'\nunit_dir = '{etc}'\n")
+    for tree in (Tree(), Tree(stage)):
+        host = Host(etc / "slurm.conf", etc / "colo.toml", Path("/usr/bin"), (22, 5), tree)
+        tree.apply(install(host, "colo", []).changes)
+    staged = {path.name for path in stage.rglob("*") if path.is_file()}
+    assert staged == {path.name for path in etc.iterdir()} - {"other.conf"}
+    assert not install(replace(host), "colo", []).changes
+
+
+def test_a_plugin_may_be_named_with_its_kind(site):
+    site.add("JobSubmitPlugins=job_submit/lua\n")
+    site.write("job_submit.lua", SITE_LUA)
+    assert "Add this line" in site.install("gpu01").steps[0]
+    assert not [line for line in site.ours("slurm.conf") if line.startswith("JobSubmit")]
 
 
 def test_later_edits_by_the_admin_survive(site):
@@ -110,10 +146,13 @@ def test_a_sites_lua_is_left_to_its_admin(site, ending, place):
 
 def test_access_and_the_pools_sizes_reach_lua(site):
     site.write("colo.toml", "[access]\nslo_users = ['ada', '@ser\"ving']\n")
+    site.add("DefCpuPerGPU=4\nPartitionName=big Nodes=gpu02 DefMemPerGPU=9\n")
     site.install("gpu01")
     lua = site.read("colo_submit.lua")
     assert 'slo_users = { "ada", "@ser\\034ving" },' in lua
     assert 'gpu_mib = { ["a100"] = 81920 },\n    gpus_per_node = 2,' in lua
+    assert '["gpu01"] = { ["cpus"] = 32, ["gpus"] = 2, ["features"] = "a100" },' in lua
+    assert '[""] = { ["cpus"] = 4 }, ["big"] = { ["mem_mib"] = 9 }' in lua
 
 
 @pytest.mark.parametrize(

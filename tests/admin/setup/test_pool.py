@@ -23,11 +23,71 @@ def test_a_gpus_number_is_its_nvml_index_and_its_file_its_minor(site):
     site.install("gpu01", "gpu02", gpus=gpus)
     assert [line.removeprefix("NodeName=gpu[01-02] ") for line in site.ours("gres.conf")] == [
         "AutoDetect=off",
-        "Name=gpu Type=g0 File=/dev/nvidia1 Cores=16-31 Links=-1,12",
+        "Name=gpu Type=g0 File=/dev/nvidia1 Cores=16-31 Links=-1,12 Flags=nvidia_gpu_env",
         "Name=shard Type=g0 Count=100 File=/dev/nvidia1",
-        "Name=gpu Type=g1 File=/dev/nvidia0 Cores=0-15 Links=12,-1",
+        "Name=gpu Type=g1 File=/dev/nvidia0 Cores=0-15 Links=12,-1 Flags=nvidia_gpu_env",
         "Name=shard Type=g1 Count=100 File=/dev/nvidia0",
     ]
+
+
+@pytest.mark.parametrize(
+    ("before", "flags", "after"),
+    [
+        ("", "", ""),
+        ("", "Flags=nvidia_gpu_env,opencl_env", "nvidia_gpu_env,opencl_env"),
+        ("AutoDetect=nvml", "Flags=no_gpu_env", "no_gpu_env"),
+        ("NodeName=gpu01 AutoDetect=nvidia", "Flags=env_uuid", "nvidia_gpu_env"),
+        ("AutoDetect=nvml\nNodeName=gpu01 AutoDetect=off", "", ""),
+    ],
+)
+def test_jobs_get_the_device_variables_that_they_got_before(site, before, flags, after):
+    site.write("gres.conf", f"{before}\nName=gpu File=/dev/nvidia[0-1] {flags}\n")
+    site.install("gpu01")
+    written = lines(site, "gres.conf", "NodeName=gpu01 Name=gpu")
+    assert [line.partition("Flags=")[2] for line in written] == [after] * 2
+
+
+def test_the_sites_links_follow_their_gpus_or_it_is_told(site):
+    site.write("slurm.conf", HEAD + "NodeName=gpu01 Gres=gpu:3\n")
+    rows = enumerate(["-1,4,0", "4,-1,2", "0,2,-1"])
+    site.write("gres.conf", "".join(f"Name=gpu File=/dev/nvidia{n} Links={r}\n" for n, r in rows))
+    gpus = [Gpu("A100", 81920, minor) for minor in (2, 0, 1)]
+    site.install("gpu01", gpus=gpus)
+    written = lines(site, "gres.conf", "NodeName=gpu01 Name=gpu")
+    assert [line.partition("Links=")[2] for line in written] == ["-1,0,2", "0,-1,4", "2,4,-1"]
+    site.write("gres.conf", "Name=gpu File=/dev/nvidia[0-2] Links=-1,1,1\n")
+    assert "gpu01 gets its Links from its scan" in site.install("gpu01", gpus=gpus).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "limits"),
+    [
+        ("MaxTime=90", "MaxTime=1-0", "MaxTime=1-0 DefaultTime=90"),
+        ("MaxTime=2:00:00 DefaultTime=5", "", "MaxTime=UNLIMITED DefaultTime=5"),
+        ("MaxTime=0-2", "MaxTime=119:59", "MaxTime=0-2"),
+        ("MaxMemPerNode=9 MinNodes=2", "MaxMemPerNode=10", "MaxMemPerNode=10 MinNodes=1"),
+        ("", "MaxTime=5", ""),
+    ],
+)
+def test_a_job_that_fitted_any_partition_of_the_pools_nodes_fits_it(site, first, second, limits):
+    partitions = f"PartitionName=a Nodes=gpu01 {first}\nPartitionName=b Nodes=gpu01 {second}\n"
+    site.write("slurm.conf", f"{HEAD}NodeName=gpu01 Gres=gpu:2\n{partitions}")
+    notes = site.install("gpu01").notes
+    (line,) = lines(site, "slurm.conf", "PartitionName=colo")
+    assert line.split()[2:-1] == limits.split()
+    assert any("every job of a, b fits" in note for note in notes) == (limits != first)
+
+
+def test_a_partition_that_later_nodes_no_longer_join_is_named(site):
+    site.add("NodeSet=fixed Nodes=gpu01\nPartitionName=listed Nodes=fixed,cpu1\n")
+    (note,) = (note for note in site.install("gpu01").notes if "dynamic" in note)
+    assert note.startswith("Partition main")
+
+
+def test_a_gpu_that_cannot_share_is_refused_by_name(site):
+    gpus = [Gpu("P100", 1, minor, unfit="Tesla P100 is older than Volta") for minor in range(2)]
+    with pytest.raises(ColoError, match="gpu01 cannot share: Tesla P100"):
+        site.install("gpu01", gpus=gpus)
 
 
 def test_cores_are_the_sites_or_else_only_whole_declared_sockets(site):

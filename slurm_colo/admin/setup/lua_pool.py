@@ -1,0 +1,63 @@
+"""What the Lua files are told about the pool."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+
+from slurm_colo.admin.setup.conffile import Conf, Pairs
+from slurm_colo.admin.setup.pool import Pool
+from slurm_colo.slurm.records import SHARDS_PER_GPU
+
+
+def fields(
+    slurm: Conf, pool: Pool, partition: str, slo_users: Iterable[str] | None, mixed: bool
+) -> str:
+    """Of the table that colo.lua takes."""
+    per_gpu = {"": _per_gpu(slurm)}
+    for _, values in slurm.records("PartitionName"):
+        per_gpu[values["PartitionName"]] = _per_gpu(values)
+    per_gpu.setdefault(partition, per_gpu[pool.copied_partition])
+    table = {
+        "partition": partition,
+        "gpu_mib": dict(sorted(pool.gpu_mib.items())),
+        "gpus_per_node": max(map(len, pool.devices.values())),
+        "shards": SHARDS_PER_GPU,
+        "per_gpu": {name: defaults for name, defaults in per_gpu.items() if defaults},
+        "mixed": mixed or None,
+        "slo_users": slo_users,
+    }
+    lines = [f"{key} = {_lua(value)}," for key, value in table.items() if value is not None]
+    nodes = [f"    [{_lua(name)}] = {_lua(_node(pool, name))}," for name in pool.devices]
+    return "\n    ".join([*lines, "nodes = {", *nodes, "},"])
+
+
+def _per_gpu(values: Conf | Pairs) -> dict[str, int]:
+    given = {"cpus": values["DefCpuPerGPU"], "mem_mib": values["DefMemPerGPU"]}
+    return {key: int(text) for key, text in given.items() if text.isdecimal()}
+
+
+def _node(pool: Pool, name: str) -> dict[str, object]:
+    node = pool.nodes[name]
+
+    def number(*keys: str) -> int:
+        return next((int(node[key]) for key in keys if node[key].isdecimal()), 0)
+
+    sockets = number("SocketsPerBoard") * (number("Boards") or 1) or number("Sockets")
+    layout = [sockets, number("CoresPerSocket"), number("ThreadsPerCore")]
+    known = {
+        "cpus": number("CPUs", "Procs") or (any(layout) and math.prod(filter(None, layout))),
+        "mem_mib": max(0, number("RealMemory") - number("MemSpecLimit")),
+        "gpus": len(pool.devices[name]),
+        "features": pool.features(name),
+    }
+    return {key: value for key, value in known.items() if value}
+
+
+def _lua(value: object) -> str:
+    if isinstance(value, str):
+        return '"' + re.sub(r'["\\\x00-\x1f]', lambda match: f"\\{ord(match[0]):03}", value) + '"'
+    if isinstance(value, Mapping):
+        return f"{{ {', '.join(f'[{_lua(key)}] = {_lua(each)}' for key, each in value.items())} }}"
+    if isinstance(value, Iterable):
+        return f"{{ {', '.join(map(_lua, value))} }}"
+    return str(value).lower()
