@@ -9,23 +9,26 @@ local MAX_ARGUMENTS = 1000
 local ENFORCE_BINDING, TASKS_SET, CPUS_SET = 16, 16384, 32768 -- bitflags, from slurm.h
 local GPU_FIELDS = { "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task" }
 local OPTIONS = "role,mem,util,threads,slowdown,slo,metrics,profile,mps"
+local NOTES = "model,deadline,reserved,whole,wrapper" -- from colo_cli.lua and the plugin
 local MIB = { M = 1, G = 1024, T = 1024 * 1024 }
 
 -- What the dispatcher owns while a job waits.
 local GUARDED_FIELDS = {
     "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task",
     "req_nodes", "exc_nodes", "partition",
+    "cpus_per_tres", "mem_per_tres", "tres_bind", "tres_freq",
 }
 
-local function refuse(format, ...)
+local fit = ... -- colo_fit.lua
+local given = fit.given
+
+local function notify(format, ...)
     slurm.log_user("%s", "colo: " .. string.format(format, ...):gsub("%c", "?"))
-    return slurm.ERROR
 end
 
-local function given(number)
-    if number and number > 0 and number ~= slurm.NO_VAL and number ~= slurm.NO_VAL16 then
-        return number
-    end
+local function refuse(format, ...)
+    notify(format, ...)
+    return slurm.ERROR
 end
 
 local function set_flag(job, flag, on)
@@ -38,22 +41,23 @@ local function lists(list, wanted)
     return ("," .. (list or "") .. ","):find("," .. wanted .. ",", 1, true) ~= nil
 end
 
-local function colo_options(job)
-    local options = {}
+-- The user's side sent these, so take no others than `keys`.
+local function sent(job, keys)
+    local values = {}
     for _, entry in pairs(job.spank_job_env or {}) do
         local key, value = entry:match("^COLO_(%l+)=(.*)$")
-        if key and lists(OPTIONS, key) then -- the user's side sent these, so take no others
-            options[key] = value
+        if key and lists(keys, key) then
+            values[key] = value
         end
     end
-    return options.role and options
+    return values
 end
 
 -- Splits a list such as "gres:gpu:a100:2,gres/nic=1" into its GPU count, GPU model and the rest.
 local function split_gpus(list)
     local count, model, rest = 0, nil, {}
     for item in (list or ""):gmatch("[^,]+") do
-        local bare = item:gsub("^gres[:/]", ""):gsub("^shard:1$", "gpu") -- from colo_cli.lua
+        local bare = item:gsub("^gres[:/]", "")
         local tail = (bare .. ":"):match("^gpu([:=].*)$")
         if tail then
             local kind, number = tail:match("^(.*)[:=](%d+):$")
@@ -66,44 +70,91 @@ local function split_gpus(list)
     return count, model, table.concat(rest, ",")
 end
 
-local function requested_gpus(job)
-    local tasks = given(job.num_tasks) or given(job.ntasks_per_node) or 1
-    local times = { tres_per_task = tasks, tres_per_socket = given(job.sockets_per_node) }
-    local gpus, model = 0, nil
+-- colo_cli.lua has srun ask for a shard, for the sake of its step. Puts the GPU back, and returns
+-- whether it did.
+local function unmask(job)
+    local model = (sent(job, NOTES).model or ""):match("^[%w_.-]+$")
+    local list, count = ((job.tres_per_node or "") .. ","):gsub("%f[%w]shard:1,",
+        model and "gpu:" .. model .. ":1," or "gpu:1,")
+    if count > 0 then
+        job.tres_per_node = list:sub(1, -2)
+    end
+    return count > 0
+end
+
+local function number_in(text)
+    return tonumber((text or ""):match("(%d+)$") or "")
+end
+
+-- The site's DefCpuPerGPU or DefMemPerGPU for the partition that the job would have run in.
+local function site_default(pool, partitions, job, key)
+    local name, defaults = (job.partition or ""):match("[^,]+"), pool.per_gpu or {}
+    for each, partition in pairs(partitions) do
+        name = name or partition.flag_default == 1 and each or nil
+    end
+    return (defaults[name] or {})[key] or (defaults[""] or {})[key]
+end
+
+-- What the job asks for, with all that it gives per GPU worked out for the whole job.
+local function read_needs(pool, partitions, job)
+    local need = { nodes = job.req_nodes, exclude = job.exc_nodes, features = job.features }
     for _, field in ipairs(GPU_FIELDS) do
-        local count, kind = split_gpus(job[field])
-        gpus, model = math.max(gpus, count * (times[field] or 1)), kind or model
+        local count, model = split_gpus(job[field])
+        need[field], need.model = given(count), model or need.model
     end
-    if given(job.ntasks_per_tres) and gpus == 0 then
-        gpus = math.ceil(tasks / job.ntasks_per_tres)
-    end
-    return math.max(gpus, 1), model
+    local tasks = given(job.num_tasks) or given(job.ntasks_per_node)
+    local per_gpu = given(job.ntasks_per_tres)
+    need.gpus = need.tres_per_job or need.tres_per_node
+        or need.tres_per_task and need.tres_per_task * (tasks or 1)
+        or need.tres_per_socket and need.tres_per_socket * (given(job.sockets_per_node) or 1)
+        or per_gpu and math.ceil((tasks or 1) / per_gpu) or 1
+    need.tasks = tasks or per_gpu and per_gpu * need.gpus
+        or need.tres_per_task and math.ceil(need.gpus / need.tres_per_task)
+    local cpus_set = job.bitflags % (2 * CPUS_SET) >= CPUS_SET
+    local mem_set = job.min_mem_per_node or job.min_mem_per_cpu
+    need.cpus_per_gpu = number_in(job.cpus_per_tres)
+        or not cpus_set and site_default(pool, partitions, job, "cpus")
+    need.mem_per_gpu = number_in(job.mem_per_tres)
+        or not mem_set and site_default(pool, partitions, job, "mem_mib")
+    need.cpus = math.max((need.tasks or 1) * (given(job.cpus_per_task) or 1),
+        (need.cpus_per_gpu or 0) * need.gpus, given(job.pn_min_cpus) or 1)
+    need.mem_mib = need.mem_per_gpu and need.mem_per_gpu * need.gpus or job.min_mem_per_node
+        or job.min_mem_per_cpu and job.min_mem_per_cpu * need.cpus
+    return need
 end
 
--- How many GPUs each task is to see; nil for all.
-local function gpus_per_task(job)
-    local bind = job.tres_bind or ""
-    local count = split_gpus(job.tres_per_task)
-    if bind:find("none") then
-        return nil
-    elseif count > 0 then
-        return count
-    elseif bind:find("gpu") or given(job.ntasks_per_tres) then
-        return tonumber(bind:match("per_task:(%d+)") or 1)
-    end
+-- Whether the job's counts add up on one node. If not, it needs several, or Slurm refuses it.
+local function adds_up(job, need)
+    local tasks, sockets = need.tasks or 1, given(job.sockets_per_node)
+    return (need.tres_per_node or need.gpus) == need.gpus
+        and (not need.tres_per_task or need.tres_per_task * tasks == need.gpus)
+        and (not need.tres_per_socket or sockets and need.tres_per_socket * sockets == need.gpus)
+        and (not given(job.ntasks_per_tres) or job.ntasks_per_tres * need.gpus == tasks)
+        and tasks <= (given(job.ntasks_per_node) or tasks)
 end
 
-local function why_unshared(pool, job, gpus)
+-- From 23.02, which also gave Lua all of Slurm's error codes, Slurm refuses a begin time after the
+-- deadline. So such a job cannot be parked.
+local function has_early_deadline(notes)
+    return notes.deadline and slurm.ESLURM_NOT_SUPPORTED
+end
+
+-- The kind of job that it is, if that kind does not share.
+local function unshared_kind(pool, job, need, notes)
     if job.het_job_offset ~= slurm.NO_VAL then
-        return "heterogeneous"
+        return "heterogeneous jobs"
     elseif (given(job.min_nodes) or 1) > 1 then
-        return "multi-node"
-    elseif gpus > (pool.gpus_per_node or 1) then
-        return "node-spanning"
-    elseif gpus > 1 and not job.script then
-        return "interactive multi-GPU"
-    elseif gpus > 1 and (job.tres_bind or ""):find("ma%l+_gpu") then
-        return "map_gpu and mask_gpu"
+        return "multi-node jobs"
+    elseif need.gpus > (pool.gpus_per_node or 1) then
+        return "node-spanning jobs"
+    elseif need.gpus > 1 and not job.script then
+        return "interactive multi-GPU jobs"
+    elseif need.gpus > 1 and (job.tres_bind or ""):find("ma%l+_gpu") then
+        return "map_gpu and mask_gpu jobs"
+    elseif notes.whole then
+        return "srun jobs with options per GPU"
+    elseif has_early_deadline(notes) and (need.gpus > 1 or pool.mixed) then
+        return "jobs with a deadline"
     end
 end
 
@@ -141,29 +192,22 @@ local function check(pool, job, options, model)
 end
 
 -- Restates each per-GPU request for the whole job, since Slurm will see no GPU request.
-local function remove_gpu_request(job, gpus)
+local function remove_gpu_request(job, need)
     for _, field in ipairs(GPU_FIELDS) do
         if job[field] then
             job[field] = select(3, split_gpus(job[field]))
         end
     end
-    if given(job.ntasks_per_tres) then
-        job.num_tasks = job.ntasks_per_tres * gpus
-        job.min_cpus = math.max(given(job.min_cpus) or 1,
-            job.num_tasks * (given(job.cpus_per_task) or 1))
-        job.ntasks_per_tres = slurm.NO_VAL16
+    if need.tasks and not given(job.num_tasks) and not given(job.ntasks_per_node) then
+        job.num_tasks, job.min_cpus = need.tasks, need.cpus
         set_flag(job, TASKS_SET, true)
     end
-    local cpus = tonumber((job.cpus_per_tres or ""):match("(%d+)$") or "")
-    if cpus then
-        cpus = cpus * gpus
-        job.cpus_per_task = math.max(1, math.floor(cpus / (given(job.num_tasks) or 1)))
-        job.pn_min_cpus, job.min_cpus, job.cpus_per_tres = cpus, cpus, ""
-        set_flag(job, CPUS_SET, true)
+    job.ntasks_per_tres = slurm.NO_VAL16
+    if need.cpus_per_gpu then
+        job.pn_min_cpus, job.min_cpus, job.cpus_per_tres = need.cpus, need.cpus, ""
     end
-    local mib = tonumber((job.mem_per_tres or ""):match("(%d+)$") or "")
-    if mib then
-        job.min_mem_per_node, job.mem_per_tres = mib * gpus, ""
+    if need.mem_per_gpu then
+        job.min_mem_per_node, job.mem_per_tres = need.mem_mib, ""
     end
     job.tres_bind, job.tres_freq = "", ""
     set_flag(job, ENFORCE_BINDING, false)
@@ -192,43 +236,92 @@ local function whole(number)
     return number and string.format("%.0f", number)
 end
 
-local function park(pool, job, request, gpus, model)
-    request.gpus = gpus > 1 and whole(gpus) or nil
-    request.per_task = gpus > 1 and whole(gpus_per_task(job)) or nil
-    remove_gpu_request(job, gpus)
-    request.model, request.gres, request.args = model, job.tres_per_node, arguments(job)
+-- Saves the request, and moves the job to the pool without its GPUs.
+local function take_over(pool, job, request, need)
+    request.gpus = need.gpus > 1 and whole(need.gpus) or nil
+    remove_gpu_request(job, need)
+    request.model, request.gres, request.args = need.model, job.tres_per_node, arguments(job)
     request.nodes, request.exclude = job.req_nodes, job.exc_nodes
     request.begin = whole(given(job.begin_time))
     request.throttle = (job.array_inx or ""):match("%%(%d+)$")
     request.partition = not lists(job.partition, pool.partition) and job.partition or nil
     job.admin_comment = (job.admin_comment and job.admin_comment .. " " or "") .. encode(request)
     job.partition = pool.partition
-    job.begin_time = os.time() + PARKED_S
-    return slurm.SUCCESS
 end
 
-local function keep_out(pool, job)
+-- As `colo restore` does: all the shards of a GPU that Slurm picks.
+local function give_whole_gpu(pool, job, model)
+    local others, shards = job.tres_per_node or "", "gres/shard:" .. (pool.shards or 100)
+    job.tres_per_node = others == "" and shards or others .. "," .. shards
+    if model then
+        job.features = ((job.features or "") == "" and "" or "(" .. job.features .. ")&") .. model
+    end
+    job.admin_comment = job.admin_comment .. " colo-restored/1"
+end
+
+local function keep_out(pool, job, refusal)
     if lists(job.partition, pool.partition) then
-        return refuse("partition %s runs only --colo jobs that can share; "
+        return refusal("partition %s runs only --colo jobs that can share; "
             .. "add --colo or choose another partition", pool.partition)
     end
     return slurm.SUCCESS
 end
 
-local function submit(pool, job, options)
-    local gpus, model = requested_gpus(job)
-    local kind = why_unshared(pool, job, gpus)
-    if not kind then
-        return check(pool, job, options, model) or park(pool, job, options, gpus, model)
-    elseif not lists(job.partition, pool.partition) then
-        slurm.log_user("%s", "colo: " .. kind .. " jobs do not share; this one gets whole GPUs")
+-- Slurm then checks the request as it was written, and runs or refuses it.
+local function leave_to_slurm(pool, job, why, masked)
+    if masked then -- its step asks for a shard, which a job of whole GPUs lacks
+        return refuse("%s; change that, or drop --colo", why)
+    elseif lists(job.partition, pool.partition) then
+        return refuse("%s; change that, or choose another partition than %s", why, pool.partition)
     end
-    return keep_out(pool, job)
+    notify("%s; this job is left to Slurm, on whole GPUs", why)
+    return slurm.SUCCESS
 end
 
-local function modify(pool, change, job)
+local function submit(pool, partitions, job, options, masked)
+    local need, notes = read_needs(pool, partitions, job), sent(job, NOTES)
+    need.reserved = notes.reserved
+    local kind = unshared_kind(pool, job, need, notes)
+    if kind then
+        return leave_to_slurm(pool, job, kind .. " do not share", masked)
+    end
+    local refusal = check(pool, job, options, need.model)
+    local why, hopeless = fit.why_not_admitted(pool, partitions, job)
+    why = why or not adds_up(job, need) and "its counts of GPUs and tasks do not fit one node"
+        or fit.why_no_node(pool, partitions, need)
+    if refusal then
+        return refusal
+    elseif hopeless then
+        return refuse("%s; lower --time, or choose another partition", why)
+    elseif why and fit.has_nowhere_else(partitions, job, need.cpus) then
+        return refuse("%s, and the job cannot run outside the pool; change its request", why)
+    elseif why then
+        return leave_to_slurm(pool, job, why, masked)
+    end
+    job.time_limit = fit.default_time(pool, partitions, job) or job.time_limit
+    take_over(pool, job, options, need)
+    if has_early_deadline(notes) then
+        give_whole_gpu(pool, job, need.model)
+        notify("jobs with a deadline do not share; this one gets a whole GPU of the pool")
+        return slurm.SUCCESS
+    end
+    job.begin_time = os.time() + PARKED_S
+    if job.script and not notes.wrapper then
+        notify("until this job is placed, squeue's start date for it means nothing; "
+            .. "colo-status tells why it waits")
+    end
+    return slurm.SUCCESS
+end
+
+-- Slurm 22.05 drops our words here, and for slurm.ERROR it would say "Unspecified error".
+local function refuse_change(...)
+    notify(...)
+    return slurm.ESLURM_ACCESS_DENIED
+end
+
+local function modify(pool, partitions, change, job)
     if not lists(job.partition, pool.partition) then
-        return keep_out(pool, change)
+        return keep_out(pool, change, refuse_change)
     elseif change.admin_comment then
         return slurm.SUCCESS -- the dispatcher: Slurm lets only admins send this field
     end
@@ -237,30 +330,48 @@ local function modify(pool, change, job)
         touched = touched or change[field]
     end
     if touched then
-        return refuse("the dispatcher sets a --colo job's start time, GPU, node and partition; "
-            .. "to change them, cancel the job and submit it again")
+        return refuse_change("the dispatcher sets a --colo job's start time, GPUs, node and "
+            .. "partition; to change them, cancel the job and submit it again")
+    end
+    local cpus = math.max(given(change.min_cpus) or 0, given(change.pn_min_cpus) or 0,
+        (given(change.num_tasks) or 1) * (given(change.cpus_per_task) or 1))
+    local why = fit.why_no_node(pool, partitions, {
+        features = change.features, cpus = cpus,
+        mem_mib = change.min_mem_per_node
+            or change.min_mem_per_cpu and change.min_mem_per_cpu * math.max(cpus, job.min_cpus),
+    })
+    if why then
+        return refuse_change("%s; ask for less, or submit the job again without --colo", why)
     end
     return slurm.SUCCESS
 end
 
--- pool: { partition = NAME, gpu_mib = { MODEL = MIB }, gpus_per_node = N, slo_users = { NAME } }
+-- pool: {
+--     partition = NAME, gpu_mib = { MODEL = MIB }, gpus_per_node = N, slo_users = { NAME },
+--     nodes = { NAME = { cpus = N, mem_mib = N, gpus = N, features = "a,b" } }, shards = N,
+--     per_gpu = { PARTITION or "" = { cpus = N, mem_mib = N } }, mixed = true,
+-- }
+-- An older setup wrote only the first line.
 return function(pool)
     return {
-        submit = function(job)
-            local options = colo_options(job)
-            if not options then
-                return keep_out(pool, job)
+        -- `site_rules` sees the request as the user wrote it, and returns its refusal if any.
+        submit = function(job, partitions, site_rules)
+            local options = sent(job, OPTIONS)
+            local masked = options.role and unmask(job)
+            local refusal = site_rules()
+            if refusal or not options.role then
+                return refusal or keep_out(pool, job, refuse)
             end
             -- After an uncaught error, Slurm would accept the job half rewritten.
-            local ok, result = pcall(submit, pool, job, options)
+            local ok, result = pcall(submit, pool, partitions, job, options, masked)
             if ok then
                 return result
             end
             slurm.log_error("colo: %s", tostring(result))
             return refuse("cannot read this request; tell your admin, and drop --colo meanwhile")
         end,
-        modify = function(change, job)
-            return modify(pool, change, job)
+        modify = function(change, job, partitions)
+            return modify(pool, partitions, change, job)
         end,
     }
 end

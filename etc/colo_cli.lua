@@ -1,8 +1,8 @@
 -- The slurm-colo cli_filter module. cli_filter.lua shows how to call it.
 --
 -- A --colo job holds shards, not a GPU, so a step that asks for a GPU would be refused. This turns
--- srun's request for GPUs into one for the job's shards. It runs as the user, so nothing
--- relies on it for safety.
+-- srun's request for GPUs into one for the job's shards. It also tells job_submit what Slurm hides
+-- from it. It runs as the user, so nothing relies on it for safety.
 
 local GPU_OPTIONS = { "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket" }
 local PER_GPU_OPTIONS = { -- and what to write instead
@@ -14,120 +14,315 @@ local function colo_given(options)
     return ours and ours.colo ~= nil
 end
 
+local function text(value)
+    return value ~= "" and value or nil
+end
+
+local function positive(value)
+    local number = tonumber((value or ""):match("^%d+") or "") or 0
+    return number > 0 and number ~= slurm.NO_VAL16 and number < slurm.NO_VAL and number or nil
+end
+
+local function whole(number)
+    return string.format("%.0f", number)
+end
+
+-- To the SPANK plugin, which passes it on; see spank/filter.c.
+local function tell(name, value)
+    local descriptor = os.getenv("COLO_FILTER_FD")
+    local file = descriptor and io.open("/proc/self/fd/" .. descriptor, "a")
+    if file then
+        file:write(name, "=", (value:gsub("%c", "?")), "\n")
+        file:close()
+    end
+end
+
+local function variable_for(option)
+    return (option:upper():gsub("-", "_"))
+end
+
+-- What srun would have taken from the job's variables, had the plugin not hidden them.
+local function inherited(option)
+    return text(os.getenv("SLURM_COLO_" .. variable_for(option)))
+end
+
+-- The scontrol that lies beside the command that we run in comes first.
+local function show(kind, name)
+    local pipe = io.popen('command=$(PATH=$PATH:/usr/bin:/bin readlink /proc/$PPID/exe); '
+        .. 'PATH=${command%/*}:$PATH scontrol -d -o show ' .. kind
+        .. " '" .. name:gsub("'", "") .. "' 2>/dev/null </dev/null")
+    local output = pipe:read("*a")
+    pipe:close()
+    return output
+end
+
 -- Of "2", "a100:2" or "a100".
-local function count_and_model(text)
-    local model, count = text:match("^(.-):?(%d*)$")
-    if count ~= "" and model ~= "" and text:sub(#model + 1, #model + 1) ~= ":" then
-        return 1, text -- the digits end the model's name
+local function count_and_model(request)
+    local model, count = request:match("^(.-)[:=]?(%d*)$")
+    if count ~= "" and model ~= "" and not request:find("^[:=]", #model + 1) then
+        return 1, request -- the digits end the model's name
     end
-    return tonumber(count) or 1, model ~= "" and model or nil
+    return tonumber(count) or 1, text(model)
 end
 
--- Returns the GPU count, the model, and the other gres.
-local function read_request(options)
-    local gpus, model, gres = 0, nil, {}
-    local function note(text, times)
-        local count, kind = count_and_model(text)
-        gpus, model = math.max(gpus, count * times), kind or model
-    end
-    for item in (options.gres or ""):gmatch("[^,]+") do
-        item = item:gsub("^gres[:/]", "")
-        local tail = item == "gpu" and "" or item:match("^gpu:(.*)$")
+-- Splits a list such as "cpu=2,gres/gpu:a100=1" into its request for GPUs and its other items.
+local function split_gpus(list)
+    local request, rest = nil, {}
+    for item in (list or ""):gmatch("[^,]+") do
+        local bare = item:gsub("^gres[:/]", "")
+        local tail = bare == "gpu" and "1" or bare:match("^gpu[:=](.*)$")
         if tail then
-            note(tail, 1)
+            request = tail
         else
-            gres[#gres + 1] = item
+            rest[#rest + 1] = item
         end
     end
-    for _, name in ipairs(GPU_OPTIONS) do
-        if (options[name] or "") ~= "" then
-            note(options[name], name == "gpus-per-task" and tonumber(options.ntasks) or 1)
+    return request, rest
+end
+
+local function tasks_of(options)
+    return not os.getenv("SLURM_NTASKS") and positive(options["ntasks-per-node"])
+        or positive(options.ntasks) or 1
+end
+
+local function per_task_request(options)
+    return text(options["gpus-per-task"]) or split_gpus(options["tres-per-task"])
+        or inherited("gpus-per-task") or split_gpus(inherited("tres-per-task"))
+end
+
+-- The count and model of the GPUs that srun asks for, by Slurm's order of precedence.
+local function requested_gpus(options)
+    local per_node = split_gpus(options.gres) or text(options["gpus-per-node"])
+        or not text(options.gpus) and inherited("gpus-per-node")
+    local per_task, per_gpu = per_task_request(options), positive(inherited("ntasks-per-gpu"))
+    local in_all = text(options.gpus) or inherited("gpus")
+    if per_node then
+        return count_and_model(per_node)
+    elseif per_task then
+        local count, model = count_and_model(per_task)
+        return count * tasks_of(options), model
+    elseif in_all then
+        return count_and_model(in_all)
+    elseif per_gpu then
+        return math.ceil(tasks_of(options) / per_gpu)
+    elseif text(options["gpus-per-socket"]) then
+        return count_and_model(options["gpus-per-socket"])
+    end
+end
+
+-- As --gpu-bind writes it; nil if each task sees all of the step's GPUs.
+local function binding_of(options)
+    local function of_gpus(tres_bind)
+        return (tres_bind or ""):match("gpu:([^+]+)")
+    end
+    local per_task, per_gpu = per_task_request(options), inherited("ntasks-per-gpu")
+    local binding = text(options["gpu-bind"]) or of_gpus(options["tres-bind"])
+        or inherited("gpu-bind") or of_gpus(inherited("tres-bind"))
+        or per_task and "per_task:" .. whole((count_and_model(per_task)))
+        or per_gpu and "single:" .. per_gpu
+    return binding and binding:gsub("^verbose,", "")
+end
+
+-- From Slurm 23.02 on, srun's own options show in its tasks' variables.
+local function pass_variables(options, binding)
+    if not slurm.ESLURM_NOT_SUPPORTED then
+        return
+    end
+    for _, name in ipairs({ "gpus", "gpus-per-node", "gpus-per-socket" }) do
+        if options[name] then
+            tell(variable_for(name), options[name])
         end
     end
-    return gpus, model, gres
-end
-
--- The shards that stand for so many of the job's GPUs; nil if it has fewer.
-local function shards_for(gpus)
-    local numbers = {}
-    for number in (os.getenv("SLURM_JOB_GPUS") or ""):gmatch("%d+") do
-        numbers[#numbers + 1] = number
+    local per_task = text(options["gpus-per-task"]) or split_gpus(options["tres-per-task"])
+    if per_task then
+        local _, rest = split_gpus(options["tres-per-task"] or inherited("tres-per-task"))
+        if #rest == 0 and positive(options["cpus-per-task"]) then
+            rest[1] = "cpu=" .. options["cpus-per-task"]
+        end
+        local count, model = count_and_model(per_task)
+        rest[#rest + 1] = "gres/gpu" .. (model and ":" .. model or "") .. "=" .. whole(count)
+        tell("TRES_PER_TASK", table.concat(rest, ","))
     end
-    local held = tonumber(os.getenv("SLURM_SHARDS_ON_NODE") or "")
-    if #numbers < 2 or not held then
-        return gpus == 1 and "shard:1" or nil
-    elseif gpus == 1 then -- all that the job has of one GPU, so that the next step gets another
-        return string.format("shard:%.0f", held / #numbers)
-    end
-    local items = {}
-    for index = 1, math.min(gpus, #numbers) do
-        items[index] = string.format("shard:g%s:%.0f", numbers[index], held / #numbers)
-    end
-    return gpus <= #numbers and table.concat(items, ",") or nil
-end
-
-local function pass_binding(options)
-    local per_task, bind = options["gpus-per-task"], options["gpu-bind"] or ""
-    local count = per_task and count_and_model(per_task)
-        or bind:match("per_task:(%d+)") or (bind:find("single") or bind:find("closest")) and 1
-    if count and options.export ~= "NONE" then
-        options.export = (options.export or "ALL") .. ",COLO_STEP_GPUS_PER_TASK=" .. count
+    if binding then
+        tell("TRES_BIND", "gres/gpu:" .. binding)
     end
 end
 
--- Slurm 22.05 crashes a task that holds shards under a binding such as "none", or the one that an
--- emptied --gpus-per-task implies. This one it passes over.
-local function make_binding_harmless(options)
+-- Slurm lets a filter change an option but not remove it.
+local function replace_gpu_request(options, shards)
+    pass_variables(options, binding_of(options))
+    local _, gres = split_gpus(options.gres)
+    gres[#gres + 1] = shards
+    if #gres > 0 and options.gres ~= "none" then
+        options.gres = table.concat(gres, ",")
+    end
+    -- Slurm 22.05 crashes a task that holds shards under a binding such as "none", or the one that
+    -- an emptied --gpus-per-task implies. This one it passes over.
     if options["gpus-per-task"] or options["gpu-bind"] then
         options["gpu-bind"] = "per_task:1"
     end
-end
-
-local function rewrite_srun(pool, options)
-    local in_job = os.getenv("SLURM_JOB_ID")
-    if in_job and os.getenv("SLURM_JOB_PARTITION") ~= pool.partition then
-        return
-    elseif not (in_job or colo_given(options) and (options.nodes or "1"):match("^1%f[%D]")) then
-        return
-    end
-    local gpus, model, gres = read_request(options)
-    if in_job then
-        pass_binding(options)
-    end
-    if in_job or gpus == 1 then
-        make_binding_harmless(options)
-    end
-    local shards = in_job and gpus > 0 and shards_for(gpus) or gpus == 1 and "shard:1"
-    if not shards then
-        return
-    end
-    -- Slurm lets a filter change these but not remove them, and refuses them without a GPU.
-    for _, pair in ipairs(PER_GPU_OPTIONS) do
-        local number = tonumber((options[pair[1]] or ""):match("^%d+") or "") or 0
-        if number > 0 and number < slurm.NO_VAL16 - 1 then
-            return string.format("under --colo, srun cannot take --%s; write --%s, "
-                .. "or give the option to sbatch or salloc", pair[1], pair[2])
-        end
-    end
-    gres[#gres + 1] = shards
-    options.gres = table.concat(gres, ",")
     for _, name in ipairs(GPU_OPTIONS) do
         if options[name] then
             options[name] = ""
         end
     end
-    if model and not in_job then -- a pool node has its GPU model as a feature
-        options.constraint = (options.constraint and options.constraint .. "&" or "") .. model
+    local per_task, rest = split_gpus(options["tres-per-task"])
+    if per_task then
+        options["tres-per-task"] = table.concat(rest, ",")
+    end
+end
+
+-- Slurm refuses these without a GPU. Returns the first that is given, and what to write instead.
+local function per_gpu_option(options)
+    for _, pair in ipairs(PER_GPU_OPTIONS) do
+        if positive(options[pair[1]]) then
+            return pair[1], pair[2]
+        end
+    end
+end
+
+-- The types of the job's GPUs, such as g2, and the shards that it holds of each.
+local function held_shards(pool, job_id)
+    local job, types, each = show("job", job_id), {}, nil
+    if job:match(" Partition=(%S+)") == pool.partition then
+        local gres = job:match(" JOB_GRES=(%S+)") or ""
+        for kind, count in gres:gmatch("shard:(g?%d-):?(%d+)%f[^%w:]") do
+            types[#types + 1], each = kind, tonumber(count)
+        end
+    end
+    return types, each
+end
+
+-- How many GPUs the job's earlier steps have named. Appending is atomic, so no two get the same.
+local function take_turn(gpus)
+    local path, stat = os.getenv("COLO_STEP_TURNS"), io.open("/proc/self/stat")
+    local mine, file = stat:read("*n") .. " " .. whole(gpus), path and io.open(path, "a+")
+    local taken, turn = 0, 0
+    stat:close()
+    if file then
+        file:write(mine, "\n")
+        file:seek("set")
+        for line in file:lines() do
+            turn = line == mine and taken or turn
+            taken = taken + (tonumber(line:match(" (%d+)$")) or 0)
+        end
+        file:close()
+    end
+    return turn
+end
+
+-- All that the job holds of so many GPUs, so that the next step gets others or waits for these.
+local function shards_for(types, each, gpus)
+    if gpus == 1 or slurm.ESLURM_NOT_SUPPORTED then
+        return "shard:" .. whole(each * gpus)
+    end
+    -- Slurm 22.05 takes no more than one GPU's shards unless the step names the GPUs.
+    local items, first = {}, gpus < #types and take_turn(gpus) or 0
+    for index = 1, gpus do
+        items[index] = "shard:" .. types[(first + index - 1) % #types + 1] .. ":" .. whole(each)
+    end
+    return table.concat(items, ",")
+end
+
+local function restate_per_gpu(options, gpus)
+    local mib, cpus = positive(inherited("mem-per-gpu")), positive(inherited("cpus-per-gpu"))
+    if mib and not (text(options.mem) or text(options["mem-per-cpu"])) then
+        options.mem = whole(mib * gpus)
+        tell("MEM_PER_NODE", "")
+    end
+    if cpus and not positive(options["cpus-per-task"]) then
+        options["cpus-per-task"] = whole(math.max(1, math.floor(cpus * gpus / tasks_of(options))))
+        tell("CPUS_PER_TASK", "")
+        if not (per_task_request(options) or text(options["tres-per-task"])) then
+            tell("TRES_PER_TASK", "")
+        end
+    end
+    if inherited("ntasks-per-gpu") then
+        tell("NTASKS_PER_TRES", inherited("ntasks-per-gpu"))
+    end
+end
+
+local function rewrite_step(pool, options, job_id)
+    local gpus, binding = requested_gpus(options), binding_of(options)
+    local elsewhere = job_id == os.getenv("SLURM_JOB_ID")
+        and (os.getenv("SLURM_JOB_PARTITION") or pool.partition) ~= pool.partition
+    local per_gpu = inherited("mem-per-gpu") or inherited("cpus-per-gpu") or per_gpu_option(options)
+    if elsewhere or not (gpus or binding or per_gpu) then
+        return
+    end
+    local types, each = held_shards(pool, job_id)
+    local option, instead = per_gpu_option(options)
+    if not each then
+        return
+    elseif options.gres == "none" or gpus == 0 then
+        return replace_gpu_request(options)
+    elseif option then
+        return string.format("under --colo, a step cannot take --%s; write --%s, "
+            .. "or give the option to sbatch or salloc", option, instead)
+    elseif (gpus or 0) > #types then
+        return string.format("this step asks for %s GPUs, and its job has %d; ask for fewer",
+            whole(gpus), #types)
+    end
+    if binding == "closest" then -- we know no GPU's CPUs, so the tasks get the GPUs in order
+        tell("BINDING", "single:" .. whole(math.ceil(tasks_of(options) / (gpus or #types))))
+    elseif binding then
+        tell("BINDING", binding)
+    end
+    replace_gpu_request(options, gpus and shards_for(types, each, gpus))
+    restate_per_gpu(options, gpus or #types)
+end
+
+-- srun asks for its job and for its step in the same words. A request that this leaves as it is,
+-- job_submit leaves unshared.
+local function rewrite_job(options)
+    local gpus, model = requested_gpus(options)
+    local one_node = (options.nodes or "1"):match("^1%f[%D]")
+    if not one_node or (gpus or 1) > 1 or per_gpu_option(options) then
+        return tell("whole", "1")
+    end
+    replace_gpu_request(options, gpus and "shard:1")
+    if model then
+        tell("model", model)
+    end
+end
+
+local function describe_job(options)
+    if options["test-only"] == "set" then
+        io.stderr:write("colo: a --colo job starts once it is placed; ",
+            "the start time below is only where it waits until then\n")
+    end
+    if (options.deadline or ""):find("%d") then
+        tell("deadline", "1")
+    end
+    -- job_submit has slurm.reservations, but a deleted one can stay there and crash slurmctld.
+    local reserved = {}
+    for name in (options.reservation or ""):gmatch("[^,]+") do
+        local reservation = show("reservation", name)
+        local nodes = reservation:match(" Nodes=([^(%s]%S*)")
+        if not nodes or reservation:find("ANY_NODES") or reservation:find("FLEX") then
+            return
+        end
+        reserved[#reserved + 1] = nodes
+    end
+    if #reserved > 0 then
+        tell("reserved", table.concat(reserved, ","))
     end
 end
 
 -- Returns the reason, if the request must be refused.
 local function pre_submit(pool, options)
-    if colo_given(options) and options["test-only"] == "set" then
-        io.stderr:write("colo: a --colo job starts once it is placed; ",
-            "the start time below is only where it waits until then\n")
+    local job_id = options.type == "srun" and (options.jobid or ""):match("^%d+")
+    if job_id then
+        return rewrite_step(pool, options, job_id)
+    elseif not colo_given(options) then
+        return
+    elseif options.type ~= "srun" and options.type ~= "sbatch" and options.type ~= "salloc" then
+        io.stderr:write("colo: scrontab cannot pass --colo on, so this job gets whole GPUs; ",
+            "to share, have it run `sbatch --colo`\n")
+        return
     end
-    return options.type == "srun" and rewrite_srun(pool, options)
+    describe_job(options)
+    return options.type == "srun" and rewrite_job(options)
 end
 
 -- pool: { partition = NAME }

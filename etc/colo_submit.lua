@@ -8,7 +8,7 @@ end
 local pool = {
     -- @pool@
 }
-local colo = dofile("@etc_dir@/colo.lua")(pool)
+local colo = assert(loadfile("@etc_dir@/colo.lua"))(dofile("@etc_dir@/colo_fit.lua"))(pool)
 local mixed = pool.mixed and dofile("@etc_dir@/colo_mixed.lua")(pool)
 local site_submit, site_modify = slurm_job_submit, slurm_job_modify
 
@@ -20,13 +20,16 @@ function slurm_job_submit(job, partitions, uid)
     if mixed and mixed.is_ticket(job) then -- the site's rules have seen the job that it stands for
         return slurm.SUCCESS
     end
-    return refusal(site_submit(job, partitions, uid)) or refusal(colo.submit(job))
+    local function site_rules()
+        return refusal(site_submit(job, partitions, uid))
+    end
+    return refusal(colo.submit(job, partitions, site_rules))
         or mixed and mixed.submit(job) or slurm.SUCCESS
 end
 
 function slurm_job_modify(change, job, partitions, uid)
     return refusal(site_modify(change, job, partitions, uid))
-        or refusal(colo.modify(change, job))
+        or refusal(colo.modify(change, job, partitions))
         or mixed and mixed.modify(change, job) or slurm.SUCCESS
 end
 

@@ -17,10 +17,18 @@ int options_register(spank_t spank);
 int options_submit(spank_t spank);
 bool options_colo(void);
 
+/* filter.c */
+#define KEPT "SLURM_COLO_" /* srun passes on a name that begins so under any --export */
+extern const char *const request_variables[]; /* each without its SLURM_ */
+void filter_begin(void);
+void filter_hide_request(const char *pool);
+void filter_end(spank_t spank);
+
 /* step.c */
 void step_begin(spank_t spank, const char *run_dir);
 void step_end(spank_t spank);
 FILE *step_open(const char *name, const char *mode);
+const char *step_turns(void);
 bool step_is_batch(void);
 bool step_speaks(spank_t spank);
 

@@ -22,17 +22,6 @@ static void find_wrapper(void)
 	unsetenv("COLO_WRAPPER_FD"); /* before sbatch copies its environment into the job */
 }
 
-/* salloc passes per-GPU requests on to srun, though job_submit has restated them for the job. */
-static void forget_salloc_per_gpu(void)
-{
-	if (!getenv("_SLURM_SPANK_OPTION_colo_colo"))
-		return;
-	unsetenv("SLURM_CPUS_PER_GPU");
-	unsetenv("SLURM_NTASKS_PER_GPU");
-	if (getenv("SLURM_MEM_PER_NODE"))
-		unsetenv("SLURM_MEM_PER_GPU");
-}
-
 /* What follows `key` in one of the plugin's arguments in plugstack.conf. */
 static const char *argument(int argc, char **argv, const char *key, const char *otherwise)
 {
@@ -48,10 +37,12 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 	case S_CTX_ALLOCATOR:
 		find_wrapper();
 		options_forget_inherited();
+		filter_begin();
 		return options_register(spank);
 	case S_CTX_LOCAL:
 		if (!argument(argc, argv, "observe_only", NULL))
-			forget_salloc_per_gpu();
+			filter_hide_request(argument(argc, argv, "partition=", "colo"));
+		filter_begin();
 		return options_register(spank);
 	case S_CTX_REMOTE:
 		options_register(spank);
@@ -66,13 +57,14 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 {
 	if (spank_context() != S_CTX_ALLOCATOR && spank_context() != S_CTX_LOCAL)
 		return 0;
+	filter_end(spank);
 	if (argument(argc, argv, "observe_only", NULL)) {
 		if (options_colo() && (spank_context() == S_CTX_ALLOCATOR || !getenv("SLURM_JOB_ID")))
 			fprintf(stderr, "colo: this site does not share GPUs yet; the job gets whole GPUs\n");
 		return 0;
 	}
-	if (options_colo() && wrapper_fd >= 0 && write(wrapper_fd, "c", 1) != 1)
-		slurm_debug("colo: the sbatch wrapper is gone");
+	if (options_colo() && wrapper_fd >= 0 && write(wrapper_fd, "c", 1) == 1)
+		spank_job_control_setenv(spank, "COLO_wrapper", "1", 1); /* it gives the notice */
 	if (options_submit(spank) != 0)
 		exit(EXIT_FAILURE); /* Slurm would submit all the same, as the plugin is "optional" */
 	return 0;

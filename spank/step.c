@@ -13,6 +13,7 @@
 #define FIRST_SPECIAL_STEP 0xfffffff0
 
 static char job_dir[PATH_MAX];
+static char turns_path[PATH_MAX + 32];
 static uint32_t step_id;
 static bool first_step; /* of a job's steps, only the first writes our lines to its log */
 
@@ -66,6 +67,21 @@ static void save_identity(FILE *file)
 	fclose(file);
 }
 
+/* The job's steps write here, to agree on who takes which GPUs (take_turn in colo_cli.lua). */
+static void make_turns(spank_t spank)
+{
+	FILE *file = step_open("turns", "wxe");
+	uid_t uid;
+
+	if (!file)
+		return;
+	if (spank_get_item(spank, S_JOB_UID, &uid) == ESPANK_SUCCESS && fchown(fileno(file), uid, -1) == 0)
+		snprintf(turns_path, sizeof(turns_path), "%s/turns", job_dir);
+	fclose(file);
+}
+
+const char *step_turns(void) { return turns_path[0] ? turns_path : NULL; }
+
 void step_begin(spank_t spank, const char *run_dir)
 {
 	char name[32];
@@ -78,6 +94,10 @@ void step_begin(spank_t spank, const char *run_dir)
 		save_identity(file);
 	if (step_id != BATCH_STEP && step_id >= FIRST_SPECIAL_STEP)
 		return;
+	if (SLURM_VERSION_MAJOR(SLURM_VERSION_NUMBER) < 23 && step_is_batch() && (file = step_open("task", "re"))) {
+		fclose(file);
+		make_turns(spank);
+	}
 	if (!job_dir[0])
 		first_step = step_id == 0 || step_is_batch();
 	if ((file = step_open("arguments", "wxe"))) {

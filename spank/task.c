@@ -7,21 +7,30 @@
 #include "colo.h"
 
 #define MAX_GPUS 64
-
-/* They describe the GPU request that job_submit removed, and would make srun ask for it again. */
-static const char *const stale_variables[] = {
-	"SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET",
-	"SLURM_TRES_PER_TASK", "SLURM_TRES_BIND", "SLURM_CPUS_PER_GPU", "SLURM_MEM_PER_GPU",
-	"SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND", "SLURM_GPU_FREQ", NULL,
-};
+#define MAX_NAME 64
 
 /* Set for a --colo job, and copied by sbatch into any job that it submits. */
 static const char *const our_variables[] = {
-	"COLO_SOCKET", "COLO_MEM_MIB", "COLO_GPUS_PER_TASK", "CUDA_MPS_PIPE_DIRECTORY",
-	"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", NULL,
+	"COLO_SOCKET", "COLO_MEM_MIB", "COLO_MEM_FRACTION", "COLO_GPU_UUIDS", "COLO_STEP_TURNS",
+	"CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+	"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_MPS_CLIENT_PRIORITY", NULL,
 };
 
-static char step_gpus[MAX_GPUS * 4]; /* those of the job's that Slurm gave to this step */
+/* The filter sets these options in place of the ones that are given per GPU. */
+static const char *const restated_variables[] = { "MEM_PER_NODE", "CPUS_PER_TASK", NULL };
+
+struct list {
+	int count;
+	char items[MAX_GPUS][MAX_NAME];
+};
+
+/* Some GPUs by Slurm's number, by the name that CUDA is given, and by UUID, in the same order. */
+struct gpus {
+	struct list numbers, names, uuids;
+};
+
+static struct gpus from_slurm; /* the step's; Slurm knows no UUIDs */
+static bool holds_shards;
 
 /* Empty if it is unset. Good until the next call. */
 static const char *variable(spank_t spank, const char *name)
@@ -31,84 +40,190 @@ static const char *variable(spank_t spank, const char *name)
 	return spank_getenv(spank, name, value, sizeof(value)) == ESPANK_SUCCESS ? value : "";
 }
 
-static void unset(spank_t spank, const char *const *names)
+static void add(struct list *list, const char *item, size_t length)
 {
-	for (; *names; names++)
-		spank_unsetenv(spank, *names);
+	if (list->count < MAX_GPUS)
+		snprintf(list->items[list->count++], MAX_NAME, "%.*s", (int)length, item);
 }
 
-static bool lists(const char *list, int number)
+static void split(struct list *list, const char *text)
 {
-	for (char *end; *list; list = *end ? end + 1 : end)
-		if (strtol(list, &end, 10) == number)
+	list->count = 0;
+	for (size_t length; (length = strcspn(text, ",")); text += length + (text[length] == ','))
+		add(list, text, length);
+}
+
+static bool lists(const struct list *list, const char *item)
+{
+	for (int i = 0; i < list->count; i++)
+		if (strcmp(list->items[i], item) == 0)
 			return true;
 	return false;
 }
 
-/* Slurm binds no task to a GPU once a job holds shards, so we do. `per_task` 0: each sees all. */
-static void show_gpus(spank_t spank, char uuids[][64], int count, int per_task)
+/* Keeps the items whose bit is set in `mask`. */
+static void narrow(struct list *list, uint64_t mask)
 {
-	char visible[MAX_GPUS * 64] = "";
-	uint32_t tasks = 1;
-	int task = 0, first = 0, shown = count;
+	int kept = 0;
 
-	spank_get_item(spank, S_TASK_ID, &task);
-	spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &tasks);
-	if (per_task > 0 && per_task < count && !step_is_batch()) {
-		first = (int)tasks > count ? task * count / (int)tasks : task * per_task;
-		shown = per_task;
-	}
-	for (int i = 0; i < shown; i++)
-		strcat(strcat(visible, i ? "," : ""), uuids[(first + i) % count]);
-	if (count)
-		spank_setenv(spank, "CUDA_VISIBLE_DEVICES", visible, 1);
+	for (int i = 0; i < list->count; i++)
+		if (mask >> i & 1)
+			memmove(list->items[kept++], list->items[i], MAX_NAME);
+	list->count = kept;
 }
 
-static void apply(spank_t spank, FILE *file, int per_task)
+static void show(spank_t spank, const char *name, const struct list *list)
 {
-	char line[PATH_MAX], uuids[MAX_GPUS][64], *value;
-	int gpus = 0, number;
+	char text[MAX_GPUS * MAX_NAME] = "";
+
+	for (int i = 0; i < list->count; i++)
+		strcat(strcat(text, i ? "," : ""), list->items[i]);
+	if (list->count)
+		spank_setenv(spank, name, text, 1);
+}
+
+/* This task's entry in the list of map_gpu or mask_gpu, such as 0*2,1. The list repeats. */
+static uint64_t entry_for(int task, const char *text, int base)
+{
+	struct list entries;
+
+	split(&entries, text);
+	for (int i = 0; entries.count; i++) {
+		char *end;
+		uint64_t value = strtoull(entries.items[i % entries.count], &end, base);
+
+		task -= *end == '*' && atoi(end + 1) > 0 ? atoi(end + 1) : 1;
+		if (task < 0)
+			return value;
+	}
+	return 0;
+}
+
+/* Slurm binds no task to a GPU once a job holds shards, so we do. One bit for each of the step's. */
+static uint64_t bound_gpus(spank_t spank, int count)
+{
+	const char *binding = variable(spank, KEPT "BINDING");
+	uint64_t mask = 0;
+	int task = 0, number;
+
+	spank_get_item(spank, S_TASK_ID, &task);
+	if (sscanf(binding, "per_task:%d", &number) == 1)
+		for (int i = 0; i < number && i < count; i++)
+			mask |= 1ULL << ((uint64_t)task * number + i) % count;
+	else if (sscanf(binding, "single:%d", &number) == 1 && number > 0)
+		mask = 1ULL << task / number % count;
+	else if (strncmp(binding, "map_gpu:", 8) == 0)
+		mask = 1ULL << entry_for(task, binding + 8, 0) % count;
+	else if (strncmp(binding, "mask_gpu:", 9) == 0)
+		mask = entry_for(task, binding + 9, 16);
+	mask &= UINT64_MAX >> (MAX_GPUS - count);
+	return mask ? mask : UINT64_MAX;
+}
+
+/* Sets the watcher's variables, prints its notices and returns the job's GPUs. */
+static void read_task_file(spank_t spank, FILE *file, struct gpus *job)
+{
+	char line[PATH_MAX], number[MAX_NAME], uuid[MAX_NAME], *value;
 
 	while (fgets(line, sizeof(line), file)) {
 		line[strcspn(line, "\n")] = '\0';
 		if (line[0] == '>') {
 			if (step_speaks(spank))
 				dprintf(STDERR_FILENO, "colo: %s\n", line + 1);
-		} else if (gpus < MAX_GPUS && sscanf(line, "gpu %d %63s", &number, uuids[gpus]) == 2) {
-			gpus += !step_gpus[0] || lists(step_gpus, number);
+		} else if (sscanf(line, "gpu %63s %63s", number, uuid) == 2) {
+			add(&job->numbers, number, MAX_NAME);
+			add(&job->uuids, uuid, MAX_NAME);
 		} else if ((value = strchr(line, '='))) {
 			*value++ = '\0';
-			spank_setenv(spank, line, value, 1);
+			if (strcmp(line, "CUDA_VISIBLE_DEVICES") == 0)
+				split(&job->names, value);
+			else if (holds_shards || !strstr(line, "CUDA_"))
+				spank_setenv(spank, line, value, 1);
 		}
 	}
-	if (!per_task)
-		per_task = atoi(variable(spank, "COLO_GPUS_PER_TASK"));
-	show_gpus(spank, uuids, gpus, per_task);
 }
 
-/* Under a GPU binding, Slurm has cleared this variable by the time of task_prepare. */
+static void show_gpus(spank_t spank, struct gpus *gpus)
+{
+	uint64_t mask = 0;
+	char count[16];
+
+	for (int i = 0; i < gpus->numbers.count; i++)
+		if (!from_slurm.numbers.count || lists(&from_slurm.numbers, gpus->numbers.items[i]))
+			mask |= 1ULL << i;
+	narrow(&gpus->numbers, mask);
+	narrow(&gpus->names, mask);
+	narrow(&gpus->uuids, mask);
+	if (!gpus->numbers.count)
+		gpus->numbers = from_slurm.numbers;
+	if (!gpus->names.count)
+		gpus->names = from_slurm.names;
+	if (!gpus->numbers.count)
+		return;
+	snprintf(count, sizeof(count), "%d", gpus->numbers.count);
+	spank_setenv(spank, "SLURM_GPUS_ON_NODE", count, 1);
+	if (gpus->numbers.count > 2 && step_turns())
+		spank_setenv(spank, "COLO_STEP_TURNS", step_turns(), 1);
+	mask = bound_gpus(spank, gpus->numbers.count);
+	narrow(&gpus->names, mask);
+	narrow(&gpus->uuids, mask);
+	narrow(&gpus->numbers, mask);
+	if (from_slurm.numbers.count)
+		show(spank, "SLURM_STEP_GPUS", &gpus->numbers);
+	show(spank, "CUDA_VISIBLE_DEVICES", &gpus->names);
+	show(spank, "COLO_GPU_UUIDS", &gpus->uuids);
+}
+
+/* Gives back what filter.c hid from srun, or what the filter says that the task would have seen. */
+static void restore(spank_t spank, const char *const *suffixes)
+{
+	char name[64], kept[64], value[PATH_MAX];
+
+	for (; *suffixes; suffixes++) {
+		snprintf(name, sizeof(name), "SLURM_%s", *suffixes);
+		snprintf(kept, sizeof(kept), KEPT "%s", *suffixes);
+		if (spank_getenv(spank, kept, value, sizeof(value)) != ESPANK_SUCCESS)
+			continue;
+		spank_unsetenv(spank, kept);
+		if (value[0])
+			spank_setenv(spank, name, value, 1);
+		else
+			spank_unsetenv(spank, name);
+	}
+}
+
+/* Under a GPU binding, Slurm has cleared these variables by the time of task_prepare. */
 void task_note_gpus(spank_t spank)
 {
+	holds_shards = *variable(spank, "SLURM_SHARDS_ON_NODE");
+	split(&from_slurm.names, variable(spank, "CUDA_VISIBLE_DEVICES"));
 	if (!step_is_batch())
-		spank_getenv(spank, "SLURM_STEP_GPUS", step_gpus, sizeof(step_gpus));
+		split(&from_slurm.numbers, variable(spank, "SLURM_STEP_GPUS"));
 }
 
 void task_prepare(spank_t spank)
 {
+	static struct gpus gpus;
 	FILE *file = step_open("task", "re");
-	int per_task = atoi(variable(spank, "COLO_STEP_GPUS_PER_TASK")); /* from colo_cli.lua */
+	bool sharing = file || (options_colo() && holds_shards);
 
 	if (*variable(spank, "COLO_SOCKET"))
-		unset(spank, our_variables);
-	if (!file && !(options_colo() && *variable(spank, "SLURM_SHARDS_ON_NODE")))
-		return; /* not sharing: leave the job as it is */
-	unset(spank, stale_variables);
-	spank_unsetenv(spank, "COLO_STEP_GPUS_PER_TASK");
+		for (const char *const *name = our_variables; *name; name++)
+			spank_unsetenv(spank, *name);
+	restore(spank, request_variables);
+	restore(spank, restated_variables);
 	if (file) {
-		apply(spank, file, per_task);
+		read_task_file(spank, file, &gpus);
 		fclose(file);
-	} else if (step_speaks(spank)) {
+	} else if (sharing && step_speaks(spank)) {
 		dprintf(STDERR_FILENO, "colo: this node's watcher did not answer, so the job runs "
 				       "without MPS limits or SLO control; tell your admin\n");
 	}
+	if (sharing && step_is_batch() && *variable(spank, "SLURM_MEM_PER_GPU"))
+		spank_unsetenv(spank, "SLURM_MEM_PER_NODE"); /* job_submit's sum */
+	if (sharing && holds_shards)
+		show_gpus(spank, &gpus);
+	else if (sharing)
+		spank_unsetenv(spank, "COLO_GPU_UUIDS");
+	spank_unsetenv(spank, KEPT "BINDING");
 }

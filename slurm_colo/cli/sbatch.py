@@ -9,6 +9,7 @@ import signal
 import sys
 
 _TIMEOUT_S = 5
+_PARKED = "squeue's start date for it means nothing; colo-status tells why it waits"
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
@@ -37,7 +38,7 @@ def _announce(output: bytes) -> None:
 
     from slurm_colo.config import load_settings
     from slurm_colo.model import ColoError, printable
-    from slurm_colo.rpc.client import Dispatcher
+    from slurm_colo.rpc.client import Dispatcher, DispatcherBusyError
     from slurm_colo.rpc.messages import Decide
 
     # A job sent to another cluster has that cluster's name after its id.
@@ -45,8 +46,12 @@ def _announce(output: bytes) -> None:
         try:
             dispatcher = Dispatcher(load_settings(), _TIMEOUT_S)
             line = dispatcher.call("decide", Decide(int(match[1])), str)
+        except DispatcherBusyError:
+            line = f"job {int(match[1])} waits: the dispatcher is busy, and will come to it"
         except ColoError as error:
             line = f"colo: job {int(match[1])} is queued but not yet placed: {error}"
+        if " waits" in line or line.startswith("colo: "):
+            line += f" ({_PARKED})"
         if line:
             print(printable(line), file=sys.stderr, flush=True)
 

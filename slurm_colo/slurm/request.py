@@ -35,7 +35,6 @@ class Request(Struct, frozen=True):
 
     options: Options
     gpus: Annotated[int, Meta(ge=1)] = 1
-    per_task: int = 0  # GPUs that each task sees; 0 for all
     model: str | None = None
     gres: str = ""  # its gres other than GPUs
     args: str = ""

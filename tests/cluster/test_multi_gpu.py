@@ -3,7 +3,7 @@
 import re
 
 SMALL = "--colo --colo-mem=8G --colo-util=30 -w n1"
-SHOW = "sh -c 'echo {} $SLURM_PROCID $CUDA_VISIBLE_DEVICES{}'"
+SHOW = "sh -c 'echo {} $SLURM_PROCID $COLO_GPU_UUIDS{}'"
 
 
 def seen(job, label):

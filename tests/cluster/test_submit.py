@@ -1,5 +1,6 @@
 """Submitting: what is refused, what the wrapper prints, and requests as people write them."""
 
+import getpass
 import re
 
 import pytest
@@ -51,10 +52,22 @@ def test_the_wrapper_keeps_stdout_and_exit_status(cluster):
     assert (quiet.stdout, quiet.stderr) == ("", "")
 
 
+def test_a_busy_dispatcher_is_not_reported_as_down(cluster):
+    dispatcher = cluster.daemon("dispatcher")
+    dispatcher.suspend()
+    try:
+        job = cluster.submit(SMALL, "true")
+    finally:
+        dispatcher.resume()
+    assert "the dispatcher is busy" in job.stderr
+    assert "admin" not in job.stderr
+    assert job.wait_ended() == "COMPLETED"
+
+
 def test_a_job_is_correct_without_the_wrapper(cluster):
     real = "$(dirname $(command -v scontrol))/sbatch"
     done = cluster.run("sh", "-c", f"{real} --parsable {SMALL} --wrap 'sleep 300'")
-    assert done.stderr == ""
+    assert "squeue's start date for it means nothing" in done.stderr
     assert cluster.job(done.stdout.strip()).gpu()[0] in ("n1", "n2")
 
 
@@ -70,7 +83,7 @@ def test_every_form_of_gpu_request(cluster):
         "--gpus=1 --ntasks-per-gpu=2": {"NumTasks": "2"},
     }
     jobs = {
-        form: cluster.submit(f"{SMALL} {form}", "srun printenv CUDA_VISIBLE_DEVICES; sleep 300")
+        form: cluster.submit(f"{SMALL} {form}", "srun printenv COLO_GPU_UUIDS; sleep 300")
         for form in forms
     }
     for form, job in jobs.items():
@@ -111,8 +124,78 @@ def test_an_array_keeps_its_limit(cluster):
 def test_a_parked_job_cannot_be_started_by_hand(cluster):
     job = cluster.submit(f"{SMALL} --hold", "true")
     for change in ("StartTime=now", "Gres=shard:g0:50", "ReqNodeList=n1", "Partition=gpu"):
-        assert cluster.run("scontrol", "update", f"JobId={job.id}", change).returncode, change
+        done = cluster.run("scontrol", "update", f"JobId={job.id}", change)
+        assert done.returncode, change
+        assert "denied" in done.stderr, change
     cluster.out("scontrol", "update", f"JobId={job.id}", "JobName=renamed", "TimeLimit=5")
+
+
+def test_a_parked_job_cannot_outgrow_the_pool(cluster):
+    job = cluster.submit(f"{SMALL} --hold --array=1-4%1", "true")
+    assert job.stderr.count("start date for it means nothing") == 1
+    for change in ("MinMemoryNode=300000", "NumCPUs=64", "Features=h100"):
+        assert cluster.run("scontrol", "update", f"JobId={job.id}", change).returncode, change
+    cluster.out("scontrol", "update", f"JobId={job.id}", "MinMemoryNode=900", "ArrayTaskThrottle=3")
+    assert (job.field("MinMemoryNode"), job.field("ArrayTaskThrottle")) == ("900M", "3")
+
+
+def test_what_slurm_refuses_is_refused_with_colo_too(cluster):
+    forms = [
+        "--gres=gpu:1 --partition=nowhere",
+        "--gres=gpu:1 --mem=300G",
+        "--gres=gpu:2 --mem-per-gpu=200G",
+        "--gres=gpu:5",
+        "--gres=gpu:1 --reservation=none",
+        "--gres=gpu:1 -w n9",
+        "--gres=gpu:1 -C h100",
+        "--gpus=3 --gpus-per-node=2",
+        "--gpus=1 --gpus-per-task=1 -n 2",
+        "--gpus-per-socket=1",
+    ]
+    for form in forms:
+        for colo in ("", SMALL):
+            assert cluster.run("sbatch", *f"{colo} {form} --wrap=true".split()).returncode, form
+    for form in ("-n 64", "-c 64", "--gres=gpu:2 --cpus-per-gpu=32"):  # Slurm lets some wait
+        done = cluster.run("sbatch", *f"{SMALL} {form} --wrap=true".split())
+        assert (done.returncode, "no pool node has 64 CPUs" in done.stderr) == (1, True), form
+
+
+def test_a_job_that_cannot_run_in_the_pool_runs_where_it_would_have(cluster):
+    reservation = "ReservationName=far", "Nodes=n3", "StartTime=now+1day", "Duration=5"
+    cluster.out("scontrol", "create", *reservation, f"Users={getpass.getuser()}")
+    cluster.out("scontrol", "update", "PartitionName=colo", "MaxTime=60")
+    forms = {
+        "-w n3 -t 5": "node n3 is outside the pool",
+        "-x n[1-2] -t 5": "no pool node is outside n[1-2]",
+        "-t 61": "the pool's time limit is 60 minutes",
+        "-p gpu": "without --time, the pool would end it after 60 minutes",
+    }
+    try:
+        for form, why in forms.items():
+            job = cluster.submit(f"{SMALL} --gres=gpu:1 {form}", "true")
+            assert f"{why}; this job is left to Slurm, on whole GPUs" in job.stderr
+            assert job.field("Partition") == "gpu"
+        reserved = cluster.run("sbatch", *SMALL.split(), "--reservation=far", "-t5", "--wrap=true")
+        assert "no pool node is among the reserved n3" in reserved.stderr
+        interactive = cluster.run("srun", *SMALL.split(), "--gres=gpu:1", "-wn3", "-t5", "true")
+        assert "outside the pool; change that, or drop --colo" in interactive.stderr
+        cluster.out("scontrol", "update", "PartitionName=gpu", "MaxTime=30")
+        endless = cluster.run("sbatch", *SMALL.split(), "-pgpu", "-t45", "--wrap=true")
+        assert "is 30 minutes; lower --time" in endless.stderr
+        assert cluster.submit(f"{SMALL} -p gpu --hold", "true").field("TimeLimit") == "00:30:00"
+    finally:
+        for partition in ("colo", "gpu"):
+            cluster.out("scontrol", "update", f"PartitionName={partition}", "MaxTime=INFINITE")
+        cluster.drain()
+        cluster.out("scontrol", "delete", "ReservationName=far")
+
+
+def test_a_job_with_a_deadline_runs(cluster):
+    step = "srun --gres=gpu:1 printenv COLO_GPU_UUIDS"
+    job = cluster.submit(f"{SMALL} --gres=gpu:a100:1 --deadline=now+1hour -t 5", step)
+    assert job.wait_ended() == "COMPLETED", job.log()
+    assert (job.field("Partition"), job.log()[:4]) == ("colo", "GPU-")
+    assert job.field("Deadline") != "N/A"
 
 
 @pytest.mark.parametrize("options", ["--gres=gpu:2 --gpu-bind=map_gpu:1,0"])

@@ -23,10 +23,34 @@ def test_srun_and_salloc(cluster, command):
     assert cluster.out(*command.split()) == "0=4096MB\n"
 
 
-def test_srun_explains_the_options_that_it_cannot_take(cluster):
-    done = cluster.run("srun", *SMALL.split(), "--gpus=1", "--mem-per-gpu=2G", "true")
-    assert done.returncode
-    assert "cannot take --mem-per-gpu; write --mem" in done.stderr
+def test_srun_says_what_becomes_of_options_per_gpu(cluster):
+    step = "srun", "--gpus=1", "--mem-per-gpu=2G"
+    alone = cluster.run(*step, *SMALL.split(), "printenv", "SLURM_JOB_PARTITION")
+    assert (alone.stdout, "do not share" in alone.stderr) == ("gpu\n", True)
+    inside = cluster.run("salloc", *SMALL.split(), *step, "true")
+    assert inside.returncode
+    assert "cannot take --mem-per-gpu; write --mem" in inside.stderr
+
+
+def test_the_sites_rules_see_sruns_request_as_it_was_written(cluster):
+    entry = cluster.folder / "etc/job_submit.lua"
+    original = entry.read_text()
+    rule = """(job)
+        if not (job.tres_per_node or ""):find("gpu:a100:1$") then return slurm.ERROR end"""
+
+    def install(text, returncode):
+        def in_force():  # slurmctld goes by the file's time, in whole seconds
+            entry.write_text(text)
+            return cluster.run("sbatch", "--test-only", "--wrap=true").returncode == returncode
+
+        cluster.wait(in_force, "slurmctld to read the rules")
+
+    try:
+        install(original.replace("(_job, _partitions, _uid)", rule, 1), 1)
+        command = f"srun {SMALL} --gres=gpu:a100:1 {PROBE}"
+        assert cluster.out(*command.split()) == "0=4096MB\n"
+    finally:
+        install(original, 0)
 
 
 def test_steps_may_repeat_the_gpu_request(cluster):
