@@ -11,6 +11,12 @@
 
 #pragma GCC visibility push(hidden)
 
+/* ending.c */
+void ending_task_exit(spank_t spank);
+
+/* shm.c */
+const char *shm_task_file(void);
+
 /* options.c */
 void options_forget_inherited(void);
 int options_register(spank_t spank);

@@ -84,6 +84,7 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 
 int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
 {
+	ending_task_exit(spank);
 	step_end(spank);
 	return 0;
 }

@@ -204,7 +204,7 @@ void task_note_gpus(spank_t spank)
 void task_prepare(spank_t spank)
 {
 	static struct gpus gpus;
-	FILE *file = step_open("task", "re");
+	FILE *file = step_open(shm_task_file(), "re");
 	bool sharing = file || (options_colo() && holds_shards);
 
 	if (*variable(spank, "COLO_SOCKET"))

@@ -24,6 +24,7 @@ trainers on the GPU pause together. The limits on pauses are already applied.
 Read the results:
 
     status(job_id, now_s)   a model.SloStatus; "unattainable" should close the GPU to training
+    open_requests(job_id)   when each request that has not ended began
     attainment(job_id)      figures over the job's whole life, for its summary
     take_changes()          the numbers behind each change of setting since the last call
 """

@@ -1,7 +1,7 @@
 """One GPU's controller. The package's docstring says how to drive it."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.control.auto.law import Auto
@@ -86,6 +86,9 @@ class Controller:
 
     def status(self, job_id: int, now_s: float) -> SloStatus:
         return self._services[job_id].status(now_s)
+
+    def open_requests(self, job_id: int) -> Mapping[Hashable, float]:
+        return self._services[job_id].law.in_flight
 
     def attainment(self, job_id: int) -> Attainment:
         return self._services[job_id].attainment()

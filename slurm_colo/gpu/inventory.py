@@ -41,19 +41,21 @@ def scan(node: str) -> Inventory:
     socket_of = _cpu_sockets()
     gpus = []
     for device, handle in zip(devices, handles, strict=True):
-        minor = ask(pynvml.nvmlDeviceGetMinorNumber, handle)
-        if minor is None:
+        if not device.total_mib:
+            raise ColoError(f"{device.unfit}; leave this node out")
+        if device.minor is None:
             raise ColoError(f"GPU {device.index} has no /dev/nvidiaN; check it with nvidia-smi -q")
         mig = ask(pynvml.nvmlDeviceGetMigMode, handle)
         gpus.append(
             Gpu(
                 device.model,
                 device.total_mib,
-                minor,
+                device.minor,
                 _near_sockets(handle, socket_of),
                 _links(handle, buses),
                 mig=bool(mig and mig[0]),
                 exclusive=bool(ask(pynvml.nvmlDeviceGetComputeMode, handle)),
+                unfit=device.unfit,
             )
         )
     return Inventory(node, tuple(gpus), len(set(socket_of.values())))

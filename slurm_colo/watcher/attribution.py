@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from slurm_colo.gpu.nvml import Reading
 from slurm_colo.history.series import known_mean
 
+_NOISE_MIB = 512  # MPS servers take some
+
 
 def utilization(readings: Sequence[Reading], pids: Collection[int], *, alone: bool) -> float | None:
     """The mean over the job's GPUs. NVML counts all of an MPS server's clients as the server."""
@@ -24,3 +26,10 @@ def memory_mib(readings: Sequence[Reading], pids: Collection[int], *, alone: boo
         elif alone and reading.process_mib and reading.memory_mib is not None:
             sizes.append(reading.memory_mib)  # such as a process that Slurm has lost sight of
     return max(sizes, default=None)
+
+
+def stray_mib(reading: Reading, pids: Collection[int]) -> int:
+    """Memory that is known not to be these processes'. NVML may not list whose it is."""
+    own = [mib for pid, mib in reading.process_mib.items() if pid in pids]
+    stray = 0 if None in own else (reading.memory_mib or 0) - sum(filter(None, own))
+    return stray if stray >= _NOISE_MIB else 0

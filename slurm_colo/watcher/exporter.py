@@ -67,7 +67,7 @@ def _gpu_metrics(gpus: list[tuple[Labels, GpuStatus]]) -> Iterator[Metric]:
     yield each("problem", "1 if NVML or MPS has a fault.", lambda gpu: gpu.problem is not None)
     yield each("utilization_ratio", "Share of time with a kernel.", lambda g: _ratio(g.util_pct))
     yield each("memory_used_bytes", "Memory in use.", lambda gpu: _bytes(gpu.memory_mib))
-    yield each("memory_total_bytes", "Memory fitted.", lambda gpu: _bytes(gpu.total_mib))
+    yield each("memory_total_bytes", "Memory for jobs.", lambda gpu: _bytes(gpu.total_mib))
     yield each("jobs", "Jobs on the GPU.", lambda gpu: len(gpu.jobs))
     yield each(
         "paused_ratio",

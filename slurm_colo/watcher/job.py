@@ -2,8 +2,8 @@
 
 import errno
 import logging
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -11,13 +11,18 @@ from msgspec import Struct
 
 from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.nvml import Device
-from slurm_colo.model import ProfileKey, Run, printable
+from slurm_colo.model import ProfileKey, Run
 from slurm_colo.slurm.records import SHARDS_PER_GPU, Job
 from slurm_colo.slurm.request import Request
+from slurm_colo.watcher.hold.holder import HeldTime
 from slurm_colo.watcher.naming import Naming
 from slurm_colo.watcher.recording import Recording
+from slurm_colo.watcher.site import Site
+from slurm_colo.watcher.tenant import Tenant
 
 log = logging.getLogger(__name__)
+
+_LIVE = "RUNNING", "CONFIGURING", "RESIZING", "SIGNALING"
 
 
 class Record(Struct):
@@ -29,25 +34,34 @@ class Record(Struct):
     started_s: float  # Unix time
     began_s: float  # the same moment on the monotonic clock, which cannot jump
     recording: Recording
-    threads_pct: int = 100
+    numbers: list[int] = []  # Slurm's, of its GPUs
     key: ProfileKey | None = None
-    mps: bool = False
-    credited_min: int = 0  # added to its time limit for being paused
+    suspended_s: float = 0.0
     shared: bool = False  # whether it ever had a neighbour
-    notices: list[str] = []
+    # The rest is for --colo jobs.
+    site: Site = Site()
     naming: Naming = Naming.UUIDS
+    pci_order: bool = False  # the node's GPUs differ, so CUDA would count the fastest first
+    mps: bool = False
     served: list[Device] = []  # the GPUs of its MPS daemon
+    generation: int = 0  # how many daemons it passed over
+    threads_pct: int = 100
+    time_held: HeldTime = msgspec.field(default_factory=HeldTime)
+    notices: list[str] = []
 
 
 @dataclass
 class NodeJob:
+    """Its record, and what each sample finds anew."""
+
     folder: Path
     record: Record
+    state: str = "RUNNING"  # in Slurm, when last asked
     pids: set[int] = field(default_factory=set)
     gpu_pids: set[int] = field(default_factory=set)
+    on_terminal: bool = False  # then a shell would take a pause for Ctrl-Z
     util_pct: float | None = None
     memory_mib: int | None = None
-    paused_s: float = 0.0
     unreported: bool = True  # it has samples that the dispatcher lacks
 
     @classmethod
@@ -62,10 +76,64 @@ class NodeJob:
         """The first of its GPUs."""
         return self.record.gpus[0]
 
+    @cached_property
+    def uuids(self) -> tuple[str, ...]:
+        return tuple(gpu.uuid for gpu in self.record.gpus)
+
+    @property
+    def served_uuids(self) -> str:
+        return ",".join(gpu.uuid for gpu in self.record.served or self.record.gpus)
+
+    @property
+    def daemon_name(self) -> str:
+        record = self.record
+        generation = f".{record.generation}" if record.generation else ""
+        return f"{'_'.join(str(gpu.index) for gpu in record.gpus)}{generation}-{record.slurm.uid}"
+
+    @property
+    def server(self) -> str:
+        """Jobs with the same one run at once. Any others take turns."""
+        return self.daemon_name if self.record.mps else self.record.slurm.job_id
+
+    @property
+    def suspended(self) -> bool:
+        return self.state in ("SUSPENDED", "STOPPED")
+
+    @property
+    def ending(self) -> bool:
+        return not self.suspended and self.state not in _LIVE
+
     @property
     def reserved_mib(self) -> int | None:
         binding = self.record.slurm.binding
         return self.gpu.total_mib * binding.shards // SHARDS_PER_GPU if binding else None
+
+    def tenant(self, request: Request) -> Tenant:
+        record = self.record
+        return Tenant(
+            job_id=record.slurm.raw_id,
+            uid=record.slurm.uid,
+            gpu_uuids=self.uuids,
+            options=request.options,
+            threads_pct=record.threads_pct,
+            pids=frozenset(self.pids),
+            gpu_pids=frozenset(self.gpu_pids),
+            server=self.server,
+            began_s=record.began_s,
+            holdable=not (self.on_terminal or self.ending),
+            time_held=record.time_held,
+        )
+
+    def add_reading(self, now_s: float, passed_s: float, *, held: bool) -> None:
+        """A job that is held or suspended does not show its own pace."""
+        record = self.record
+        if self.suspended:
+            record.suspended_s += passed_s
+        elif record.recording.add(
+            self._ran_s(now_s), None if held else self.util_pct, self.memory_mib
+        ):
+            self.unreported = True
+            self.save()
 
     def run(self, node: str, until_s: float, out_of_memory_mib: int | None = None) -> Run | None:
         record = self.record
@@ -75,7 +143,7 @@ class NodeJob:
             run_id=f"{node}-{record.slurm.raw_id}-{record.started_s:.0f}",
             key=record.key,
             started_s=record.started_s,
-            duration_s=max(0.0, until_s - record.began_s),
+            duration_s=self._ran_s(until_s),
             interval_s=record.recording.interval_s,
             util_pct=list(record.recording.util_pct),
             peak_mem_mib=record.recording.peak_mem_mib,
@@ -95,27 +163,16 @@ class NodeJob:
             return None
 
     def save(self) -> None:
-        self._write("record", msgspec.json.encode(self.record))
+        self.write("record", msgspec.json.encode(self.record).decode())
 
-    def write_task(self, variables: Mapping[str, str], notices: Sequence[str]) -> None:
-        record = self.record
-        names = record.naming.names(record.gpus, record.served if record.mps else None)
-        lines = [f"{name}={value}" for name, value in variables.items()]
-        lines += [f"CUDA_VISIBLE_DEVICES={','.join(names)}"] if names else []
-        lines += [f"COLO_GPU_UUIDS={','.join(gpu.uuid for gpu in record.gpus)}"]
-        lines += [f"gpu {gpu.index} {gpu.uuid}" for gpu in record.gpus]
-        lines += [f">{printable(notice)}" for notice in notices]
-        # The plugin reads it after it has become the user.
-        self._write("task", "".join(f"{line}\n" for line in lines).encode(), 0o644)
-
-    def write_summary(self, text: str) -> None:
-        self._write("summary", printable(text).encode())
-
-    def _write(self, name: str, content: bytes, mode: int = 0o600) -> None:
+    def write(self, name: str, text: str, mode: int = 0o600) -> None:
         try:
-            write_whole(self.folder / name, content, mode)
+            write_whole(self.folder / name, text.encode(), mode)
         except FileNotFoundError:
             pass  # the epilog has just moved the folder
         except OSError as error:
             if error.errno != errno.ENOSPC:  # which is reported once, for the node
                 log.warning("cannot write %s: %s", self.folder / name, error.strerror)
+
+    def _ran_s(self, now_s: float) -> float:
+        return max(0.0, now_s - self.record.began_s - self.record.suspended_s)

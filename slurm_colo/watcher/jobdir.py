@@ -6,6 +6,9 @@ Only root writes to them, and they outlive the watcher, so a new one carries on 
         gpus                   from the prolog: the job's GPU numbers, then the time
         step-PID, arguments    from the plugin: each slurmstepd, and the script's arguments
         task                   for the plugin: NAME=VALUE to set, >TEXT to print, and gpu N UUID
+        task-without-mps, shm  the same for a task whose /dev/shm is not the one described
+        hook                   for the plugin: the socket to call when a step ends
+        turns                  the plugin's and the user's, on Slurm 22.05: never to be trusted
         summary                for the plugin: a line to print at the job's end
         record                 the watcher's own notes
 
@@ -33,6 +36,10 @@ class NodeDir:
         for folder in (self._root.parent, self._root, self.jobs, self._ended, self.mps):
             _make(folder)
 
+    def intact(self) -> bool:
+        paths = self.jobs, self._ended, self.mps, self.lock, self.hook_socket, self.job_socket
+        return all(path.exists() for path in paths)
+
     def job(self, raw_id: int) -> Path:
         return self.jobs / str(raw_id)
 
@@ -47,6 +54,9 @@ class NodeDir:
             draft.rmdir()
             raise
         draft.rename(self.job(raw_id))
+
+    def restore(self, raw_id: int) -> None:
+        _make(self.job(raw_id))
 
     def beginning(self, raw_id: int) -> tuple[list[str], float]:
         """The job's GPU numbers, and when it began."""

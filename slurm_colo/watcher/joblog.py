@@ -8,9 +8,12 @@ from slurm_colo.model import ColoError, printable
 from slurm_colo.slurm.records import Job
 
 # NVML keeps no trace of a failed allocation. These are the words of PyTorch, CUDA, JAX and CuPy.
-_OUT_OF_MEMORY = re.compile(
+OUT_OF_MEMORY = re.compile(
     rb"CUDA (error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
     rb"|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating|cupy\.cuda\.memory\.OutOfMemoryError"
+)
+NO_GPU = re.compile(
+    rb"No CUDA GPUs are available|no CUDA-capable device|CUDA_ERROR_NO_DEVICE|CUDA error 100\b"
 )
 
 
@@ -29,8 +32,8 @@ def _run(job: Job, *command: str, text: bytes = b"") -> bytes:
     return done.stdout
 
 
-def ends_out_of_memory(job: Job) -> bool:
-    return bool(_OUT_OF_MEMORY.search(_run(job, "tail", "-c", "16384", "--", job.log_path)))
+def ends_with(job: Job, pattern: re.Pattern[bytes]) -> bool:
+    return job.batch and bool(pattern.search(_run(job, "tail", "-c", "16384", "--", job.log_path)))
 
 
 def append(job: Job, line: str) -> None:

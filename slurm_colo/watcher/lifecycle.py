@@ -5,19 +5,21 @@ import logging
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
 from slurm_colo.config import Settings
+from slurm_colo.gpu.mps import MpsError
 from slurm_colo.gpu.nvml import Device
-from slurm_colo.model import ColoError, Run, format_size
+from slurm_colo.model import ColoError, Options, Run, format_size, printable
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.commands import read_config
 from slurm_colo.slurm.request import read_request
 from slurm_colo.slurm.tickets import is_ticket
-from slurm_colo.watcher import joblog
+from slurm_colo.watcher import environment, gres, joblog
 from slurm_colo.watcher.job import NodeJob, Record
 from slurm_colo.watcher.jobdir import NodeDir
 from slurm_colo.watcher.mps_daemons import Daemons
@@ -35,7 +37,7 @@ class Roster:
         self,
         settings: Settings,
         node: str,
-        devices: Sequence[Device],
+        devices: Callable[[], Sequence[Device]],
         on_change: Callable[[], None],
         on_run: Callable[[Run], None],
     ) -> None:
@@ -43,19 +45,37 @@ class Roster:
         self.folder = NodeDir(settings.watcher.run_dir, node)
         self.daemons = Daemons(settings.watcher.mps_control, self.folder.mps)
         self.processes = Processes()
-        self._node, self._settings = node, settings
-        self._devices = {str(device.index): device for device in devices}
-        self._on_change, self._on_run = on_change, on_run
+        self.node, self.on_change = node, on_change
+        self.shares = bool(settings.slurm.partition)
+        self._settings, self._devices, self._on_run = settings, devices, on_run
         self._cluster = Cluster()
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
+
+    def gpus(self) -> dict[int, Device]:
+        """By Slurm's numbers."""
+        return gres.numbered(self.node, tuple(self._devices()))
 
     def adopt(self) -> None:
         """Carry on with the jobs of the watcher before this one."""
         for raw_id in self.folder.running_ids():
             if job := NodeJob.load(self.folder.job(raw_id)):
                 self.jobs[raw_id] = job
-                if job.record.request:
+                if job.record.request and job.record.request.options.mps:
                     self.daemons.adopt(job)
+
+    def intact(self) -> bool:
+        return self.folder.intact() and not self._folderless()
+
+    def restore(self) -> None:
+        """Make the running jobs' folders again."""
+        for raw_id in self._folderless():
+            self.folder.restore(raw_id)
+            self.processes.announce_again(raw_id, self.folder.job(raw_id))
+            self._write_task(self.jobs[raw_id])
+
+    def _folderless(self) -> set[int]:
+        gone = self.jobs.keys() - self.folder.running_ids()  # first: the epilog moves them on
+        return gone and gone - {raw_id for raw_id, _, _ in self.folder.ended()}
 
     def unsettled(self) -> set[int]:
         new = self.folder.running_ids() - self.jobs.keys()
@@ -82,56 +102,47 @@ class Roster:
                 self.folder.end(raw_id)
 
     def tenants(self) -> list[Tenant]:
-        return [
-            Tenant(
-                job_id=raw_id,
-                uid=job.record.slurm.uid,
-                gpu_uuids=tuple(gpu.uuid for gpu in job.record.gpus),
-                options=job.record.request.options,
-                threads_pct=job.record.threads_pct,
-                pids=frozenset(job.pids),
-                gpu_pids=frozenset(job.gpu_pids),
-            )
-            for raw_id, job in self.jobs.items()
-            if job.record.request
-        ]
+        return [job.tenant(job.record.request) for job in self.jobs.values() if job.record.request]
 
     async def _admit(self, raw_id: int) -> None:
-        numbers, began_s = self.folder.beginning(raw_id)
+        told, began_s = self.folder.beginning(raw_id)
         listed = await asyncio.to_thread(self._cluster.job, raw_id)
         if listed and listed.pinned_gpus:  # Slurm 22.05 tells the prolog only one of them
-            numbers = [str(number) for number in sorted(listed.pinned_gpus)]
-        gpus = [self._devices[number] for number in numbers if number in self._devices]
-        if not (listed and gpus):
-            log.warning("ignoring job %d: it has ended, or NVML lacks its GPU %s", raw_id, numbers)
+            told = [str(number) for number in listed.pinned_gpus]
+        own = {number: gpu for number, gpu in self.gpus().items() if str(number) in told}
+        if not (listed and own):
+            log.warning("ignoring job %d: it has ended, or NVML lacks its GPU %s", raw_id, told)
             self.folder.end(raw_id)
             return
         request = read_request(listed.comment)
         started_s = time.time() - (time.monotonic() - began_s)
         recording = Recording(self._settings.history.interval_s)
-        record = Record(listed, request, gpus, started_s, began_s, recording)
+        record = Record(listed, request, [*own.values()], started_s, began_s, recording, [*own])
         job = NodeJob(self.folder.job(raw_id), record)
         if request:
-            job.record.threads_pct = request.options.threads_pct or 100
-            site = Site.read(await asyncio.to_thread(read_config))
-            record.naming = Naming.choose(
-                self._settings.watcher.device_names,
-                fenced=site.fences_gpus,
-                mixed=self._settings.slurm.mixed,
-            )
-            record.served = record.naming.served(gpus, list(self._devices.values()))
-            try:
-                await self.daemons.acquire(job)
-                job.record.mps = True
-            except ColoError as error:
-                job.record.notices.append(
-                    f"MPS could not start ({error}), so this job takes turns on its GPU, with no "
-                    "thread or memory limit; tell your admin"
-                )
+            await self._prepare_sharing(job, request.options)
         self.jobs[raw_id] = job
         self._write_task(job)
-        log.info("job %s starts on GPU %s", listed.job_id, ",".join(numbers))
-        self._on_change()
+        log.info("job %s starts on GPU %s", listed.job_id, ",".join(map(str, own)))
+        self.on_change()
+
+    async def _prepare_sharing(self, job: NodeJob, options: Options) -> None:
+        record, settings, devices = job.record, self._settings, self._devices()
+        record.site = Site.read(await asyncio.to_thread(read_config))
+        record.naming = Naming.choose(
+            settings.watcher.device_names,
+            fenced=record.site.fences_gpus,
+            mixed=settings.slurm.mixed,
+        )
+        record.served = record.naming.served(record.gpus, devices)
+        models = {device.model for device in devices}
+        record.pci_order = record.naming is not Naming.UUIDS and len(models) > 1
+        record.threads_pct = options.threads_pct or 100
+        try:
+            if options.mps:
+                await self.daemons.acquire(job)
+        except MpsError as error:
+            record.notices.append(f"MPS could not start ({error}), {environment.WITHOUT_MPS}")
 
     async def _name(self, job: NodeJob, arguments: str | None) -> None:
         record = job.record
@@ -145,7 +156,7 @@ class Roster:
 
     async def _retire(self, raw_id: int, folder: Path, ended_s: float) -> None:
         job = self.jobs.pop(raw_id, None) or NodeJob.load(folder)
-        self._on_change()
+        self.on_change()
         if job:
             job.folder = folder
             log.info("job %s has ended", job.record.slurm.job_id)
@@ -153,26 +164,18 @@ class Roster:
                 await self._name(job, job.arguments() or "")
             except ColoError as error:
                 log.warning("job %d goes unrecorded: %s", raw_id, error)
+            await asyncio.to_thread(_explain_no_gpu, job)
             room_mib = await asyncio.to_thread(_room_run_out_of, job)
-            if not is_ticket(job.record.slurm) and (run := job.run(self._node, ended_s, room_mib)):
+            if not is_ticket(job.record.slurm) and (run := job.run(self.node, ended_s, room_mib)):
                 self._on_run(run)
-            if job.record.request:
+            if job.record.request and job.record.request.options.mps:
                 await self.daemons.release(job)
-        shutil.rmtree(folder)
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder)
 
     def _write_task(self, job: NodeJob) -> None:
-        record = job.record
-        if record.request:
-            limit_mib = record.request.options.mem_mib
-            room_mib = limit_mib or job.reserved_mib or job.gpu.total_mib
-            variables = {
-                "COLO_SOCKET": str(self.folder.job_socket),
-                "COLO_MEM_MIB": str(room_mib),
-                "COLO_MEM_FRACTION": memory_fraction(room_mib, job.gpu.total_mib),
-            }
-            if record.mps:
-                variables |= self.daemons.of(job).client_environment(record.threads_pct, limit_mib)
-            job.write_task(variables, record.notices)
+        if request := job.record.request:
+            environment.write(job, request.options, self.daemons.of(job), self.folder)
         job.save()
 
     def scan(self) -> dict[int, set[int]]:
@@ -193,13 +196,12 @@ class Roster:
 
     def set_summary(self, job_id: int, text: str) -> None:
         if job := self.jobs.get(job_id):
-            job.write_summary(text)
+            job.write("summary", printable(text))
 
     async def end_clients(self, job_id: int, pids: frozenset[int] | None = None) -> bool:
         job = self.jobs.get(job_id)
-        if not (job and job.record.mps):
+        if not (job and (daemon := self.daemons.of(job))):
             return True
-        daemon = self.daemons.of(job)
         own = self.scan().get(job_id, set())  # a client may be younger than the last sample
         chosen = own if pids is None else own & pids
         return await _succeeds(job_id, lambda: daemon.end_clients(chosen))
@@ -210,19 +212,13 @@ class Roster:
             return False
         listed = job.record.slurm
         cap_min = (listed.time_limit_min or 0) * self._settings.control.max_credit_pct / 100
-        if job.record.credited_min + minutes > cap_min or not await _succeeds(
+        if job.record.time_held.credited_min + minutes > cap_min or not await _succeeds(
             job_id, lambda: self._cluster.extend_time_limit(listed.job_id, minutes)
         ):
             return False
-        job.record.credited_min += minutes
+        job.record.time_held.credited_min += minutes
         job.save()
         return True
-
-
-def memory_fraction(room_mib: int, total_mib: int) -> str:
-    """The share of the GPU to give vLLM or JAX. They do not count CUDA's own memory in it."""
-    usable_mib = max(room_mib - 512, 0.9 * room_mib)
-    return f"{max(1, int(1000 * min(0.95, usable_mib / total_mib))) / 1000:g}"
 
 
 async def _succeeds(raw_id: int, action: Callable[[], bool | None]) -> bool:
@@ -233,13 +229,25 @@ async def _succeeds(raw_id: int, action: Callable[[], bool | None]) -> bool:
         return False
 
 
+def _explain_no_gpu(job: NodeJob) -> None:
+    """A script may have named its GPU by the node's number, which its MPS daemon does not use."""
+    record = job.record
+    renumbered = record.mps and record.naming in (Naming.UUIDS, Naming.GUARDED)
+    if renumbered and joblog.ends_with(record.slurm, joblog.NO_GPU):
+        joblog.append(
+            record.slurm,
+            "under MPS this job's GPUs count from 0, so the numbers in SLURM_JOB_GPUS do not name "
+            "them; leave CUDA_VISIBLE_DEVICES as it is, or set it to $COLO_GPU_UUIDS",
+        )
+
+
 def _room_run_out_of(job: NodeJob) -> int | None:
     """If sharing or its limit left the job short of memory, tell it so and return what it had."""
     record = job.record
-    if not (record.request and record.slurm.batch):
+    if not record.request:
         return None
     limit_mib = record.request.options.mem_mib
-    if not ((limit_mib or record.shared) and joblog.ends_out_of_memory(record.slurm)):
+    if not ((limit_mib or record.shared) and joblog.ends_with(record.slurm, joblog.OUT_OF_MEMORY)):
         return None
     room_mib = limit_mib or max(job.reserved_mib or 0, record.recording.peak_mem_mib or 0)
     cause = "under its --colo-mem" if limit_mib else "while sharing"

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -47,13 +48,33 @@ def _written(file: Path) -> bool:
     return False
 
 
+def has_terminal(pid: int) -> bool:
+    with suppress(OSError, IndexError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[4] != b"0"
+    return False
+
+
+def shm_identity(pid: int | str) -> str | None:
+    """Which /dev/shm the process sees."""
+    with suppress(OSError):
+        found = Path(f"/proc/{pid}/root/dev/shm").stat()
+        return f"{found.st_dev} {found.st_ino}"
+    return None
+
+
+class _Seen(NamedTuple):
+    raw_id: int | None
+    step_pid: int | None  # of the slurmstepd that it descended from when first seen
+    start_ticks: int
+
+
 class Processes:
     def __init__(self) -> None:
         self._steps: dict[psutil.Process, int] = {}  # equal only if the start times are too
         self._step_files: set[Path] = set()
         self._cgroups: dict[str, int] = {}
         self._own_cgroups = _cgroups("self")  # a sandbox may itself run inside a job
-        self._seen: dict[int, tuple[int | None, int]] = {}  # by pid: its job, and when it began
+        self._seen: dict[int, _Seen] = {}  # by pid
 
     def scan(self, folders: Mapping[int, Path]) -> dict[int, set[int]]:
         """Each job's pids. Only new processes are examined, so check one before harming it."""
@@ -63,28 +84,56 @@ class Processes:
         self._seen = {
             pid: seen
             for pid, seen in self._seen.items()
-            if pid in pids and (seen[0] is not None or seen[1] < since)
+            if pid in pids and (seen.raw_id is not None or seen.start_ticks < since)
         }
         for pid in sorted(pids - self._seen.keys()):
-            self._seen[pid] = self.job_of(pid), _start_ticks(Path(f"/proc/{pid}/stat"))
+            self._seen[pid] = _Seen(*self._trace(pid), _start_ticks(Path(f"/proc/{pid}/stat")))
         by_job: dict[int, set[int]] = defaultdict(set)
-        for pid, (raw_id, _) in self._seen.items():
+        for pid, (raw_id, _, _) in self._seen.items():
             if raw_id is not None and raw_id in folders:
                 by_job[raw_id].add(pid)
         return by_job
 
+    def of_step(self, raw_id: int, step_pid: int, *, with_unknown: bool) -> set[int]:
+        """As of the last scan. A process that lost its parent very young has no known step."""
+        steps = (step_pid, None) if with_unknown else (step_pid,)
+        return {pid for pid, s in self._seen.items() if s.raw_id == raw_id and s.step_pid in steps}
+
+    def step_reads(self) -> dict[int, int]:
+        """For each job, how often its oldest slurmstepd has read from a file or a socket."""
+        reads: dict[int, int] = {}
+        for step, raw_id in self._steps.items():
+            if raw_id not in reads:
+                with suppress(OSError), open(f"/proc/{step.pid}/io", "rb", 0) as file:  # noqa: PTH123
+                    reads[raw_id] = int(file.read(256).split()[5])
+        return reads
+
+    def announce_again(self, raw_id: int, folder: Path) -> None:
+        """Write the files by which the plugin announced the job's steps, for the next watcher."""
+        for step in [step for step, job in self._steps.items() if job == raw_id]:
+            with suppress(OSError):
+                identity = Path(f"/proc/{step.pid}/stat").read_bytes()
+                if step.is_running():
+                    (folder / f"step-{step.pid}").write_bytes(identity)
+
     def job_of(self, pid: int) -> int | None:
+        return self._trace(pid)[0]
+
+    def _trace(self, pid: int) -> tuple[int | None, int | None]:
+        """Its job, and its slurmstepd's pid."""
         with suppress(psutil.Error, OSError, ValueError, OverflowError):  # NVML can give wild pids
             process: psutil.Process | None = psutil.Process(pid)
             if process in self._steps:
-                return None  # stopping slurmstepd would hang scancel
+                return None, None  # stopping slurmstepd would hang scancel
             cgroups = _cgroups(pid) - self._own_cgroups
             while process and (process := process.parent()):
                 if (raw_id := self._steps.get(process)) is not None:
                     self._cgroups |= dict.fromkeys(cgroups - self._cgroups.keys(), raw_id)
-                    return raw_id
-            return next((self._cgroups[path] for path in cgroups if path in self._cgroups), None)
-        return None
+                    return raw_id, process.pid
+            return next(
+                (self._cgroups[path] for path in cgroups if path in self._cgroups), None
+            ), None
+        return None, None
 
     def _find_steps(self, folders: Mapping[int, Path]) -> float:
         """Take in the steps that the plugin announced. Returns when the first new one began."""
@@ -100,7 +149,7 @@ class Processes:
             }
         self._step_files = set(files)
         earliest = math.inf
-        for file in new:
+        for file in sorted(new, key=_start_ticks):
             with suppress(psutil.Error):
                 step = psutil.Process(int(file.name.removeprefix("step-")))
                 if (ticks := _start_ticks(file)) == _start_ticks(Path(f"/proc/{step.pid}/stat")):

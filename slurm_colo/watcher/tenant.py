@@ -1,14 +1,15 @@
 """A job on this node, as the SLO control sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from slurm_colo.model import Options
+from slurm_colo.watcher.hold.holder import HeldTime
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tenant:
-    """A running --colo job."""
+    """A running --colo job at one sample. Only `time_held` is shared with its record."""
 
     job_id: int
     uid: int
@@ -17,6 +18,10 @@ class Tenant:
     threads_pct: int  # what its next GPU process will get
     pids: frozenset[int]  # proven to be the job's at the last sample
     gpu_pids: frozenset[int]  # those of them that hold the GPU: the only ones to signal
+    server: str = ""  # jobs with the same one run at once under MPS, and others take turns
+    began_s: float = 0.0  # on the monotonic clock
+    holdable: bool = True
+    time_held: HeldTime = field(default_factory=HeldTime)
 
 
 class Host(Protocol):
@@ -35,4 +40,4 @@ class Host(Protocol):
         """End these pids' MPS contexts, or all the job's. True if they can now be killed."""
 
     async def extend_time_limit(self, job_id: int, minutes: int) -> bool:
-        """Raise the job's time limit. False if it has none, at the cap, or if Slurm refused."""
+        """Raise the job's time limit, and its `time_held.credited_min`. False if it may not."""

@@ -21,13 +21,14 @@ TOLD = (
 )
 # Sends the signal in the file `before-COMMAND` to the daemon, once, before passing COMMAND on.
 TOOL = """#!/bin/sh
-read -r command
+commands=$(cat)
+command=$(echo "$commands" | head -1)
 if mv "{folder}/before-$command" {folder}/signal 2>/dev/null; then
     kill -"$(cat {folder}/signal)" "$(cat "$CUDA_MPS_PIPE_DIRECTORY"/*.pid)"
 fi
 export COLO_EMULATOR={folder} SLURMD_NODENAME=n1
 exec {control} "$@" <<END
-$command
+$commands
 END
 """
 
@@ -48,14 +49,13 @@ class Node:
         record = Record(listed, None, [GPU], time.time(), time.monotonic(), Recording(1))
         self.jobs.append(NodeJob(self.folder, record))
         asyncio.run(self.daemons.acquire(self.jobs[-1]))
-        record.mps = True
         return log
 
     def fail(self, signal, before):
         (self.folder / f"before-{before}").write_text(signal)
 
     def works(self):
-        return self.daemons.of(self.jobs[0]).answers() and not self.daemons.broken(GPU)
+        return self.daemons.of(self.jobs[-1]).answers() and not self.daemons.broken(GPU.uuid)
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_a_daemon_that_fails_in_the_middle_of_a_check_is_reported_like_any_other
 @pytest.mark.parametrize("signal", ["KILL", "STOP"])
 def test_a_job_that_is_first_to_meet_a_failed_daemon_gets_a_new_one(node, signal):
     neighbour = node.start_job()
-    node.fail(signal, before="get_default_active_thread_percentage")
+    node.fail(signal, before="get_server_list")
     newcomer = node.start_job()
     assert (neighbour.read_text(), newcomer.read_text()) == (TOLD, "")
     assert node.works()

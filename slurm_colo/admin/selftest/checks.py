@@ -10,7 +10,7 @@ from slurm_colo.admin.selftest.client import Client
 from slurm_colo.admin.selftest.fixtures import KERNEL_S, Lab, NotRunError
 from slurm_colo.gpu.mps import as_user
 from slurm_colo.model import ColoError, format_size
-from slurm_colo.watcher.hold.signals import Process
+from slurm_colo.watcher.hold.signals import Signals
 
 _TIMED_S = 0.02
 _CAP_PCT = 25
@@ -89,9 +89,9 @@ def pause(lab: Lab) -> str:
     alone_s = _best_s(lab, neighbour)[1]
     texts, slowdown = [], 0.0
     for queue_ms in _QUEUES_MS:
-        with closing(Process(trainer.pid)) as process:
+        with closing(Signals(trainer.pid)) as process:
             began_s = trainer.ask("start", *lab.work(queue_ms / 1000))
-            process.stop()
+            process.engage()
             stopped_s = time.monotonic()
             time.sleep(_STOPPED_S)
             slowdown = max(slowdown, _best_s(lab, neighbour)[1] / alone_s)

@@ -15,6 +15,10 @@ from slurm_colo.lab.emulator import wire
 _LIMIT = re.compile(r"([0-9]{1,12})([GM])B?", re.IGNORECASE)
 # The server only has to be a process with the right name and uid, which ends with its daemon.
 _SERVER_SCRIPT = "printf nvidia-cuda-mps >/proc/self/comm; read _"
+_SERVER_COMMANDS = {
+    *("get_client_list", "get_server_status", "terminate_client"),
+    *("get_active_thread_percentage", "set_active_thread_percentage"),
+}
 _TERMINATION_S = 0.02  # field reports give 17-34 ms
 
 
@@ -80,9 +84,9 @@ class Daemon:
         self._limits_mib = _parse_limits_mib(
             os.environ.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", ""), uuids
         )
-        self._log = log
+        self.log = log
         self._server: _Server | None = None
-        self._quitting = False
+        self.quitting = False
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
@@ -105,7 +109,7 @@ class Daemon:
         wanted_pct = parse_percent(threads or "100")
         wanted_mib = _parse_limits_mib(limits, visible).get(uuid)
         with self._changed:
-            self._log.write("control", f"NEW CLIENT {pid} from user {uid}")
+            self.log.write("control", f"NEW CLIENT {pid} from user {uid}")
             while (server := self._server_for(uid)) is None:
                 self._changed.wait(0.5)
                 if has_left():
@@ -127,31 +131,33 @@ class Daemon:
         with self._changed:
             try:
                 return self._daemon_command(words)
-            except wire.EmulatorError as error:
-                return [str(error)]  # the real tool's exit status says nothing about a command
+            except wire.EmulatorError:
+                return []  # neither a reply nor the exit status tells of a bad argument
 
     def drain(self, timeout_s: float | None) -> None:
         """Take no more clients, and wait for the present ones."""
         with self._changed:
-            self._quitting = True
+            self.quitting = True
             self._changed.wait_for(lambda: not (self._server and self._server.clients), timeout_s)
 
     def stop(self) -> None:
         with self._changed:
-            self._quitting = True
+            self.quitting = True
             self._stop_server()
-            self._log.write("control", "Exit with status 0")
+            self.log.write("control", "Exit with status 0")
 
     def _daemon_command(self, words: list[str]) -> list[str]:
+        old = "driver-535" in wire.faults(wire.node_socket())
         match words:
             case ["get_server_list"]:
                 return [str(self._server.pid)] if self._server else []
             case ["ps"]:
-                return _client_table(self._server)
+                return _client_table(self._server) if self._server else ["Server not found"]
             case ["get_default_active_thread_percentage"]:
                 return [str(self._threads_pct)]
             case ["set_default_active_thread_percentage", percent]:
-                self._threads_pct = parse_percent(percent)
+                with contextlib.suppress(wire.EmulatorError):
+                    self._threads_pct = parse_percent(percent)
                 return [str(self._threads_pct)]
             case ["get_default_device_pinned_mem_limit", device]:
                 mib = self._limits_mib.get(wire.find_gpu(device, self._uuids) or "")
@@ -162,11 +168,15 @@ class Daemon:
             case ["start_server", "-uid", uid] if uid.isdecimal():
                 self._server_for(int(uid))
                 return []
-            case [name, server_pid, *arguments] if server_pid.isdecimal():
-                if self._server is None or self._server.pid != int(server_pid):
-                    return [f"Server {server_pid} not found"]
-                return self._server_command(self._server, [name, *arguments])
-        return ["Invalid command"]
+            case ["get_server_status", *_] if old:
+                pass
+            case [name, *arguments] if name in _SERVER_COMMANDS:
+                pid = int(arguments[0]) if arguments and arguments[0].isdecimal() else 0
+                if self._server and self._server.pid == pid:
+                    return self._server_command(self._server, [name, *arguments[1:]])
+                missing = f"Server {pid} not found"
+                return [missing, f"{missing}!", "1"] if name == "terminate_client" else [missing]
+        return [f'Unknown command "{"".join(words[:1])}"']
 
     def _server_command(self, server: _Server, words: list[str]) -> list[str]:
         match words:
@@ -187,17 +197,17 @@ class Daemon:
                 for client in doomed:
                     self._drop(server, client)
                 return ["0"]
-        return ["Invalid command"]
+        return []
 
     def _drop(self, server: _Server, client: tuple[int, str]) -> None:
         if client in server.clients:
             server.clients.remove(client)
-            self._log.write("server", f"Client {client[0]} disconnected")
+            self.log.write("server", f"Client {client[0]} disconnected")
             self._changed.notify_all()
 
     def _server_for(self, uid: int) -> _Server | None:
         """None while another user's clients hold the server."""
-        if self._quitting:
+        if self.quitting:
             raise wire.EmulatorError("CUDA error 805: the MPS daemon is quitting; try again")
         if os.geteuid() not in (0, uid):
             raise wire.EmulatorError("CUDA error 805: the MPS daemon is another user's; start one")
@@ -207,8 +217,11 @@ class Daemon:
                 return None
             self._stop_server()
         if self._server is None:
+            if "no-server" in wire.faults(wire.node_socket()):
+                self.log.write("server", "Failed to start (emulated fault)")
+                raise wire.EmulatorError("CUDA error 805: the MPS server cannot start")
             self._server = _Server(owner, self._uuids, self._threads_pct, self._limits_mib)
-            self._log.write("control", f"NEW SERVER {self._server.pid}: Ready")
+            self.log.write("control", f"NEW SERVER {self._server.pid}: Ready")
             threading.Thread(target=self._outlive, args=[self._server]).start()
         return self._server
 
@@ -224,16 +237,15 @@ class Daemon:
             self._server = None
             server.node.close()
             server.process.communicate()
-            self._log.write("control", f"Server {server.pid} exited")
+            self.log.write("control", f"Server {server.pid} exited")
             self._changed.notify_all()
 
 
-def _client_table(server: _Server | None) -> list[str]:
+def _client_table(server: _Server) -> list[str]:
     rows = ["PID ID SERVER DEVICE NAMESPACE COMMAND"]
-    if server:
-        namespace = Path("/proc/self/ns/pid").stat().st_ino
-        for number, (pid, uuid) in enumerate(server.clients):
-            with contextlib.suppress(OSError):
-                command = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
-                rows.append(f"{pid} {number} {server.pid} {uuid[:17]} {namespace} {command}")
+    namespace = Path("/proc/self/ns/pid").stat().st_ino
+    for number, (pid, uuid) in enumerate(server.clients):
+        with contextlib.suppress(OSError):
+            command = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+            rows.append(f"{pid} {number} {server.pid} {uuid[:17]} {namespace} {command}")
     return rows

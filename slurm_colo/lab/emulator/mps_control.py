@@ -1,6 +1,8 @@
 """`python -m slurm_colo.lab.emulator.mps_control`: stands in for nvidia-cuda-mps-control."""
 
+import contextlib
 import sys
+from pathlib import Path
 
 from slurm_colo.lab.emulator import wire
 
@@ -9,6 +11,8 @@ _USAGE = "Usage: nvidia-cuda-mps-control [-d | -f] [-multiuser-server]; commands
 
 
 def main(arguments: list[str]) -> None:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text("nvidia-cuda-mps-control")
     flags = set(arguments) - _MULTIUSER
     if not arguments:
         _send_commands()
@@ -28,17 +32,16 @@ def _send_commands() -> None:
         daemon = wire.Channel.connect(path)
     except OSError as error:
         raise wire.EmulatorError("Cannot find MPS control daemon process") from error
-    for line in sys.stdin.buffer:
-        if not (words := line.decode(errors="replace").split()):
-            continue
-        try:
-            reply = daemon.ask(command=words)
-        except ConnectionError as error:
-            if words[0] == "quit":
-                return
-            raise wire.EmulatorError("Cannot send command to MPS control daemon process") from error
-        for text in reply["lines"]:
-            print(text, flush=True)
+    with contextlib.suppress(ConnectionError):  # a daemon that is busy, or has quit, just hangs up
+        reply = daemon.ask(session=True)
+        for line in sys.stdin.buffer:
+            reply = daemon.ask(command=line.decode(errors="replace").split())
+            for text in reply["lines"]:
+                print(text, flush=True)
+            if line.split()[:1] == [b"quit"]:
+                break
+        if reply["quitting"]:
+            daemon.receive()
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from slurm_colo.lab.emulator import wire
 from slurm_colo.lab.emulator.mps import Daemon, Log, parse_percent
 
 _PID_FILE = "nvidia-cuda-mps-control.pid"
-_FILES = "control", "control_privileged", "log", _PID_FILE
+_FILES = "log", _PID_FILE  # it leaves its sockets behind
+_MAX_DIRECTORY_BYTES = 87
 
 
 def start(detach: bool, multiuser: bool) -> None:
@@ -27,6 +28,8 @@ def start(detach: bool, multiuser: bool) -> None:
     if "no-start" in wire.faults(wire.node_socket()):
         raise wire.EmulatorError("Failed to start the MPS control daemon (emulated fault)")
     folder = wire.mps_directory("PIPE")
+    if len(os.fsencode(folder)) > _MAX_DIRECTORY_BYTES:
+        raise wire.EmulatorError(f"The pipe directory {folder} is too long")
     try:
         lock, listeners = _claim(folder)
         log = Log(wire.mps_directory("LOG"), echo=not detach)
@@ -40,8 +43,6 @@ def start(detach: bool, multiuser: bool) -> None:
         return
     if detach:
         _leave_caller()
-    with contextlib.suppress(OSError):
-        Path("/proc/self/comm").write_text("nvidia-cuda-mps-control")
     log.write("control", f"Starting control daemon using socket {folder / 'control'}")
     _Process(daemon, folder, lock).serve(listeners, node)
 
@@ -96,11 +97,10 @@ class _Process:
         with contextlib.closing(channel), contextlib.suppress(OSError, ValueError, KeyError):
             try:
                 request = channel.receive()
-                if "command" not in request:
+                if "session" in request:
+                    self._host_caller(channel)
+                else:
                     self._host_client(channel, request)
-                while True:
-                    channel.send(lines=self._run(request["command"]))
-                    request = channel.receive()
             except wire.EmulatorError as error:
                 channel.send(error=str(error))
 
@@ -113,19 +113,34 @@ class _Process:
             while True:
                 channel.receive()
 
+    def _host_caller(self, channel: wire.Channel) -> None:
+        """One at a time, until it hangs up. Any other is dropped without a word."""
+        _hang_while("hang")
+        if "refuse" in wire.faults(wire.node_socket()):
+            raise wire.EmulatorError("Cannot send command to MPS control daemon process")
+        if not self._one_caller.acquire(timeout=0.1):  # the one before may have just left
+            return
+        try:
+            lines: list[str] = []
+            while True:
+                channel.send(lines=lines, quitting=self._daemon.quitting)
+                lines = self._run(channel.receive()["command"])
+        finally:
+            self._one_caller.release()
+
     def _run(self, words: list[str]) -> list[str]:
         _hang_while("hang")
-        if "refuse" in wire.faults(wire.node_socket()) or self._one_caller.locked():
-            raise wire.EmulatorError("Cannot send command to MPS control daemon process")
+        self._daemon.log.write("control", f"Cmd:{' '.join(words)}")
         match words:
-            case ["quit"]:
-                self._quit(None)
-            case ["quit", "-t", seconds] if seconds.isdecimal():
-                self._quit(min(float(seconds), threading.TIMEOUT_MAX))
-        with self._one_caller:
-            if words[0] == "terminate_client":
+            case ["quit", *option]:
+                given = option[:1] == ["-t"] and option[-1].isdecimal()
+                timeout_s = min(float(option[-1]), threading.TIMEOUT_MAX) if given else None
+                self._daemon.quitting = True
+                threading.Thread(target=self._quit, args=[timeout_s]).start()
+                return []
+            case ["terminate_client", *_]:
                 _hang_while("hang-terminate")
-            return self._daemon.command(words)
+        return self._daemon.command(words)
 
     def _quit(self, timeout_s: float | None) -> NoReturn:
         self._daemon.drain(timeout_s)

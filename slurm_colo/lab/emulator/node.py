@@ -171,15 +171,20 @@ class Session(asyncio.Protocol):
     def _on_nvml(self, query: str, index: int, since_us: int) -> None:
         """Answers nvml.c, in plain words and numbers."""
         gpu = self._node.gpus[index]
-        faults = wire.faults(self._node.socket_path) if query in ("memory", "mig") else []
+        faults = wire.faults(self._node.socket_path) if query in ("memory", "mig", "major") else []
         if f"lost-{index}" in faults:
             self.fail("the GPU has fallen off the bus")
             return
+        if query == "memory" and f"integrated-{index}" in faults:
+            self._transport.write(b"\n")
+            return
+        reserve_mib = 512 * ("reserve" in faults)
         answers: dict[str, Callable[[], Iterable[Iterable[object]]]] = {
             "count": lambda: [[len(self._node.gpus)]],
             "name": lambda: [[NAME]],
             "uuid": lambda: [[gpu.uuid]],
-            "memory": lambda: [[gpu.device.memory_mib, gpu.device.used_mib]],
+            "memory": lambda: [[gpu.device.memory_mib, gpu.device.used_mib, reserve_mib]],
+            "major": lambda: [[6 if f"pascal-{index}" in faults else 8]],
             "utilization": lambda: [[gpu.utilization_pct()]],
             "mig": lambda: [[int(f"mig-{index}" in faults)]],
             "compute": gpu.compute_processes,

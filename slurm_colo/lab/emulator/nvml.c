@@ -14,8 +14,8 @@
 #include <unistd.h>
 
 enum {
-    SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7,
-    DRIVER_NOT_LOADED = 9, TIMEOUT = 10, GPU_IS_LOST = 15, UNKNOWN = 999,
+    SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6,
+    INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, GPU_IS_LOST = 15, UNKNOWN = 999,
 };
 enum { TIMEOUT_S = 5, REPLY_BYTES = 16384, MIB_SHIFT = 20 };
 
@@ -243,26 +243,35 @@ int nvmlDeviceGetMigMode(handle_t gpu, unsigned *current, unsigned *pending) {
 
 /* GPUs 0 and 1 are linked, 2 and 3, and so on. */
 int nvmlDeviceGetP2PStatus(handle_t gpu, handle_t peer, unsigned capability, unsigned *status) {
-    enum { NVLINK = 2, OK = 0, NOT_SUPPORTED = 5 };
+    enum { NVLINK = 2, OK = 0, NO_LINK = 5 };
     int linked = capability != NVLINK || (index_of(gpu) ^ 1) == index_of(peer);
-    return get_constant(gpu, linked ? OK : NOT_SUPPORTED, status);
+    return get_constant(gpu, linked ? OK : NO_LINK, status);
 }
 
-int nvmlDeviceGetMemoryInfo(handle_t gpu, memory_t *memory) {
+int nvmlDeviceGetCudaComputeCapability(handle_t gpu, unsigned *major, unsigned *minor) {
     char reply[REPLY_BYTES], *cursor = reply;
-    NEED(memory);
-    TRY(ask(gpu, "memory", 0, reply));
-    memory->total = next_number(&cursor) << MIB_SHIFT;
-    memory->used = next_number(&cursor) << MIB_SHIFT;
-    memory->free = memory->total - memory->used;
-    return SUCCESS;
+    TRY(ask(gpu, "major", 0, reply));
+    TRY(get_constant(gpu, (unsigned)next_number(&cursor), major));
+    return get_constant(gpu, 0, minor);
 }
 
 int nvmlDeviceGetMemoryInfo_v2(handle_t gpu, memory_v2_t *memory) {
-    memory_t plain;
+    char reply[REPLY_BYTES], *cursor = reply;
     NEED(memory);
-    TRY(nvmlDeviceGetMemoryInfo(gpu, &plain));
-    *memory = (memory_v2_t){memory->version, plain.total, 0, plain.free, plain.used};
+    TRY(ask(gpu, "memory", 0, reply));
+    if (!reply[0]) return NOT_SUPPORTED;
+    memory->total = next_number(&cursor) << MIB_SHIFT;
+    memory->used = next_number(&cursor) << MIB_SHIFT;
+    memory->reserved = next_number(&cursor) << MIB_SHIFT;
+    memory->free = memory->total - memory->reserved - memory->used;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo(handle_t gpu, memory_t *memory) {
+    memory_v2_t split;
+    NEED(memory);
+    TRY(nvmlDeviceGetMemoryInfo_v2(gpu, &split));
+    *memory = (memory_t){split.total, split.free, split.used + split.reserved};
     return SUCCESS;
 }
 

@@ -1,27 +1,27 @@
 """Stopping and resuming one process without undoing what anybody else did to it."""
 
+import ctypes
 import os
 import re
 import signal
 from contextlib import ExitStack, suppress
-from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
+from slurm_colo.watcher.hold.base import Hold
 from slurm_colo.watcher.hold.failsafe import Lifeline
 
 # The kernel escapes line breaks in a process's name, so a job can't forge these lines.
 _STATE = re.compile(rb"\nState:\t(.)")
 _PENDING = re.compile(rb"\nShdPnd:\t([0-9a-f]+)")
 _STATUS_BYTES = 1 << 16  # the list of groups comes before the signals, and can be long
-
-
-class Hold(Enum):
-    """What became of a stop that we sent."""
-
-    KEPT = auto()
-    BROKEN = auto()  # somebody else resumed the process, as scancel does before SIGTERM
-    LOST = auto()  # it ended, or somebody else stopped it too, as scontrol suspend does
+# What a script, Slurm or a person sends to make a program save its work or end.
+_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_ENDING_MASK = sum(1 << (signum - 1) for signum in _ENDING)
+# conda's Python lacks signal.pidfd_send_signal. Only Alpha and MIPS number the call otherwise.
+_PIDFD_SEND_SIGNAL = 424
+_syscall = ctypes.CDLL(None, use_errno=True).syscall
+_syscall.argtypes = [ctypes.c_long] * 5
 
 
 class _Status(NamedTuple):
@@ -36,8 +36,11 @@ class _Status(NamedTuple):
         return bool(self.pending_mask >> (signum - 1) & 1)
 
 
-class Process:
-    """A handle that stays with one process, even if its pid is given to another."""
+class Signals:
+    """Holds by SIGSTOP, sent through a pidfd. Kernels that are already queued still run.
+
+    If the watcher dies, the kernel sends SIGCONT through a Lifeline.
+    """
 
     def __init__(self, pid: int) -> None:
         """Raises OSError if the process is gone or not ours to signal."""
@@ -57,27 +60,27 @@ class Process:
     def alive(self) -> bool:
         return self._status() is not None
 
-    def stop(self) -> None:
-        """Stop it, unless somebody else already has or it is being told to end."""
-        status = None if self.held else self._status()
-        if not status or status.stopped:
-            return
-        if status.pending(signal.SIGSTOP) or status.pending(signal.SIGTERM):
-            return
+    def engage(self) -> Hold:
+        status = self._status()
+        if not status or status.stopped or status.pending(signal.SIGSTOP):
+            return Hold.LOST
+        if status.pending_mask & _ENDING_MASK:
+            return Hold.BROKEN
         self._lifeline.arm()
         self.held = True
         with suppress(ProcessLookupError, PermissionError):
             self._send(signal.SIGSTOP)
+        return Hold.KEPT
 
     def check(self) -> Hold:
-        """See whether a held process is still ours to resume, and let go of it if not."""
         hold = self._hold(self._status())
-        if hold is not Hold.KEPT:
+        if hold is Hold.BROKEN:
+            self.release()
+        elif hold is Hold.LOST:
             self._let_go()
         return hold
 
-    def resume(self) -> Hold:
-        """Undo our stop, if it is still ours alone."""
+    def release(self) -> Hold:
         status = self._status()
         hold = self._hold(status)
         if status and hold is not Hold.LOST:
@@ -90,7 +93,7 @@ class Process:
 
     def close(self) -> None:
         if self.held:
-            self.resume()
+            self.release()
         self._resources.close()
 
     def _hold(self, status: _Status | None) -> Hold:
@@ -101,6 +104,8 @@ class Process:
             # the signals are not read in one instant, so look twice.
             again = self._status() if status.stopped else None
             return Hold.LOST if again and again.pending(signal.SIGSTOP) else Hold.KEPT
+        if status.pending_mask & _ENDING_MASK:
+            return Hold.BROKEN
         return Hold.KEPT if status.stopped or self._any_thread_stopped() else Hold.BROKEN
 
     def _any_thread_stopped(self) -> bool:
@@ -125,4 +130,5 @@ class Process:
         return _Status(state[1], int(pending[1], 16) if pending else 0) if state else None
 
     def _send(self, signum: int) -> None:
-        signal.pidfd_send_signal(self._pidfd, signum)
+        if _syscall(_PIDFD_SEND_SIGNAL, self._pidfd, signum, 0, 0):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

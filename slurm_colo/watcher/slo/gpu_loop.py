@@ -1,45 +1,23 @@
 """One GPU's controller, run against the clock and real processes."""
 
-import asyncio
 import logging
 import math
 import time
 from collections.abc import Callable
 
 from slurm_colo.control import Change, Controller
+from slurm_colo.watcher.alarm import Alarm
 
 log = logging.getLogger(__name__)
 
 _LOG_EVERY_S = 10.0
 
 
-class Alarm:
-    """Calls `ring` by the earliest time asked for. Ringing early is cheaper than moving a timer."""
-
-    def __init__(self, ring: Callable[[], None]) -> None:
-        self._ring = ring
-        self._timer: asyncio.TimerHandle | None = None
-
-    def ring_by(self, when_s: float) -> None:
-        if when_s < (self._timer.when() if self._timer else math.inf):
-            self.cancel()
-            self._timer = asyncio.get_running_loop().call_at(when_s, self._due)
-
-    def cancel(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
-
-    def _due(self) -> None:
-        self._timer = None
-        self._ring()
-
-
 class GpuLoop:
     def __init__(self, controller: Controller) -> None:
         self.controller = controller
         self.trainers: dict[int, Callable[[], None]] = {}  # by job: called after each decision
-        self.slo_uids: dict[int, int] = {}  # by job
+        self.slo_servers: dict[int, str] = {}  # by job: its MPS server
         self.paused = False
         self.threads_pct: int | None = None  # the controller's advice
         self._alarm = Alarm(self.decide)
@@ -54,17 +32,17 @@ class GpuLoop:
         except Exception:  # it must leave nothing stopped, and the other GPUs under control
             self.paused, next_s = False, math.inf
             if not self._failed:
-                log.exception("the controller for jobs %s failed", sorted(self.slo_uids))
+                log.exception("the controller for jobs %s failed", sorted(self.slo_servers))
             self._failed = True
         for follow in self.trainers.values():
             follow()
-        if self.slo_uids and self.trainers:
+        if self.slo_servers and self.trainers:
             self._alarm.ring_by(next_s)
 
     def remove(self, job_id: int) -> None:
         self.controller.remove(job_id, time.monotonic())
         self.trainers.pop(job_id, None)
-        self.slo_uids.pop(job_id, None)
+        self.slo_servers.pop(job_id, None)
 
     def log_changes(self) -> None:
         """Of a setting that keeps moving, only the latest change is logged, every ten seconds."""

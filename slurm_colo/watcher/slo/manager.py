@@ -1,6 +1,7 @@
 """The watcher's one handle on SLO control."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -8,23 +9,17 @@ from typing import Self
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.control.controller import Controller, MakeLaw
 from slurm_colo.model import Role, SloStatus
-from slurm_colo.watcher.hold.failsafe import Watchdog
+from slurm_colo.watcher.hold.holder import Holder, Patrol
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
 from slurm_colo.watcher.slo.job_socket import Inbox, JobSocket
 from slurm_colo.watcher.slo.server import Server
-from slurm_colo.watcher.slo.session import Job
+from slurm_colo.watcher.slo.session import Session
 from slurm_colo.watcher.slo.trainer import Trainer
 from slurm_colo.watcher.tenant import Host, Tenant
 
-HUNG_S = 12.0
-_PATROL_S = 0.1
-
 
 class SloKeeper:
-    """Within `async with`, serves the job socket and controls each GPU. Leaving resumes all.
-
-    If the event loop stands still for HUNG_S during a pause, the process is killed.
-    """
+    """Within `async with`, serves the job socket and controls each GPU. Leaving resumes all."""
 
     def __init__(
         self, settings: ControlSettings, host: Host, socket_path: Path, law: MakeLaw | None = None
@@ -34,23 +29,33 @@ class SloKeeper:
         self._settings = settings
         self._host = host
         self._socket_path = socket_path
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, Session] = {}
         self._gpus: dict[str, GpuLoop] = {}
-        self._patrol: asyncio.TimerHandle | None = None
+        self._socket: JobSocket | None = None
 
     async def __aenter__(self) -> Self:
-        self._socket = JobSocket(self._socket_path, self._inbox_of)
-        self._watchdog = Watchdog(HUNG_S)
+        self.listen()
+        self._patrol = Patrol()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         tasks = [task for job in self._jobs.values() for task in job.tasks]
         self.sync([])
-        self._socket.close()
-        if self._patrol:
-            self._patrol.cancel()
-        self._watchdog.close()
+        if self._socket:
+            self._socket.close()
+        self._patrol.close()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def listen(self) -> None:
+        """Call it again if the socket's file was deleted. Connections that are open stay so."""
+        old, self._socket = self._socket, None
+        if old:
+            old.close()
+        self._socket = JobSocket(self._socket_path, self._inbox_of)
+
+    def allow_holds_for(self, duration_s: float) -> None:
+        """Once this is called, every job runs freely unless it is called again in time."""
+        self._patrol.until_s = time.monotonic() + duration_s
 
     def sync(self, tenants: Sequence[Tenant]) -> None:
         """Say who is on the node now. A job that is gone is resumed and forgotten."""
@@ -72,44 +77,31 @@ class SloKeeper:
 
     def paused_s(self, job_id: int) -> float:
         job = self._jobs.get(job_id)
-        return job.pauser.paused_s if job else 0.0
+        return job.holder.held_s if job else 0.0
 
     def paused_pct(self, job_id: int) -> float:
         """Over the last half minute."""
         job = self._jobs.get(job_id)
-        return job.pauser.paused_pct if job else 0.0
+        return job.holder.held_pct if job else 0.0
 
     def slo(self, job_id: int) -> SloStatus | None:
         job = self._jobs.get(job_id)
         return job.status() if isinstance(job, Server) else None
 
-    def _admit(self, tenant: Tenant) -> Job:
+    def _admit(self, tenant: Tenant) -> Session:
         for uuid in set(tenant.gpu_uuids) - self._gpus.keys():
             self._gpus[uuid] = GpuLoop(Controller(self._settings, self._law))
         gpus = [self._gpus[uuid] for uuid in tenant.gpu_uuids]
+        host, settings = self._host, self._settings
+        holder = Holder(tenant.job_id, host.job_of, tenant.time_held, settings, self._patrol)
         if tenant.options.slo:
-            return Server(tenant, gpus, self._host, tenant.options.slo, self._settings)
-        if tenant.options.role is Role.TRAIN:
-            return Trainer(tenant, gpus, self._host, self._settings, self._start_patrol)
-        return Job(tenant, gpus, self._host)
+            return Server(tenant, gpus, host, holder, tenant.options.slo, settings)
+        return (Trainer if tenant.options.role is Role.TRAIN else Session)(
+            tenant, gpus, host, holder
+        )
 
     def _inbox_of(self, pid: int, uid: int) -> Inbox | None:
         job_id = self._host.job_of(pid)
         job = None if job_id is None else self._jobs.get(job_id)
         # The caller may have exited and its pid gone to another's job, but its uid stays.
         return job.inbox if job and job.tenant.uid == uid else None
-
-    def _start_patrol(self) -> None:
-        if not self._patrol:
-            self._watchdog.feed()
-            self._patrol = asyncio.get_running_loop().call_later(_PATROL_S, self._go_round)
-
-    def _go_round(self) -> None:
-        self._patrol = None
-        held = [job.pauser for job in self._jobs.values() if job.pauser.holding]
-        if held:
-            self._start_patrol()
-        else:
-            self._watchdog.call_off()
-        for pauser in held:
-            pauser.check()

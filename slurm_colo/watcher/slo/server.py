@@ -6,24 +6,25 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.control import Window
 from slurm_colo.model import ColoError, Endpoint, Slo, SloStatus
+from slurm_colo.watcher.hold.holder import Holder
 from slurm_colo.watcher.scrape.fetch import Fetcher
 from slurm_colo.watcher.scrape.reader import Reader
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
 from slurm_colo.watcher.slo.job_socket import Peer
-from slurm_colo.watcher.slo.session import Job
+from slurm_colo.watcher.slo.session import Session
 from slurm_colo.watcher.tenant import Host, Tenant
 
 log = logging.getLogger(__name__)
 
 _OLDEST_EVENT_S = 5.0
-_MOST_OPEN = 10_000  # requests on one connection
 _IDLE_AFTER_S = 30.0
 _IDLE_SCRAPE_S = 1.0
 _SCRAPE_BYTES_PER_S = 1 << 20  # so that a huge page costs its own job precision, not others' CPU
@@ -31,34 +32,37 @@ _GAP_EDGES_MS = [0.01 * 1.02**power for power in range(900)]
 _NO_SOURCE = "nothing reports requests yet; use --colo-metrics, `colo proxy` or slurm_colo.client"
 
 
-class Server(Job):
+class Server(Session):
     def __init__(
         self,
         tenant: Tenant,
         gpus: Sequence[GpuLoop],
         host: Host,
+        holder: Holder,
         slo: Slo,
         settings: ControlSettings,
     ) -> None:
-        super().__init__(tenant, gpus, host)
+        super().__init__(tenant, gpus, host, holder)
         self._slo = slo
         self._settings = settings
         self._controllers = [gpu.controller for gpu in gpus]  # each hears everything
-        self._open: dict[Peer, dict[bytes, float]] = {}  # each source's requests, by their starts
+        self._sources: set[Peer] = set()  # of request events
         self._gaps_ms: list[float] = []
         self._gaps_sent_s = -math.inf
         self._fault: str | None = None  # why the latest scrape failed
         self._warning: str | None = None
         self._logged_s = self._busy_s = -math.inf
         for gpu in gpus:
-            gpu.slo_uids[self.job_id] = tenant.uid
+            gpu.slo_servers[self.job_id] = tenant.server
             gpu.controller.add_slo(self.job_id, slo, time.monotonic())
         if tenant.options.metrics:
             self.start(self._scrape(tenant.options.metrics))
 
     def update(self, tenant: Tenant) -> None:
         super().update(tenant)
-        if self._open and self._times_gaps:
+        for gpu in self.gpus:
+            gpu.slo_servers[self.job_id] = tenant.server
+        if self._sources and self._times_gaps:
             self._send_gaps()  # even none, which says that the server is idle and not lost
 
     def status(self) -> SloStatus:
@@ -83,18 +87,17 @@ class Server(Job):
 
     def obey(self, peer: Peer, words: list[bytes]) -> None:
         match words:
-            case [b"start", name, at]:
-                requests = self._open.setdefault(peer, {})
-                if len(requests) < _MOST_OPEN and len(name) <= 20:
-                    at_s = requests[name] = _when(at)
-                    for controller in self._controllers:
-                        controller.request_started(self.job_id, (peer, name), at_s)
+            case [b"start", name, at] if len(name) <= 20:
+                self._sources.add(peer)
+                at_s = _when(at)
+                for controller in self._controllers:
+                    controller.request_started(self.job_id, (peer, name), at_s)
             case [b"token", name, at]:
                 for controller in self._controllers:
                     controller.first_token(self.job_id, (peer, name), _when(at))
             case [b"end" | b"fail" as verb, name, at]:
                 at_s = _when(at)
-                began_s = self._open.get(peer, {}).pop(name, at_s)
+                began_s = self._open_requests().get((peer, name), at_s)
                 # A quick error says nothing about latency. A client that gave up waiting does.
                 ok = verb == b"end" or (at_s - began_s) * 1000 > self._slo.target_ms
                 for controller in self._controllers:
@@ -109,13 +112,14 @@ class Server(Job):
 
     def left(self, peer: Peer) -> None:
         super().left(peer)
-        if peer not in self._open:
+        if peer not in self._sources:
             return
+        self._sources.remove(peer)
         now_s = time.monotonic()
-        for name in self._open.pop(peer):
+        for request in [request for request in self._open_requests() if request[0] is peer]:
             for controller in self._controllers:
-                controller.request_ended(self.job_id, (peer, name), now_s, ok=False)
-        if not self._open:
+                controller.request_ended(self.job_id, request, now_s, ok=False)
+        if not self._sources:
             for controller in self._controllers:
                 controller.events_lost(self.job_id, now_s)
             self.report()  # the job may be about to end
@@ -131,7 +135,10 @@ class Server(Job):
 
     @property
     def _has_events(self) -> bool:
-        return bool(self._open) and (self._slo.signal != "itl" or self._times_gaps)
+        return bool(self._sources) and (self._slo.signal != "itl" or self._times_gaps)
+
+    def _open_requests(self) -> Mapping[Any, float]:
+        return self._controllers[0].open_requests(self.job_id)
 
     def _advice(self) -> str | None:
         if self._has_events:

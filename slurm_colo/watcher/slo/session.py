@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
-from slurm_colo.watcher.hold.holder import Pauser
+from slurm_colo.watcher.hold.holder import Holder
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
 from slurm_colo.watcher.slo.job_socket import Inbox, Peer
 from slurm_colo.watcher.tenant import Host, Tenant
@@ -17,15 +17,15 @@ _ENDING_S = 3.0  # `colo exec` says it again for as long as it is true
 _BETWEEN_ENDINGS_S = 0.02
 
 
-class Job:
+class Session:
     """As it stands, an inference job without an SLO: never paused, and pausing nobody."""
 
-    def __init__(self, tenant: Tenant, gpus: Sequence[GpuLoop], host: Host) -> None:
+    def __init__(self, tenant: Tenant, gpus: Sequence[GpuLoop], host: Host, holder: Holder) -> None:
         self.tenant = tenant
         self.job_id = tenant.job_id
         self.gpus = gpus
         self.host = host
-        self.pauser = Pauser(tenant.job_id, host.job_of)
+        self.holder = holder
         self.inbox = Inbox(self)
         self.tasks: set[asyncio.Task[None]] = set()
         self._summary = ""
@@ -54,12 +54,12 @@ class Job:
             case [b"supervise", *_]:
                 peer.send("threads")
             case [b"ending"]:
-                self.pauser.spare(_ENDING_S)
+                self.holder.spare(_ENDING_S)
             case [b"end-clients", caller, *pids]:
                 # In a pid namespace its numbers are not ours, which leaves only the whole job.
                 known = pids and int(caller) == peer.pid
                 self._to_end[peer] = frozenset(map(int, pids)) if known else None
-                self.pauser.spare(_ENDING_S)  # MPS may hang on ending a stopped client
+                self.holder.spare(_ENDING_S)  # MPS may hang on ending a stopped client
                 if not self._ending_clients:
                     self._ending_clients = True
                     self.start(self._end_clients())
@@ -76,7 +76,7 @@ class Job:
         task.add_done_callback(self._finished)
 
     def close(self) -> None:
-        self.pauser.close()
+        self.holder.close()
         self.inbox.close()
         for gpu in self.gpus:
             gpu.remove(self.job_id)

@@ -3,14 +3,13 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from slurm_colo.config.control import ControlSettings
-from slurm_colo.control.pause_budget import Limits
-from slurm_colo.watcher.slo.gpu_loop import Alarm, GpuLoop
+from slurm_colo.watcher.hold.holder import Holder
+from slurm_colo.watcher.slo.gpu_loop import GpuLoop
 from slurm_colo.watcher.slo.job_socket import Peer
-from slurm_colo.watcher.slo.session import Job
+from slurm_colo.watcher.slo.session import Session
 from slurm_colo.watcher.tenant import Host, Tenant
 
 log = logging.getLogger(__name__)
@@ -24,30 +23,17 @@ class _Supervised(NamedTuple):
     can_restart: bool
 
 
-class Trainer(Job):
-    def __init__(
-        self,
-        tenant: Tenant,
-        gpus: Sequence[GpuLoop],
-        host: Host,
-        settings: ControlSettings,
-        before_pause: Callable[[], None],
-    ) -> None:
-        super().__init__(tenant, gpus, host)
+class Trainer(Session):
+    def __init__(self, tenant: Tenant, gpus: Sequence[GpuLoop], host: Host, holder: Holder) -> None:
+        super().__init__(tenant, gpus, host, holder)
         for gpu in gpus:
             gpu.trainers[self.job_id] = self._follow
-        # Each GPU's pauses keep to the limits, but several GPUs' pauses together might not.
-        self._limits = Limits(settings) if len(gpus) > 1 else None
-        self._alarm = Alarm(self._follow)
-        self._before_pause = before_pause
-        self._began_s = time.monotonic()
         self._launched_pct = tenant.threads_pct  # what its GPU processes were started with
         self._told: dict[GpuLoop, tuple[_Supervised, bool]] = {}
         self._advised_pct: int | None = None
         self._supervisors: dict[Peer, _Supervised] = {}
         self._steppers: set[Peer] = set()
         self._beside_slo = False
-        self._credited_min = 0
         self._credit_at_s = -math.inf
         self._credit_retry_s = _CREDIT_RETRY_S
 
@@ -55,28 +41,28 @@ class Trainer(Job):
         if tenant.gpu_pids.isdisjoint(self.tenant.gpu_pids):
             self._launched_pct = tenant.threads_pct
         super().update(tenant)
-        self.pauser.track(tenant.gpu_pids)
+        self.holder.track(tenant.gpu_pids if tenant.holdable else frozenset())
         self._tell_controllers()
 
     def report(self) -> None:
         self._pass_on_threads()
-        if self._beside_slo != any(gpu.slo_uids for gpu in self.gpus):
+        if self._beside_slo != any(gpu.slo_servers for gpu in self.gpus):
             self._beside_slo = not self._beside_slo
             for peer in self._steppers:
                 peer.send(f"beside {self._beside_slo:d}")
-        owed_s = self.pauser.paused_s - 60 * self._credited_min
+        owed_s = self.holder.held_s - 60 * self.tenant.time_held.credited_min
         if owed_s > _UNCREDITED_S and time.monotonic() >= self._credit_at_s:
             self._credit_at_s = math.inf
             self.start(self._credit_a_minute())
         super().report()
 
     def summary(self) -> str:
-        if not (paused_s := self.pauser.paused_s):
+        if not (paused_s := self.holder.held_s):
             return ""
-        paused_pct = 100 * paused_s / (time.monotonic() - self._began_s)
+        paused_pct = 100 * paused_s / (time.monotonic() - self.tenant.began_s)
         text = f"paused for {paused_s:.1f} s ({paused_pct:.0f}% of the run) to hold an SLO"
-        if self._credited_min:
-            text += f"; time limit raised by {self._credited_min} min"
+        if self.tenant.time_held.credited_min:
+            text += f"; time limit raised by {self.tenant.time_held.credited_min} min"
         return text
 
     def obey(self, peer: Peer, words: list[bytes]) -> None:
@@ -96,26 +82,17 @@ class Trainer(Job):
         self._supervisors.pop(peer, None)
         super().left(peer)
 
-    def close(self) -> None:
-        self._alarm.cancel()
-        super().close()
-
     def _follow(self) -> None:
         """All ranks pause together: one that ran on would spin on its GPU, awaiting the others."""
-        paused = any(gpu.paused for gpu in self.gpus)
-        if self._limits:
-            self._alarm.ring_by(self._limits.apply(paused, time.monotonic()))
-            paused = self._limits.paused
-        if paused:
-            self._before_pause()
-            self.pauser.pause()
+        if any(gpu.paused for gpu in self.gpus):
+            self.holder.hold("slo")
         else:
-            self.pauser.resume()
+            self.holder.release("slo")
 
     def _tell_controllers(self) -> None:
         state = max(self._supervisors.values(), default=_Supervised(self._launched_pct, False))
         for gpu in self.gpus:
-            takes_turns = self.tenant.uid not in gpu.slo_uids.values()  # an MPS server per uid
+            takes_turns = self.tenant.server not in gpu.slo_servers.values()
             if (state, takes_turns) != self._told.get(gpu):
                 self._told[gpu] = state, takes_turns
                 gpu.controller.set_trainer(self.job_id, *state, time.monotonic(), takes_turns)
@@ -138,6 +115,5 @@ class Trainer(Job):
         try:
             granted = await self.host.extend_time_limit(self.job_id, 1)
         finally:
-            self._credited_min += granted
             self._credit_at_s = time.monotonic() + (0 if granted else self._credit_retry_s)
             self._credit_retry_s = _CREDIT_RETRY_S if granted else 2 * self._credit_retry_s

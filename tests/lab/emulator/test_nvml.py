@@ -102,3 +102,28 @@ def test_a_silent_emulator_times_out_and_a_new_one_is_found(rig, nvml):
 
 def test_without_an_emulator_there_is_no_driver(rig, library):
     assert session(rig, library, SLURMD_NODENAME="n2")("nvmlInit()") == "NVMLError_DriverNotLoaded"
+
+
+OURS = "bool(ours := __import__('slurm_colo.gpu.nvml').gpu.nvml.Nvml())"
+
+
+def test_our_reader_hands_out_neither_the_drivers_reserve_nor_an_unfit_gpu(rig, library):
+    rig.set_faults("reserve pascal-0 integrated-1")
+    evaluate = session(rig, library)
+    assert evaluate(OURS) is True
+    assert evaluate("ours.devices[0].total_mib, ours.read(ours.devices[0]).memory_mib") == (
+        81408,
+        0,
+    )
+    old, integrated = evaluate("[device.unfit for device in ours.devices]")
+    assert "A100-SXM4-80GB (emulated) is older than Volta" in old
+    assert "A100-SXM4-80GB (emulated) is an integrated GPU" in integrated
+
+
+def test_our_reader_lets_go_of_the_driver_and_remembers_a_gpu_lost_meanwhile(rig, library):
+    evaluate = session(rig, library)
+    assert evaluate(OURS) is True
+    assert evaluate("ours.close() or nvmlDeviceGetCount()") == "NVMLError_Uninitialized"
+    rig.set_faults("lost-0")
+    lost, fine = evaluate("ours.open() or [ours.read(device).problem for device in ours.devices]")
+    assert ("NVML cannot read it" in lost, fine) == (True, None)

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import psutil
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.control import Controller, Decision
 from slurm_colo.model import Options, Role, Slo
+from slurm_colo.watcher.hold.holder import HeldTime
 from slurm_colo.watcher.slo.manager import SloKeeper
 from slurm_colo.watcher.tenant import Tenant
 
@@ -60,7 +62,7 @@ class Rig:
         self.path = Path(self.stack.enter_context(tempfile.TemporaryDirectory())) / "job.sock"
         self.env = os.environ | {"COLO_SOCKET": str(self.path)}
         self.jobs = {}
-        self.summaries, self.threads, self.credited_min = {}, {}, {}
+        self.summaries, self.threads, self.time_held = {}, {}, defaultdict(HeldTime)
         self.alive_when_ended = {}
         self.loop = asyncio.new_event_loop()
         self.thread = threading.Thread(target=self.loop.run_forever)
@@ -119,6 +121,8 @@ class Rig:
                     threads_pct=100,
                     pids=pids,
                     gpu_pids=gpu_pids,
+                    server=str(uid),
+                    time_held=self.time_held[job_id],
                 )
             )
         self.call(self.keeper.sync, tenants)
@@ -146,7 +150,7 @@ class Rig:
         return True
 
     async def extend_time_limit(self, job_id, minutes):
-        self.credited_min[job_id] = self.credited_min.get(job_id, 0) + minutes
+        self.time_held[job_id].credited_min += minutes
         return True
 
     @staticmethod

@@ -10,20 +10,22 @@ import pytest
 from watcher.slo.rig import stopped, until
 
 from slurm_colo.model import Role
-from slurm_colo.watcher.hold.signals import Hold, Process
+from slurm_colo.watcher.hold.base import Hold
+from slurm_colo.watcher.hold.signals import Signals
 from slurm_colo.watcher.slo import trainer as trainer_module
 
 WATCHER = """
 import asyncio, os, sys, pathlib
 from watcher.slo.rig import *
 from slurm_colo.watcher.slo import manager as keeper
+from slurm_colo.watcher.hold import holder
 
 class Host:
     job_of = staticmethod(lambda pid: 2)
     set_summary = staticmethod(lambda *_: None)
 
 async def main():
-    keeper.Controller, keeper.HUNG_S = Scripted, float(sys.argv[3])
+    keeper.Controller, holder.HUNG_S = Scripted, float(sys.argv[3])
     pids = frozenset({int(sys.argv[1])})
     async with SloKeeper(ControlSettings(), Host(), pathlib.Path(sys.argv[2])) as held:
         while line := await asyncio.to_thread(sys.stdin.readline):
@@ -115,11 +117,11 @@ print(flush=True)
 """
     child = rig.spawn(sys.executable, "-c", code, stdout=subprocess.PIPE)
     child.stdout.readline()
-    process = Process(child.pid)
+    process = Signals(child.pid)
     for turn in range(300):
-        process.stop()
+        process.engage()
         assert {process.check() for _ in range(turn % 20 + 1)} == {Hold.KEPT}
-        assert process.resume() is Hold.KEPT
+        assert process.release() is Hold.KEPT
     process.close()
 
 
@@ -129,9 +131,43 @@ def test_paused_time_is_counted_credited_and_told(rig, script, monkeypatch):
     assert rig.summaries == {}
     pause(rig, script, trainer)
     rig.sync_until(lambda: "time limit raised by 1 min" in rig.summaries.get(2, ""))
-    assert rig.credited_min == {2: 1}
+    assert rig.time_held[2].credited_min == 1
     assert rig.call(rig.keeper.paused_s, 2) > 0.05
     assert 0 < rig.call(rig.keeper.paused_pct, 2) <= 100
+
+
+def test_a_new_watcher_carries_on_from_the_time_held_and_credited(rig, script):
+    rig.time_held[2].held_s, rig.time_held[2].credited_min = 50, 1
+    rig.trainer()
+    rig.sync()
+    assert rig.summaries[2].startswith("paused for 50.0 s")
+    assert rig.time_held[2].credited_min == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_that_a_shell_passes_on_ends_the_pause(rig, script, number):
+    code = f"import signal, time; signal.signal({number}, print); print(); time.sleep(600)"
+    trainer = rig.spawn(sys.executable, "-u", "-c", code, stdout=subprocess.PIPE)
+    trainer.stdout.readline()
+    rig.add(2, trainer.pid)
+    pause(rig, script, trainer)
+    trainer.send_signal(number)
+    assert trainer.stdout.readline().startswith(b"%d" % number)
+    rig.sync()
+    assert not halted(trainer)
+    assert rig.time_held[2].held_s < rig.settings.max_pause_s
+
+
+def test_no_hold_outlasts_the_samples(rig, script):
+    trainer = rig.trainer()
+    pause(rig, script, trainer)
+    rig.call(rig.keeper.allow_holds_for, 0)
+    until(lambda: not halted(trainer))
+    rig.sync()
+    assert not halted(trainer)
+    assert rig.time_held[2].held_s < rig.settings.max_pause_s
+    rig.call(rig.keeper.allow_holds_for, 600)
+    pause(rig, script, trainer)
 
 
 def start_watcher(rig, trainer, hung_s=600):

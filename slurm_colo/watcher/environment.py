@@ -1,0 +1,53 @@
+"""What the plugin gives to each task of a --colo job. jobdir.py describes the files."""
+
+from pathlib import Path
+
+from slurm_colo.gpu.mps import MpsDaemon
+from slurm_colo.model import Options, Role, printable
+from slurm_colo.watcher.job import NodeJob
+from slurm_colo.watcher.jobdir import NodeDir
+from slurm_colo.watcher.processes import shm_identity
+
+WITHOUT_MPS = "so this job takes turns on its GPU, with no thread or memory limit; tell your admin"
+_PRIVATE_SHM = f"MPS cannot be reached from a private /dev/shm, {WITHOUT_MPS}"
+
+
+def write(job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: NodeDir) -> None:
+    """The plugin reads `task` and its alternative after it has become the user."""
+    notices = job.record.notices
+    if daemon:
+        plain = _task(job, options, None, folder.job_socket, [*notices, _PRIVATE_SHM])
+        job.write("task-without-mps", plain, 0o644)
+        job.write("shm", shm_identity("self") or "", 0o644)
+        job.write("hook", str(folder.hook_socket))
+    job.write("task", _task(job, options, daemon, folder.job_socket, notices), 0o644)
+
+
+def memory_fraction(room_mib: int, total_mib: int) -> str:
+    """The share of the GPU to give vLLM or JAX. They do not count CUDA's own memory in it."""
+    usable_mib = max(room_mib - 512, 0.9 * room_mib)
+    return f"{max(1, int(1000 * min(0.95, usable_mib / total_mib))) / 1000:g}"
+
+
+def _task(
+    job: NodeJob, options: Options, daemon: MpsDaemon | None, socket: Path, notices: list[str]
+) -> str:
+    record = job.record
+    room_mib = options.mem_mib or job.reserved_mib or job.gpu.total_mib
+    variables = {
+        "COLO_SOCKET": str(socket),
+        "COLO_MEM_MIB": str(room_mib),
+        "COLO_MEM_FRACTION": memory_fraction(room_mib, job.gpu.total_mib),
+        "COLO_GPU_UUIDS": ",".join(job.uuids),
+    }
+    if daemon:
+        variables |= daemon.client_environment(record.threads_pct, options.mem_mib)
+        variables["CUDA_MPS_CLIENT_PRIORITY"] = "1" if options.role is Role.TRAIN else "0"
+    if names := record.naming.names(record.gpus, record.served if daemon else None):
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+    if record.pci_order:
+        variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    lines = [f"{name}={value}" for name, value in variables.items()]
+    lines += [f"gpu {n} {uuid}" for n, uuid in zip(record.numbers, job.uuids, strict=False)]
+    lines += [f">{printable(notice)}" for notice in notices]
+    return "".join(f"{line}\n" for line in lines)

@@ -1,0 +1,119 @@
+"""Reads the GPUs, and works out what each job does on them."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from slurm_colo.daemon.problems import Problems
+from slurm_colo.gpu.nvml import Nvml, Reading
+from slurm_colo.watcher import attribution, joblog
+from slurm_colo.watcher.job import NodeJob
+from slurm_colo.watcher.lifecycle import Roster
+from slurm_colo.watcher.naming import Naming
+from slurm_colo.watcher.processes import has_terminal, shm_identity
+
+log = logging.getLogger(__name__)
+
+_IDLE_S = 3.0  # between readings of a node with no job
+_HUNG_S = 30.0
+_NVML_WINDOW_S = 1.0  # how far back a utilization reading may reach
+_UNREAD = Reading(None, None, {}, {})
+_ASTRAY = (
+    "a process of this job opened a GPU that is not the job's, and was killed; without MPS its "
+    "GPU's number means another, so submit it again, or set CUDA_VISIBLE_DEVICES=$COLO_GPU_UUIDS"
+)
+
+
+class Sampler:
+    def __init__(self, nvml: Nvml, roster: Roster, held_s: Callable[[int], float]) -> None:
+        self.readings: dict[str, Reading] = {}  # by UUID, as are the two below
+        self.stray_mib: dict[str, int] = {}
+        self._occupants: dict[str, tuple[set[int], float]] = {}  # who is on it, and since when
+        self._held_s: dict[int, float] = {}  # at the sample before
+        self._nvml, self._roster, self._held_s_now = nvml, roster, held_s
+        self._read_s = -math.inf
+        self._reading_since_s = math.inf
+        self._problems = Problems()
+
+    def hangs(self) -> bool:
+        if hung := time.monotonic() > self._reading_since_s + _HUNG_S:
+            self.readings = dict.fromkeys(self.readings, Reading(None, None, {}, {}, "NVML hangs"))
+        return hung
+
+    async def sample(self) -> None:
+        jobs = self._roster.jobs
+        if not jobs and time.monotonic() < self._read_s + _IDLE_S:
+            return
+        before = {raw_id: job.pids for raw_id, job in jobs.items()}
+        self._reading_since_s = time.monotonic()
+        try:
+            known, servers = set().union(*before.values()), self._roster.daemons.server_pids()
+            self.readings = await asyncio.to_thread(self._read, known, servers)
+        finally:
+            self._reading_since_s = math.inf
+        passed_s, self._read_s = time.monotonic() - self._read_s, time.monotonic()
+        pids = self._roster.scan()
+        for uuid, reading in self.readings.items():
+            present = {raw_id for raw_id, job in jobs.items() if uuid in job.uuids}
+            if uuid not in self._occupants or self._occupants[uuid][0] != present:
+                self._occupants[uuid] = present, self._read_s
+            owned = set().union(*(each.get(job, ()) for each in (before, pids) for job in present))
+            self.stray_mib[uuid] = attribution.stray_mib(reading, owned)
+        held_before, self._held_s = self._held_s, {job: self._held_s_now(job) for job in jobs}
+        for raw_id, job in jobs.items():
+            job.pids = pids.get(raw_id, set())
+            self._measure(raw_id, job)
+            held = self._held_s[raw_id] != held_before.get(raw_id, 0)
+            job.add_reading(self._read_s, passed_s, held=held)
+        for raw_id, job in list(jobs.items()):
+            if job.record.mps and job.record.naming is Naming.GUARDED:
+                await self._end_trespassers(raw_id, job)
+
+    def _read(self, pids: set[int], servers: set[int]) -> dict[str, Reading]:
+        """An open NVML blocks GPU resets and MIG changes, so an idle node closes it."""
+        self._nvml.open()
+        readings = {}
+        for device in self._nvml.devices:
+            reading = readings[device.uuid] = self._nvml.read(device, pids)
+            for pid in servers:
+                reading.process_mib.pop(pid, None)
+            subject = f"GPU {device.index}"
+            self._problems.note(subject, reading.problem and f"{subject}: {reading.problem}")
+        if not self._roster.jobs:
+            self._nvml.close()
+        return readings
+
+    def _measure(self, raw_id: int, job: NodeJob) -> None:
+        record = job.record
+        readings = [self.readings.get(uuid, _UNREAD) for uuid in job.uuids]
+        on_gpu = {pid for reading in readings for pid in reading.process_mib} & job.pids
+        if record.request and on_gpu != job.gpu_pids:
+            on_gpu -= {pid for pid in on_gpu - job.gpu_pids if self._roster.job_of(pid) != raw_id}
+            job.on_terminal = any(map(has_terminal, on_gpu))
+            seen = set(map(shm_identity, job.pids)) - {None}
+            if record.mps and seen and shm_identity("self") not in seen:
+                record.mps = False  # as the plugin has found, and told the job
+        job.gpu_pids = on_gpu
+        occupants = [self._occupants.get(uuid, (set(), self._read_s)) for uuid in job.uuids]
+        record.shared |= any(len(present) > 1 for present, _ in occupants)
+        alone = all(
+            present == {raw_id} and self._read_s - since_s >= _NVML_WINDOW_S
+            for present, since_s in occupants
+        )
+        job.util_pct = attribution.utilization(readings, job.pids, alone=alone)
+        job.memory_mib = attribution.memory_mib(readings, job.pids, alone=alone)
+
+    async def _end_trespassers(self, raw_id: int, job: NodeJob) -> None:
+        others = [reading for uuid, reading in self.readings.items() if uuid not in job.uuids]
+        for pid in job.pids & {pid for reading in others for pid in reading.process_mib}:
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if self._roster.job_of(pid) == raw_id:
+                    log.warning("job %d: killing process %d, which is on another GPU", raw_id, pid)
+                    process.kill()
+                    await asyncio.to_thread(joblog.append, job.record.slurm, _ASTRAY)

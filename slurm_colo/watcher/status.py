@@ -1,0 +1,57 @@
+"""The node's GPUs and jobs, as the dispatcher and Prometheus are told of them."""
+
+from slurm_colo.rpc.messages import GpuStatus, JobStatus
+from slurm_colo.watcher.job import NodeJob
+from slurm_colo.watcher.lifecycle import Roster
+from slurm_colo.watcher.sampler import Sampler
+from slurm_colo.watcher.slo.manager import SloKeeper
+
+
+def gpus(roster: Roster, sampler: Sampler, keeper: SloKeeper, *, usable: bool) -> list[GpuStatus]:
+    """`usable`: nothing is wrong with the node as a whole."""
+    numbered, found = roster.gpus(), []
+    for number, gpu in numbered.items():
+        if not (reading := sampler.readings.get(gpu.uuid)):
+            continue
+        jobs = [job for job in roster.jobs.values() if gpu.uuid in job.uuids]
+        servers = {job.server for job in jobs}
+        problem = reading.problem or (gpu.unfit if roster.shares else None)
+        found.append(
+            GpuStatus(
+                node=roster.node,
+                index=number,
+                uuid=gpu.uuid,
+                model=gpu.model,
+                total_mib=gpu.total_mib,
+                memory_mib=reading.memory_mib,
+                stray_mib=sampler.stray_mib.get(gpu.uuid, 0),
+                util_pct=reading.util_pct,
+                links=[other for other, peer in numbered.items() if peer.index in gpu.links],
+                usable=usable and not (problem or roster.daemons.broken(gpu.uuid)),
+                sharing=None if len(jobs) < 2 else "mps" if len(servers) == 1 else "time-sliced",
+                problem=problem or roster.daemons.problem(gpu.uuid),
+                jobs=[_job(job, keeper) for job in jobs],
+            )
+        )
+    return found
+
+
+def _job(job: NodeJob, keeper: SloKeeper) -> JobStatus:
+    record, listed = job.record, job.record.slurm
+    status = JobStatus(
+        job_id=listed.job_id,
+        uid=listed.uid,
+        user=listed.user,
+        name=listed.name,
+        role=record.request.options.role.value if record.request else "whole",
+        threads_pct=record.threads_pct if record.mps else 100,
+        mps=record.mps,
+        reserved_mib=job.reserved_mib,
+        memory_mib=job.memory_mib,
+        util_pct=job.util_pct,
+        paused_pct=round(keeper.paused_pct(listed.raw_id), 1),
+        slo=keeper.slo(listed.raw_id),
+        placement=listed.binding.why if listed.binding else None,
+    )
+    status.holdable = not (job.on_terminal and status.role == "train")
+    return status
