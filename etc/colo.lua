@@ -118,6 +118,7 @@ local function read_needs(pool, partitions, job)
         or not mem_set and site_default(pool, partitions, job, "mem_mib")
     need.cpus = math.max((need.tasks or 1) * (given(job.cpus_per_task) or 1),
         (need.cpus_per_gpu or 0) * need.gpus, given(job.pn_min_cpus) or 1)
+    need.cpus = math.ceil(need.cpus / (need.tasks or 1)) * (need.tasks or 1)
     need.mem_mib = need.mem_per_gpu and need.mem_per_gpu * need.gpus or job.min_mem_per_node
         or job.min_mem_per_cpu and job.min_mem_per_cpu * need.cpus
     return need
@@ -203,11 +204,18 @@ local function remove_gpu_request(job, need)
         set_flag(job, TASKS_SET, true)
     end
     job.ntasks_per_tres = slurm.NO_VAL16
+    if need.tasks and need.cpus > need.tasks * (given(job.cpus_per_task) or 1) then
+        -- On one node, Slurm gives a job no more CPUs than its tasks need.
+        job.cpus_per_task, job.min_cpus = need.cpus / need.tasks, need.cpus
+    end
     if need.cpus_per_gpu then
         job.pn_min_cpus, job.min_cpus, job.cpus_per_tres = need.cpus, need.cpus, ""
     end
     if need.mem_per_gpu then
         job.min_mem_per_node, job.mem_per_tres = need.mem_mib, ""
+        if job.script then
+            job.environment.SLURM_COLO_MEM_PER_NODE = "" -- has the plugin hide the sum from the job
+        end
     end
     job.tres_bind, job.tres_freq = "", ""
     set_flag(job, ENFORCE_BINDING, false)

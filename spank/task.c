@@ -16,7 +16,7 @@ static const char *const our_variables[] = {
 	"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_MPS_CLIENT_PRIORITY", NULL,
 };
 
-/* The filter sets these options in place of the ones that are given per GPU. */
+/* The Lua modules set these options in place of the ones that are given per GPU. */
 static const char *const restated_variables[] = { "MEM_PER_NODE", "CPUS_PER_TASK", NULL };
 
 struct list {
@@ -219,8 +219,6 @@ void task_prepare(spank_t spank)
 		dprintf(STDERR_FILENO, "colo: this node's watcher did not answer, so the job runs "
 				       "without MPS limits or SLO control; tell your admin\n");
 	}
-	if (sharing && step_is_batch() && *variable(spank, "SLURM_MEM_PER_GPU"))
-		spank_unsetenv(spank, "SLURM_MEM_PER_NODE"); /* job_submit's sum */
 	if (sharing && holds_shards)
 		show_gpus(spank, &gpus);
 	else if (sharing)

@@ -19,6 +19,8 @@ JOBS = [
     "--gres=gpu",
     "--gres=gpu:a100:2 -n 2",
     "--gpus=2 --cpus-per-gpu=2",
+    "--gpus=2 --cpus-per-gpu=3 -n 2",
+    "--gres=gpu:1 -N 1 --ntasks-per-node=2 --mincpus=4",
     "-G a100:2 --mem-per-gpu=3G -n 2",
     "--gpus-per-node=2 --ntasks-per-node=2 -N 1 -c 2",
     "--gpus-per-task=2 -n 2",
@@ -143,3 +145,33 @@ def test_steps_run_side_by_side_on_other_gpus_or_wait_for_theirs(cluster):
     assert (four.wait_ended(), one.wait_ended()) == ("COMPLETED", "COMPLETED")
     assert len(set(re.findall(r"GPU-[\w-]+", four.log()))) == 4
     assert re.findall(r"(?m)^(begin|end)$", one.log()) == ["begin", "end"] * 2
+
+
+def test_a_job_that_was_handed_to_slurm_on_whole_gpus(cluster, see):
+    script = cluster.script(
+        f"{see} batch; srun {see} all; srun -n1 --gpus=1 {see} one; srun --gres=none {see} none"
+    )
+    with cluster.without("dispatcher"):
+        twins = [
+            [cluster.submit(f"{colo} {form} {script}") for colo in ("", COLO)]
+            for form in ("--gpus-per-node=1", "--gpus-per-task=1 -n 2")
+        ]
+        cluster.out("colo", "restore")
+        assert not [fault for pair in twins for fault in differences(*map(outcome, pair))]
+
+
+def test_the_sites_defaults_per_gpu(cluster, see, reconfigure):
+    def with_defaults(conf):
+        return re.sub(r"(?m)^DefMemPerCPU=.*", "DefMemPerGPU=9000\nDefCpuPerGPU=3", conf)
+
+    conf = cluster.folder / "etc/slurm.conf"
+    originals = {file: file.read_bytes() for file in conf.parent.glob("colo*")}
+    try:
+        conf.write_text(with_defaults(conf.read_text()))
+        cluster.out("colo", "setup", "--apply")
+        reconfigure(edit=with_defaults)
+        forms = ["--gres=gpu:1", "--gpus=2 -n 2", "--gpus=1 --mem=1G -c 2"]
+        compare(cluster, forms, cluster.script(f"{see} batch; srun {see} step; echo result $?"))
+    finally:
+        for file, content in originals.items():
+            file.write_bytes(content)
