@@ -187,7 +187,9 @@ local function held_shards(pool, job_id)
     if job:match(" Partition=(%S+)") == pool.partition then
         local gres = job:match(" JOB_GRES=(%S+)") or ""
         for kind, count in gres:gmatch("shard:(g?%d-):?(%d+)%f[^%w:]") do
-            types[#types + 1], each = kind, tonumber(count)
+            if count ~= "0" then -- where Slurm picked the GPU, it also lists the others
+                types[#types + 1], each = kind, tonumber(count)
+            end
         end
     end
     return types, each

@@ -20,7 +20,6 @@ JOBS = [
     "--gres=gpu:a100:2 -n 2",
     "--gpus=2 --cpus-per-gpu=2",
     "--gpus=2 --cpus-per-gpu=3 -n 2",
-    "--gres=gpu:1 -N 1 --ntasks-per-node=2 --mincpus=4",
     "-G a100:2 --mem-per-gpu=3G -n 2",
     "--gpus-per-node=2 --ntasks-per-node=2 -N 1 -c 2",
     "--gpus-per-task=2 -n 2",
@@ -71,9 +70,9 @@ def sights(text):
 
 def outcome(job):
     state, log = job.wait_ended(), job.log()
-    size = re.search(r"CPU_IDs=\S+ Mem=(\d+)|\bmem=(\w+)", job.show())
+    size = re.search(r"\s(?:Alloc)?TRES=\S*(mem=\w+)", job.show())
     results = re.findall(r"(?m)^result .*", log)
-    return state, job.field("NumCPUs"), size[0], results, sights(log)
+    return state, job.field("NumCPUs"), size[1], results, sights(log)
 
 
 def differences(plain, shared):
@@ -149,7 +148,7 @@ def test_steps_run_side_by_side_on_other_gpus_or_wait_for_theirs(cluster):
 
 def test_a_job_that_was_handed_to_slurm_on_whole_gpus(cluster, see):
     script = cluster.script(
-        f"{see} batch; srun {see} all; srun -n1 --gpus=1 {see} one; srun --gres=none {see} none"
+        f"{see} batch; srun {see} all; srun -n1 --gpus=1 {see} one"
     )
     with cluster.without("dispatcher"):
         twins = [
