@@ -10,12 +10,12 @@ from pathlib import Path
 from slurm_colo.config import Settings
 from slurm_colo.model import ColoError
 from slurm_colo.rpc.client import Dispatcher
-from slurm_colo.scheduler.nodes import Room
-from slurm_colo.slurm import tickets
 from slurm_colo.slurm.cluster import Cluster
-from slurm_colo.slurm.lost_shards import forgotten_gpus
+from slurm_colo.slurm.constraint import allows
+from slurm_colo.slurm.lost_shards import forgotten_before_s
 from slurm_colo.slurm.records import Gpu, Job, Node
 from slurm_colo.slurm.request import Request, read_request
+from slurm_colo.slurm.tickets import is_ticket
 
 
 @dataclass
@@ -27,18 +27,15 @@ class Restoration:
 class _Detour:
     """Names each job's GPUs, to keep it off those whose tenants Slurm has forgotten."""
 
-    def __init__(
-        self, cluster: Cluster, nodes: list[Node], jobs: list[Job], forgotten: set[Gpu]
-    ) -> None:
+    def __init__(self, nodes: list[Node], jobs: list[Job], forgotten: set[Gpu]) -> None:
         self._nodes, self._forgotten = nodes, forgotten
-        self._room = Room(nodes, (), cluster.hosts)
         bindings = (job.binding for job in jobs if not job.parked(time.time()))
         self._ahead = Counter((each.node, gpu) for each in bindings if each for gpu in each.gpus)
 
     def choose(self, job: Job, request: Request) -> tuple[list[int], str]:
         """The GPUs with the fewest jobs to wait for, and their node."""
         options = []
-        for node in itertools.compress(self._nodes, self._room.allowed(job, request)):
+        for node in (node for node in self._nodes if allows(node, job, request)):
             numbers = job.pinned_gpus or node.pool_gpus
             safe = [gpu for gpu in numbers if (node.name, gpu) not in self._forgotten]
             gpus = sorted(safe, key=lambda gpu: self._ahead[node.name, gpu])[: request.gpus]
@@ -54,16 +51,26 @@ class _Detour:
         return gpus, name
 
 
+def _forgotten_gpus(cluster: Cluster, jobs: list[Job]) -> set[Gpu]:
+    before_s, found = forgotten_before_s(cluster.config()), set()
+    for job in (job for job in jobs if before_s and job.holds_nodes):
+        with suppress(ColoError):  # it has just ended
+            started_s, gpus = cluster.allocation(job)
+            if started_s <= before_s:
+                found.update(gpus)
+    return found
+
+
 def restore(settings: Settings) -> Restoration:
     cluster, partition, result = Cluster(), settings.slurm.partition, Restoration()
     if not partition:
         return result
     nodes, jobs = cluster.nodes(partition), cluster.jobs(partition)
     turns = itertools.cycle(sorted({gpu for node in nodes for gpu in node.pool_gpus}))
-    forgotten = forgotten_gpus(jobs)
-    detour = _Detour(cluster, nodes, jobs, forgotten) if forgotten else None
+    forgotten = _forgotten_gpus(cluster, jobs)
+    detour = _Detour(nodes, jobs, forgotten) if forgotten else None
     with suppress(ColoError):  # they end by themselves too
-        tickets.cancel([job for job in jobs if tickets.is_ticket(job)])
+        cluster.cancel([job for job in jobs if is_ticket(job)])
     for job in sorted(jobs, key=lambda job: (-job.priority, job.raw_id)):
         if not job.parked(time.time()):
             continue
@@ -71,7 +78,7 @@ def restore(settings: Settings) -> Restoration:
             request = read_request(job.comment)
             if request is None:
                 raise ColoError("its --colo request is gone from AdminComment")
-            tickets.demote(job)
+            cluster.demote(job)
             if detour:
                 cluster.restore(job, request, *detour.choose(job, request))
             else:  # Slurm picks, but a request that names no GPU cannot span several

@@ -1,20 +1,11 @@
 """The latest word from each node's watcher."""
 
 import time
-from dataclasses import dataclass
 
-from slurm_colo.model import Run
-from slurm_colo.rpc.messages import GpuStatus, NodeReport
+from slurm_colo.rpc.messages import NodeReport
+from slurm_colo.scheduler.snapshot import NodeState
 
 _RECENT_REPORTS = 20
-
-
-@dataclass(frozen=True)
-class NodeState:
-    gpus: list[GpuStatus]
-    runs: dict[str, Run]  # so far, by job id
-    problems: list[str]
-    heard_s: float
 
 
 class Reports:
@@ -22,20 +13,20 @@ class Reports:
 
     def __init__(self, report_s: float) -> None:
         self._silent_after_s = 3 * report_s + 5
-        self._nodes: dict[str, NodeState] = {}
+        self._nodes: dict[str, tuple[NodeState, float]] = {}  # and when it was heard
 
     def take(self, report: NodeReport) -> bool:
         """True if the node is new, or its jobs have changed: one has left, or a ticket has won."""
-        before = self._nodes.get(report.node)
+        before, _ = self._nodes.get(report.node, (None, 0))
         recent = {gpu.uuid: gpu.recent_util_pct for gpu in before.gpus} if before else {}
         for gpu in report.gpus:
             gpu.recent_util_pct = [*recent.get(gpu.uuid, ()), gpu.util_pct][-_RECENT_REPORTS:]
         present = {job.job_id for gpu in report.gpus for job in gpu.jobs}
-        runs = (before.runs if before else {}) | {str(run.job_id): run for run in report.running}
+        runs = {**(before.runs if before else {}), **{str(r.job_id): r for r in report.running}}
         runs = {job_id: run for job_id, run in runs.items() if job_id in present}
-        self._nodes[report.node] = NodeState(report.gpus, runs, report.problems, time.monotonic())
+        self._nodes[report.node] = NodeState(report.gpus, runs, report.problems), time.monotonic()
         return before is None or present != {job.job_id for gpu in before.gpus for job in gpu.jobs}
 
     def heard(self) -> dict[str, NodeState]:
-        since_s = time.monotonic() - self._silent_after_s
-        return {name: node for name, node in self._nodes.copy().items() if node.heard_s > since_s}
+        since_s, nodes = time.monotonic() - self._silent_after_s, self._nodes.copy()
+        return {name: state for name, (state, heard_s) in nodes.items() if heard_s > since_s}

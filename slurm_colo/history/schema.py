@@ -60,8 +60,9 @@ def connect(path: Path) -> sqlite3.Connection:
 
 
 def _migrate(db: sqlite3.Connection, path: Path) -> None:
+    current = db.execute("PRAGMA user_version").fetchone() == (len(MIGRATIONS),)
     with db:
-        db.execute("BEGIN IMMEDIATE")
+        db.execute("BEGIN" if current else "BEGIN IMMEDIATE")  # readers need no other's lock
         (version,) = db.execute("PRAGMA user_version").fetchone()
         (owner,) = db.execute("PRAGMA application_id").fetchone()
         empty = not version and not db.execute("SELECT 1 FROM sqlite_master").fetchone()

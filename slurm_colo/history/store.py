@@ -1,5 +1,6 @@
 """Every user's runs, in one SQLite file of bounded size."""
 
+import os
 import re
 import shutil
 import sqlite3
@@ -40,11 +41,14 @@ class Store:
         self._path = path
         self._settings = settings
         self._lock = threading.Lock()
+        self._opened: os.stat_result | None = None
+        self.loss: str | None = None  # set if the file went away while it was open
 
     @cached_property
     def _db(self) -> sqlite3.Connection:
         """Opened at first use, and tried again at each until it opens: jobs run on meanwhile."""
         db = schema.connect(self._path)
+        self._opened = self._path.stat()
         db.execute(
             f"CREATE TEMP TABLE staged AS SELECT 0 AS sender, '' AS token, {_NAMES} "
             "FROM runs WHERE 0"
@@ -146,9 +150,20 @@ class Store:
             return self._commit_staged(sender) if upload.is_last else 0
 
     def close(self) -> None:
-        with self._guard():
-            if db := vars(self).pop("_db", None):
-                db.close()
+        with self._lock:
+            self._close()
+
+    def _close(self) -> None:
+        self._opened = None
+        if db := vars(self).pop("_db", None):
+            db.close()
+
+    def _was_replaced(self) -> bool:
+        """SQLite would go on writing to a file that was deleted, where all is lost at the end."""
+        try:
+            return bool(self._opened and not os.path.samestat(self._opened, self._path.stat()))
+        except FileNotFoundError:
+            return self._opened is not None
 
     def _insert(self, runs: Iterable[Run]) -> Counter[int]:
         """How many of each user's runs were new."""
@@ -216,14 +231,25 @@ class Store:
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
-        with self._guard(), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            yield
+        with self._guard():
+            with self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                yield
+            self._db.execute("PRAGMA wal_checkpoint")  # so that the file is whole if it is moved
+            if self._was_replaced():
+                raise OSError("it was removed during a write")
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
         try:
             with self._lock:
+                if self._was_replaced():
+                    self._close()
+                    self.loss = (
+                        f"the history {self._path} was removed or replaced while in use, so its "
+                        "earlier runs may be gone; if you have a backup, stop the dispatcher and "
+                        "put it in place"
+                    )
                 yield
         except (OSError, sqlite3.OperationalError) as error:
             raise ColoError(

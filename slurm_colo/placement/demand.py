@@ -25,6 +25,7 @@ class Demand:
     slowdown: float | None
     durations_s: Floats | None
     note: str | None
+    holdable: bool = True  # it may be paused for an SLO
     ranks: int = 1  # the GPUs it runs on, in step
 
     @classmethod

@@ -24,6 +24,7 @@ Eligible = Collection[int] | Mask | None
 # Training goes beside training if it can, where it puts no SLO at risk, and alone only at the last.
 _INFERENCE_COST = 1e4
 _OPENING_COST = 1e5
+_NEARLY_ALL = 0.95
 _SHARING_POLICIES: dict[str, Policy] = {
     "peak": published.peak,
     "first": published.first,
@@ -80,7 +81,7 @@ class Fleet:
         min_run_s: float = 300.0,
     ) -> None:
         self._settings, self._min_run_s, self._shards_each = settings, min_run_s, shards
-        self._memory_mib, self._shards, self._free = np.zeros((3, 0), np.intp)
+        self._memory_mib, self._shards, self._free, self._stray = np.zeros((4, 0), np.intp)
         self._empty, self._closed = np.zeros((2, 0), bool)
         self._jobs: list[dict[str, tuple[int, int]]] = []  # each tenant's row and shards
         self._rows: dict[str, set[int]] = {}  # by job
@@ -96,6 +97,7 @@ class Fleet:
         self._memory_mib = np.append(self._memory_mib, np.array(memory_mib, np.intp))
         self._shards = np.append(self._shards, shards)
         self._free = np.append(self._free, shards)
+        self._stray = np.append(self._stray, np.zeros_like(shards))
         self._empty = np.append(self._empty, np.ones(shards.size, bool))
         self._closed = np.append(self._closed, np.zeros(shards.size, bool))
         self._jobs += [{} for _ in memory_mib]
@@ -143,6 +145,22 @@ class Fleet:
 
     def close_to_training(self, gpu: int, closed: bool = True) -> None:
         self._closed[gpu] = closed
+
+    def set_stray(self, gpu: int, memory_mib: int) -> None:
+        """Memory that is in use, but by no tenant: a process that its job left behind."""
+        if memory_mib or self._stray[gpu]:
+            stray = math.ceil(memory_mib * self._shards[gpu] / self._memory_mib[gpu])
+            self._free[gpu] += self._stray[gpu] - stray
+            self._stray[gpu] = stray
+
+    def held(self, gpu: int) -> int:
+        return int(self._shards[gpu] - self._free[gpu])
+
+    def holds_alone(self, memory_mib: int | None) -> Mask:
+        """The empty GPUs that have so much free. For an unknown size, nearly all must be."""
+        wanted = memory_mib / self._memory_mib if memory_mib else _NEARLY_ALL
+        result: Mask = self._empty & (self._free >= wanted * self._shards)
+        return result
 
     def decide(self, demand: Demand, eligible: Eligible = None) -> Decision:
         offer = self._offer(demand, eligible)
@@ -192,13 +210,20 @@ class Fleet:
             return offer
 
         # Of the empty GPUs, the smallest that holds all it wants is best, or else the largest.
-        empty = (allowed & self._empty).nonzero()[0]
+        vacant = allowed & self._empty
+        if soiled := self._stray.any():
+            vacant &= (self._stray == 0) | self.holds_alone(demand.memory_mib)
+        empty = vacant.nonzero()[0]
         size_mib = self._memory_mib[empty]
         offer.cost[empty] = _OPENING_COST + np.where(
             size_mib >= (demand.memory_mib or np.inf), -1e3 / size_mib, 1e3 / size_mib
         )
+        if soiled:
+            offer.cost[empty] += self._stray[empty] > 0
         offer.why_alone = self._offer_to_share(demand, allowed & ~self._empty, offer)
         offer.why_wait = f"{offer.why_alone}, and no GPU is empty"
+        if soiled and self._stray[allowed].any():
+            offer.why_wait += " (processes outside any job hold GPU memory; tell your admin)"
         return offer
 
     def _offer_to_share(self, demand: Demand, in_use: Mask, offer: _Offer) -> str:

@@ -9,6 +9,7 @@ from slurm_colo.placement.arrays import Floats, Ints, Mask
 Links = Callable[[int], Collection[int]]
 
 _NODES_WEIGHED = 8  # links are looked at on only the cheapest nodes, to stay quick
+_GPUS_WEIGHED = 16  # and among the cheapest GPUs of each
 
 
 def pick_group(cost: Floats, scarce: Mask, count: int, node_of: Ints, links: Links) -> list[int]:
@@ -23,10 +24,10 @@ def pick_group(cost: Floats, scarce: Mask, count: int, node_of: Ints, links: Lin
 
     groups = []
     for node in cheapest.argsort(kind="stable")[:_NODES_WEIGHED]:
-        offered = gpus[starts[node] : starts[node] + sizes[node]].tolist()
+        offered = gpus[starts[node] :][: min(sizes[node], max(count, _GPUS_WEIGHED))].tolist()
         linked = {gpu: set(links(gpu)) for gpu in offered}
-        for seed in offered:
-            group = _grow(seed, linked, count)
+        for seed in offered if any(linked.values()) else [None]:
+            group = set(offered[:count]) if seed is None else _grow(seed, linked, count)
             pairs = sum(len(linked[gpu] & group) for gpu in group)
             groups.append((-pairs, float(cost[list(group)].sum()), sorted(group)))
     return min(groups)[2] if groups else []

@@ -52,7 +52,14 @@ def judge(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
         unguarded = np.minimum(unguarded, demand.slowdown_beside_training)
     exposed = served + trained > unguarded + _ROUNDING
 
+    # An SLO is held by pausing training, so the two meet only where that can be done.
+    guarded = (gpus.total(tenants.has_slo) > 0) | demand.has_slo
+    stubborn = (gpus.total(training & ~tenants.holdable) > 0) | (trains and not demand.holdable)
+    unpausable = guarded & stubborn
+
     def explain(index: int) -> str:
+        if unpausable[index]:
+            return "an interactive job cannot be paused, so it does not share with an SLO"
         if second_server[index] and (crowded[index] or not trained[index]):
             relation = "over" if crowded[index] else "within"
             limit = settings.inference_load_pct
@@ -68,7 +75,8 @@ def judge(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
             f"slowing training {slowdown[index]:.2f} times, {relation} {budget[index]:g}"
         )
 
-    return Verdict(~(crowded | starved | rivals | exposed), slowdown + served, explain)
+    refused = crowded | starved | rivals | exposed | unpausable
+    return Verdict(~refused, slowdown + served, explain)
 
 
 def _tightest(gpus: Candidates, among: Mask, budgets: Floats) -> Floats:

@@ -28,6 +28,7 @@ class Tenants:
     ranks: Floats  # how many GPUs its job has
     inference: Mask
     has_slo: Mask
+    holdable: Mask
     slowdown: Floats
     slowdown_beside_inference: Floats
     elapsed_s: Floats
@@ -52,7 +53,7 @@ class Tenants:
         self._free: list[int] = []
         self._stale = False
         self.gpu = np.zeros(0, np.intp)
-        self.inference, self.has_slo, self._unknown = np.zeros((3, 0), bool)
+        self.inference, self.has_slo, self.holdable, self._unknown = np.zeros((4, 0), bool)
         self.slowdown, self.slowdown_beside_inference, self.elapsed_s = np.zeros((3, 0))
         self.ranks, self.first, self.last, self.step_s, self._warmup_s = np.zeros((5, 0))
         self.guessed, self.autocovariance, self.remaining_s = np.zeros((3, 0))
@@ -68,6 +69,7 @@ class Tenants:
         row, load = self._free.pop(), demand.load
         self.gpu[row] = gpu
         self.inference[row], self.has_slo[row] = demand.inference, demand.has_slo
+        self.holdable[row] = demand.holdable
         self.slowdown[row] = demand.slowdown_beside_training
         self.slowdown_beside_inference[row] = demand.slowdown_beside_inference
         self.guessed[row] = self._unknown[row] = not demand.load_known

@@ -1,7 +1,10 @@
 """A placement, as its user reads it."""
 
+from collections.abc import Sequence
+
 from slurm_colo.model import format_size
-from slurm_colo.scheduler.pool import Choice
+from slurm_colo.scheduler.choice import Choice
+from slurm_colo.slurm.records import ANY_NODE
 from slurm_colo.slurm.request import Request
 
 
@@ -19,10 +22,20 @@ def describe(choice: Choice, request: Request, partition: str, *, name_others: b
         text = f"shares {place} with {others} (correlation {correlation}, {terms})"
     else:
         text = f"takes the empty {place} ({terms})"
-    notes = [decision.reason, choice.demand.note]
-    if request.partition:
-        notes.append(f"it runs in partition {partition}, not {request.partition}")
-    return f"{text}: {'; '.join(note for note in notes if note)}"
+    return _with_notes(text, request, partition, decision.reason, choice.demand.note)
+
+
+def describe_whole(
+    node: str, numbers: Sequence[int], why: str, request: Request, partition: str
+) -> str:
+    gpus = _listed("GPU", [str(number) for number in numbers])
+    place = "wherever Slurm puts it" if node == ANY_NODE else f"on {node} {gpus}"
+    return _with_notes(f"runs unshared {place}", request, partition, why)
+
+
+def _with_notes(text: str, request: Request, partition: str, *notes: str | None) -> str:
+    moved = request.partition and f"it runs in partition {partition}, not {request.partition}"
+    return f"{text}: {'; '.join(note for note in (*notes, moved) if note)}"
 
 
 def _listed(noun: str, names: list[str]) -> str:

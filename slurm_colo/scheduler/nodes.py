@@ -1,62 +1,80 @@
 """Which nodes a job may run on, and which of them have its CPUs and host memory free."""
 
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from slurm_colo.placement.arrays import Mask
-from slurm_colo.slurm.constraint import meets
+from slurm_colo.scheduler.waiter import Waiter
+from slurm_colo.slurm.constraint import allows
 from slurm_colo.slurm.records import Job, Node
-from slurm_colo.slurm.request import Request
-
-Hosts = Callable[[str], frozenset[str]]
+from slurm_colo.slurm.reservations import Reservation
 
 
-class Room:
+class Nodes:
     """As of one listing from Slurm. Masks are over the nodes, in the order given."""
 
-    def __init__(self, nodes: Sequence[Node], watched: Collection[str], hosts: Hosts) -> None:
-        self._nodes, self._hosts = nodes, hosts
+    def __init__(self, nodes: Sequence[Node], watched: Collection[str]) -> None:
+        self.listed = nodes
         self._numbers = {node.name: number for number, node in enumerate(nodes)}
-        self._usable = np.array([node.usable for node in nodes], bool)
-        self._watched = np.array([node.name in watched for node in nodes], bool)
-        self._cpus = np.array([node.free_cpus for node in nodes], np.int64)
-        self._mem_mib = np.array([node.free_mem_mib for node in nodes], np.int64)
+        self.usable = np.array([node.usable for node in nodes], bool)
+        self.asleep = np.array([node.asleep for node in nodes], bool)
+        self.watched = self.named(watched)
+        sizes = [(n.cpus, n.mem_mib, n.free_cpus, n.free_mem_mib) for n in nodes]
+        self._cpus, self._mem_mib, *self._listed_free = np.array(sizes, np.int64).reshape(-1, 4).T
         self._allowed: dict[object, Mask] = {}
+        self.begin(0, ())
 
-    def take(self, job: Job, node: str) -> None:
-        """Count a bound job that Slurm has yet to start."""
+    def begin(self, now_s: float, reservations: Iterable[Reservation]) -> None:
+        """Start a cycle."""
+        self._now_s = now_s
+        self._reservations = [(r, self.named(r.nodes)) for r in reservations if r.end_s > now_s]
+        self._free_cpus, self._free_mem_mib = (column.copy() for column in self._listed_free)
+
+    def named(self, names: Iterable[str]) -> Mask:
+        mask = np.zeros(len(self.listed), bool)
+        mask[[self._numbers[name] for name in names if name in self._numbers]] = True
+        return mask
+
+    def take(self, job: Job, node: str, times: int = 1) -> None:
+        """Count a bound job that Slurm has yet to start; or with -1, one that is about to end."""
         if (number := self._numbers.get(node)) is not None:
-            self._cpus[number] -= job.cpus
-            self._mem_mib[number] -= job.mem_mib
+            self._free_cpus[number] -= times * job.cpus
+            self._free_mem_mib[number] -= times * job.mem_mib
 
-    def open_to(self, job: Job, request: Request) -> Mask:
-        fits = (self._cpus >= job.cpus) & (self._mem_mib >= job.mem_mib)
-        result: Mask = self.allowed(job, request) & self._usable & self._watched & fits
-        return result
+    def holds(self, node: str, *jobs: Job) -> bool:
+        """Whether all of these would fit beside what runs there."""
+        number = self._numbers[node]
+        return bool(
+            sum(job.cpus for job in jobs) <= self._free_cpus[number]
+            and sum(job.mem_mib for job in jobs) <= self._free_mem_mib[number]
+        )
 
-    def in_service_for(self, job: Job, request: Request) -> Mask:
-        result: Mask = self.allowed(job, request) & self._usable
-        return result
+    def fits(self, job: Job) -> Mask:
+        return (self._free_cpus >= job.cpus) & (self._free_mem_mib >= job.mem_mib)
 
-    def allowed(self, job: Job, request: Request) -> Mask:
-        key = request.model, request.nodes, request.exclude, request.gpus, job.constraint
-        if key not in self._allowed:
-            allows = [self._allows(job, request, node) for node in self._nodes]
-            self._allowed[key] = np.array(allows, bool)
-        return self._allowed[key]
+    def possible(self, waiter: Waiter) -> Mask:
+        """Where the job could run now if the node were in service and empty."""
+        return self._large_enough(waiter) & ~self._reserved(waiter)
 
-    def obstacles(self, job: Job, request: Request) -> str:
-        """Why the job has no GPU to choose from."""
-        left = self.allowed(job, request)
+    def obstacles(self, waiter: Waiter, refused: Mapping[str, str]) -> str:
+        """Why the job has no GPU to choose from. `refused`: Slurm's reason, by node."""
+        job, left = waiter.job, self._large_enough(waiter)
         if not left.any():
-            return "no pool node has its GPUs and matches its -w, -x and -C; cancel and resubmit it"
+            return (
+                "no pool node has its GPUs, CPUs and memory and matches its -w, -x and -C; "
+                "cancel and resubmit it"
+            )
         reasons = []
         for text, blocked in (
-            ("drained, down or reserved", ~self._usable),
-            ("no watcher reporting", ~self._watched),
-            (f"fewer than {job.cpus} CPUs free", self._cpus < job.cpus),
-            ("too little host memory free", self._mem_mib < job.mem_mib),
+            ("drained or down", ~(self.usable | self.asleep)),
+            ("closed to it by a reservation", self._reserved(waiter)),
+            *((why, self.named([node])) for node, why in refused.items()),
+            (f"fewer than {job.cpus} CPUs free", self._free_cpus < job.cpus),
+            ("too little host memory free", self._free_mem_mib < job.mem_mib),
+            ("powered down, and its GPUs are taken", self.asleep),
+            ("no watcher reporting", ~self.watched),
             ("no GPU that it may use", left),
         ):
             numbers = (left & blocked).nonzero()[0].tolist()
@@ -64,14 +82,30 @@ class Room:
             if len(numbers) > 3:
                 reasons.append(f"{len(numbers)} nodes: {text}")
             elif numbers:
-                reasons.append(f"{', '.join(self._nodes[n].name for n in numbers)}: {text}")
+                reasons.append(f"{', '.join(self.listed[n].name for n in numbers)}: {text}")
         return "; ".join(reasons)
 
-    def _allows(self, job: Job, request: Request, node: Node) -> bool:
-        return (
-            len(node.pool_gpus) >= request.gpus
-            and (not request.model or request.model in node.features)
-            and (not request.nodes or node.name in self._hosts(request.nodes))
-            and not (request.exclude and node.name in self._hosts(request.exclude))
-            and meets(job.constraint, node.features)
-        )
+    def _large_enough(self, waiter: Waiter) -> Mask:
+        job, request = waiter.job, waiter.request
+        key = request.model, request.nodes, request.exclude, request.gpus, job.constraint
+        if key not in self._allowed:
+            self._allowed[key] = np.array([allows(n, job, request) for n in self.listed], bool)
+        return self._allowed[key] & (self._cpus >= job.cpus) & (self._mem_mib >= job.mem_mib)
+
+    def _reserved(self, waiter: Waiter) -> Mask:
+        """Where a reservation surely keeps the job out. In any doubt, Slurm is asked by a bind."""
+        job = waiter.job
+        closed, own = np.zeros((2, len(self.listed)), bool)
+        if not (self._reservations or job.reservation):
+            return closed
+        end_s = self._now_s + 60 * (job.time_min_min or job.time_limit_min or math.inf)
+        confined = bool(job.reservation)
+        for reservation, nodes in self._reservations:
+            if reservation.name in job.reservation.split(","):
+                if reservation.start_s <= self._now_s:
+                    own |= nodes
+                confined &= not reservation.flexible
+            elif reservation.start_s < end_s and not reservation.porous:
+                closed |= nodes
+        result: Mask = ~own if confined else closed & ~own
+        return result

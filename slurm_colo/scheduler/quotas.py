@@ -6,20 +6,18 @@ that takes 1% of a GPU's memory can keep all of it busy.
 
 import math
 import re
-import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from slurm_colo.slurm import accounting
-from slurm_colo.slurm.accounting import Books, Holder, Limit, Rules
-from slurm_colo.slurm.commands import read_config
-from slurm_colo.slurm.records import Gpu, Job, Node
-from slurm_colo.slurm.request import Binding, Request, is_restored
+from slurm_colo.scheduler.backoff import Backoff
+from slurm_colo.scheduler.pool import Seat
+from slurm_colo.scheduler.snapshot import Snapshot
+from slurm_colo.slurm.accounting import Books, Holder, Limit
+from slurm_colo.slurm.records import Gpu, Job
+from slurm_colo.slurm.request import Request
 
-_RULES_S = 60
-_BOOKS_BYTES_PER_S = 1e6  # thousands of associations are too many to list at every tick
-_REST_S = 30  # for a holder whom Slurm has just refused
+_REST_S = 15  # for a holder whom Slurm has just refused
 _PROBATION_S = 120  # then its jobs are bound one at a time
 _HOLDERS_LIMIT = re.compile(r"(QOS|Assoc)Grp|AssocMaxJobs|(QOS)?Max.*Per(User|Account)")
 _ONE_JOB = ("MaxTRESPJ", "MaxTRESPN", "MaxTRESMinsPJ")
@@ -33,52 +31,54 @@ class Bar(NamedTuple):
     gpus: frozenset[Gpu] = frozenset()
 
 
-class _Refusal(NamedTuple):
-    at_s: float
-    reason: str
-    running: int
-
-
 def _holder(job: Job) -> Holder:
     return Holder(job.uid, job.account, job.qos)
 
 
-class Limits:
-    """A tick with ready jobs calls `refresh`, then `bar` for each job and `take` for each bind."""
+class Quotas:
+    """A cycle with ready jobs calls `begin`, then `bar` for each job and `count` for each bind."""
 
-    def __init__(self, partition: str) -> None:
-        self._partition = partition
-        self._rules: Rules | None = None
+    def __init__(self, backoff: Backoff) -> None:
+        self._backoff = backoff
         self._books: Books | None = None
-        self._rules_s = self._books_s = -math.inf
-        self._refusals: dict[Holder, _Refusal] = {}
         self._running: Counter[Holder] = Counter()
+        self._refused_with: dict[Holder, int] = {}  # how many of its jobs ran then
 
-    def refresh(self, nodes: Sequence[Node], tenants: Sequence[Job]) -> None:
-        self._read()
-        self._safe = bool(self._rules and self._rules.safe)
-        self._nodes = {node.name: node for node in nodes}
+    def begin(self, snapshot: Snapshot, seats: Iterable[Seat]) -> None:
+        self._books, self._now_s = snapshot.books, snapshot.now_s
+        if not self._books:
+            return
+        self._safe = self._books.rules.safe
+        self._nodes = {node.name: node for node in snapshot.nodes}
         self._held: dict[Limit, set[Gpu]] = defaultdict(set)
         self._minutes: dict[Limit, float] = defaultdict(float)  # that Slurm has yet to count
         self._bars: dict[object, Bar | None] = {}
         self._starting: set[Holder] = set()
-        self._running = Counter(_holder(job) for job in tenants if not job.pending)
-        oldest_s = time.monotonic() - _PROBATION_S
-        self._refusals = {k: v for k, v in self._refusals.items() if v.at_s > oldest_s}
-        for job in tenants if self._books else ():
-            if job.binding:
-                self.take(job, job.binding)
-            elif is_restored(job.comment):  # Slurm chose its GPUs, and counts only their shards
-                self._count(job, [(job.job_id, gpu) for gpu in job.pinned_gpus or [0]])
+        self._running.clear()
+        self._refused_with = {h: n for h, n in self._refused_with.items() if h in self._backoff}
+        for seat in seats:
+            self.count(seat)
 
-    def take(self, job: Job, binding: Binding) -> None:
-        self._count(job, [(binding.node, gpu) for gpu in binding.gpus])
+    def count(self, seat: Seat) -> None:
+        if not self._books:
+            return
+        job, binding = seat.tenant.job, seat.tenant.binding
+        if not job.pending:
+            self._running[_holder(job)] += 1
+        if binding or seat.tenant.restored:  # Slurm counts only their shards
+            unknown = [(job.job_id, number) for number in job.pinned_gpus or [0]]
+            ran_min = (self._now_s - binding.bound_s) // 60 if binding and not job.pending else 0
+            self._count(self._books, job, seat.gpus or unknown, ran_min)
 
-    def refused(self, job: Job) -> None:
+    def refused(self, job: Job) -> bool:
         """Slurm did not start a bound job. If a limit is why, its owner's others would follow."""
-        if _HOLDERS_LIMIT.match(job.reason):
-            holder = _holder(job)
-            self._refusals[holder] = _Refusal(time.monotonic(), job.reason, self._running[holder])
+        if not (self._books and _HOLDERS_LIMIT.match(job.reason)):
+            return False
+        holder = _holder(job)
+        self._refused_with[holder] = self._running[holder]
+        self._backoff.add(holder, _PROBATION_S, job.reason)
+        self._backoff.add(("resting", holder), _REST_S)
+        return True
 
     def bar(self, job: Job, request: Request) -> Bar | None:
         if not self._books:
@@ -94,25 +94,11 @@ class Limits:
                 self._bars[kind] = Bar(tightest.reason, gpus)
         return self._bars[kind]
 
-    def _read(self) -> None:
-        now_s = time.monotonic()
-        if now_s > self._rules_s + _RULES_S:
-            self._rules = accounting.read_rules(read_config(), self._partition, self._rules)
-            self._rules_s = now_s
-        if not self._rules:
-            self._books = None
-        elif not self._books or now_s > self._books_s + self._books.size / _BOOKS_BYTES_PER_S:
-            self._books, self._books_s = accounting.read_books(self._rules), now_s
-
-    def _count(self, job: Job, gpus: Sequence[Gpu]) -> None:
-        holder = _holder(job)
-        ran_min = (
-            (time.time() - job.binding.bound_s) // 60 if job.binding and not job.pending else 0
-        )
-        left_min = max((job.time_limit_min or 0) - ran_min, 0)
+    def _count(self, books: Books, job: Job, gpus: Sequence[Gpu], ran_min: float) -> None:
+        holder, left_min = _holder(job), max((job.time_limit_min or 0) - ran_min, 0)
         if job.pending:
             self._starting.add(holder)
-        for limit in self._books.limits(holder) if self._books else ():
+        for limit in books.limits(holder):
             counted = [gpu for gpu in gpus if self._is_of(gpu[0], limit.model)]
             self._held[limit].update(counted)
             if self._safe if limit.kind == "GrpTRESMins" else job.pending:
@@ -123,10 +109,11 @@ class Limits:
         return not model or node not in self._nodes or model in self._nodes[node].features
 
     def _slurms_bar(self, holder: Holder) -> Bar | None:
-        if refusal := self._refusals.get(holder):
-            resting = time.monotonic() < refusal.at_s + _REST_S
-            if holder in self._starting or (resting and self._running[holder] >= refusal.running):
-                return Bar(f"its user's jobs have reached a limit of Slurm's ({refusal.reason})")
+        if reason := self._backoff.reason(holder):
+            resting = ("resting", holder) in self._backoff
+            full = resting and self._running[holder] >= self._refused_with[holder]
+            if full or holder in self._starting:
+                return Bar(f"its user's jobs have reached a limit of Slurm's ({reason})")
         return None
 
     def _bar(self, job: Job, request: Request, limit: Limit) -> Bar | None:

@@ -1,39 +1,41 @@
-"""Which waiting jobs a tick tries to place, so that a long queue costs it little."""
+"""Which waiting jobs a cycle tries to fit beside others, so that a long queue costs it little."""
 
 import math
-import time
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection
 
-from slurm_colo.slurm.records import Job
+from slurm_colo.scheduler.actions import Wait
+from slurm_colo.scheduler.waiter import Waiter
 
-# A tick spends this long on jobs that turn out not to fit, in their order, and as long again on
-# later ones that it has not tried lately.
-_SEARCH_S = 0.05
+Meter = Callable[[], float]  # the seconds spent so far
+
+# How much a cycle spends on jobs that turn out not to fit: on the first in line, on later ones
+# that it has not tried lately, and on those that it has never tried.
+_IN_ORDER_S, _STALE_S, _NEW_S = 0.05, 0.1, 1.0
 _LATELY_S = 30
 
 
 class Search:
-    def __init__(self) -> None:
-        self._refusals: dict[str, tuple[float, str]] = {}  # by job id: a monotonic time, and why
-        self.begin(())
+    """One cycle's. `asked`: array ids that are tried however long the queue is."""
 
-    def begin(self, asked: Collection[int]) -> None:
-        """`asked`: the jobs whose submitters wait for a decision, however long the queue is."""
-        self._asked, self._spent_s = asked, 0.0
-        self._alike: dict[object, str] = {}
+    def __init__(self, meter: Meter, uptime_s: float, asked: Collection[int]) -> None:
+        self._meter, self._now_s, self._asked = meter, uptime_s, asked
+        self._spent_s = self._began_s = 0.0
+        self.unfinished = False  # some job has never been tried
 
-    def known_refusal(self, job: Job, kind: object) -> str | None:
-        """What to tell a job in place of trying it. Jobs of one kind fit or fail together."""
-        if kind in self._alike:
-            return self._alike[kind]
-        tried_s, reason = self._refusals.get(job.job_id, (-math.inf, "others come first"))
-        allowance_s = _SEARCH_S * (2 if time.monotonic() > tried_s + _LATELY_S else 1)
-        return None if self._spent_s < allowance_s or job.array_id in self._asked else reason
+    def allows(self, waiter: Waiter) -> bool:
+        if self._spent_s < _IN_ORDER_S or waiter.job.array_id in self._asked:
+            return True
+        if waiter.tried_s == -math.inf:
+            self.unfinished |= self._spent_s >= _NEW_S
+            return self._spent_s < _NEW_S
+        return self._spent_s < _STALE_S and self._now_s > waiter.tried_s + _LATELY_S
 
-    def refuse(self, job: Job, kind: object, reason: str, began_s: float) -> None:
-        self._alike[kind] = reason
-        self._refusals[job.job_id] = began_s, reason
-        self._spent_s += time.monotonic() - began_s
+    def begin(self) -> None:
+        self._began_s = self._meter()
 
-    def keep_only(self, job_ids: Container[str]) -> None:
-        self._refusals = {key: value for key, value in self._refusals.items() if key in job_ids}
+    def refuse(self, waiter: Waiter, refusal: Wait) -> None:
+        self._spent_s += self._meter() - self._began_s
+        self.note(waiter, refusal)
+
+    def note(self, waiter: Waiter, refusal: Wait) -> None:
+        waiter.tried_s, waiter.refusal = self._now_s, refusal

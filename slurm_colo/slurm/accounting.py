@@ -2,14 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from slurm_colo.model import ColoError
-from slurm_colo.slurm.commands import run
 from slurm_colo.slurm.records import SHARDS_PER_GPU
+
+QOS_FIELDS = ("Name", "Flags", "LimitFactor", "Preempt")
 
 _PAIR = re.compile(r"(\w+)=(\S*)")
 _GRES = re.compile(r"gres/(gpu|shard)(?::([^=,]+))?=(\d+|N)(?:\((\d+)\))?")
@@ -49,28 +48,22 @@ class Rules:
     factors: Mapping[str, float] = field(default_factory=dict)  # LimitFactor, by QOS
 
 
-def read_rules(config: Mapping[str, str], partition: str, last: Rules | None) -> Rules | None:
-    """None where the site enforces no limits."""
-    enforced = config.get("accountingstorageenforce", "").lower().split(",")
-    if "limits" not in enforced:
-        return None
-    qos = re.search(r"\bQoS=(\S+)", run("scontrol", "show", "partition", partition))
-    rules = replace(
-        last or Rules(partition), partition_qos=qos[1] if qos else "", safe="safe" in enforced
+def read_qoses(text: str) -> list[list[str]]:
+    """The rows that sacctmgr prints for QOS_FIELDS."""
+    rows = (line.split("|") for line in text.splitlines())
+    return [row for row in rows if len(row) == len(QOS_FIELDS)]
+
+
+def rules_of(partition: str, shown: str, qoses: Sequence[list[str]], *, safe: bool) -> Rules:
+    """`shown`: what scontrol shows of the partition."""
+    qos = re.search(r"\bQoS=(\S+)", shown)
+    return Rules(
+        partition,
+        qos[1] if qos else "",
+        safe,
+        frozenset(name for name, flags, _, _ in qoses if "OverPartQOS" in flags),
+        {name: float(factor) for name, _, factor, _ in qoses if factor},
     )
-    with suppress(ColoError):  # only slurmdbd tells these, and jobs must start while it is away
-        text = run("sacctmgr", "-nP", "show", "qos", "format=Name,Flags,LimitFactor")
-        rows = [row for line in text.splitlines() if len(row := line.split("|")) == 3]
-        rules = replace(
-            rules,
-            overriding=frozenset(name for name, flags, _ in rows if "OverPartQOS" in flags),
-            factors={name: float(factor) for name, _, factor in rows if factor},
-        )
-    return rules
-
-
-def read_books(rules: Rules) -> "Books":
-    return Books(run("scontrol", "--oneliner", "show", "assoc_mgr", "flags=assoc,qos"), rules)
 
 
 def _limits(owner: str, record: str, uid: int | None = None) -> list[Limit]:
@@ -99,7 +92,7 @@ class Books:
     """One listing of `scontrol show assoc_mgr`. Only the records that are asked for are parsed."""
 
     def __init__(self, text: str, rules: Rules) -> None:
-        self.size, self._rules = len(text), rules
+        self.size, self.rules = len(text), rules
         self._qoses: dict[str, str] = {}
         self._associations: dict[tuple[str, int | None, str], str] = {}
         self._members: dict[str, dict[object, str]] = {}
@@ -122,15 +115,15 @@ class Books:
 
     def _in_force(self, holder: Holder) -> Iterator[Limit]:
         """As in Slurm, a QOS's limit hides the same one of a later QOS and of associations."""
-        names = [self._rules.partition_qos, holder.qos]
-        if holder.qos in self._rules.overriding:
+        names = [self.rules.partition_qos, holder.qos]
+        if holder.qos in self.rules.overriding:
             names.reverse()
         first: dict[tuple[str, str], Limit] = {}
         for name in names:
             for limit in self._of_qos(name, holder):
                 first.setdefault((limit.kind, limit.model), limit)
         yield from first.values()
-        factor = next((self._rules.factors[n] for n in names if n in self._rules.factors), 1)
+        factor = next((self.rules.factors[n] for n in names if n in self.rules.factors), 1)
         for limit in self._of_associations(holder):
             if (limit.kind, limit.model) not in first:
                 yield limit._replace(most=limit.most * factor) if limit.kind in _SCALED else limit
@@ -151,7 +144,7 @@ class Books:
 
     def _of_associations(self, holder: Holder) -> Iterator[Limit]:
         account, records = holder.account, self._associations
-        own = records.get((account, holder.uid, self._rules.partition))
+        own = records.get((account, holder.uid, self.rules.partition))
         own = own or records.get((account, holder.uid, ""), "")
         yield from _limits(f"its user in account {account}", own, holder.uid)
         while record := records.get((account, None, "")):

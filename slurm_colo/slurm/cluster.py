@@ -1,44 +1,53 @@
-"""Reading and changing the pool's jobs, through Slurm's commands."""
+"""Every call that the services make to Slurm, through its commands."""
 
+import os
 import re
 import time
+from collections import defaultdict
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 
 from slurm_colo.model import ColoError, ProfileKey
-from slurm_colo.slurm import records
-from slurm_colo.slurm.commands import listing, read_config, run
+from slurm_colo.slurm import accounting, hostlist, ordinary_jobs, records
+from slurm_colo.slurm.commands import listing, own_sbatch, raw_listing, read_config, run
 from slurm_colo.slurm.identity import profile_key
-from slurm_colo.slurm.records import SHARDS_PER_GPU, Job, Node
-from slurm_colo.slurm.request import Binding, Request, as_restored, with_binding
+from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu, Job, Node
+from slurm_colo.slurm.request import Binding, Request, as_restored, with_binding, with_reason
+from slurm_colo.slurm.reservations import Reservation, read_reservations
 
 
-@lru_cache(maxsize=1024)
-def _hosts(hostlist: str) -> frozenset[str]:
-    return frozenset(run("scontrol", "show", "hostnames", "--", hostlist).split())
+def hides_jobs(config: dict[str, str]) -> bool:
+    """Whether PrivateData keeps users from seeing each other's jobs."""
+    return "jobs" in config.get("privatedata", "")
 
 
-def gres_with(request: Request, gpus: Sequence[str]) -> str:
+def _gres_with(request: Request, gpus: Sequence[str]) -> str:
     """The job's other gres, and these in place of its GPUs."""
     others = [re.sub("^gres[:/]", "", item) for item in request.gres.split(",") if item]
     return ",".join([*others, *gpus])
+
+
+def _leave_to_slurm(job: Job, request: Request, node: str | None = None) -> list[str]:
+    """The changes with which Slurm picks a node as the user asked, unless one is given."""
+    changes = [f"ReqNodeList={node or request.nodes or ''}"] if node or job.binding else []
+    if request.model and not f"&{job.constraint}".endswith(f"&{request.model}"):
+        constraint = f"({job.constraint})&" if job.constraint else ""
+        changes.append(f"Features={constraint}{request.model}")
+    return changes
 
 
 class Cluster:
     """Every method blocks, and raises ColoError when Slurm refuses or is away."""
 
     def __init__(self) -> None:
-        self._listed: dict[tuple[str, ...], Job] = {}  # most rows are as they were a tick ago
+        self._listed: dict[str, Job] = {}  # most lines are as they were a tick ago
 
     def jobs(self, partition: str) -> list[Job]:
         """The partition's pending and running jobs, each array task by itself."""
-        found = listing(
-            records.JOB_FIELDS, "squeue", "--all", "--array", f"--partition={partition}"
-        )
-        before, self._listed = self._listed, {}
-        for row in found:
-            cells = tuple(row.values())
-            self._listed[cells] = before.get(cells) or records.read_job(row)
+        fields, before = records.JOB_FIELDS, self._listed
+        lines = raw_listing(fields, "squeue", "--all", "--array", f"--partition={partition}")
+        self._listed = {
+            line: before.get(line) or records.read_job(records.row(line, fields)) for line in lines
+        }
         return list(self._listed.values())
 
     def job(self, raw_id: int) -> Job | None:
@@ -52,16 +61,20 @@ class Cluster:
         # An array's id also lists its other tasks.
         return next((records.read_job(row) for row in found if row["JobID"] == str(raw_id)), None)
 
-    def nodes(self, partition: str) -> list[Node]:
-        found = listing(records.NODE_FIELDS, "sinfo", "--Node", f"--partition={partition}")
-        return [records.read_node(row) for row in found]
+    def allocation(self, job: Job) -> tuple[int, list[Gpu]]:
+        """When a job started, and the pool GPUs of which it holds all or a part."""
+        text = run("scontrol", "--details", "show", "job", job.job_id)
+        gpus = [
+            (node, int(gpu))
+            for node, gres in re.findall(r" Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", text)
+            for gpu in re.findall(r"(?:gpu|shard):g(\d+):[1-9]", gres)
+        ]
+        return min(map(int, re.findall(r" StartTime=(\d+)", text)), default=0), gpus
 
-    def hosts(self, hostlist: str) -> frozenset[str]:
-        return _hosts(hostlist)
-
-    def hides_jobs(self) -> bool:
-        """Whether PrivateData keeps users from seeing each other's jobs."""
-        return "jobs" in read_config().get("privatedata", "")
+    def throttle(self, task: Job) -> int:
+        """How many of its array's tasks may run at once. 0 for any number."""
+        text = run("scontrol", "show", "job", task.job_id)
+        return int(re.findall(r" ArrayTaskId=\S+ ArrayTaskThrottle=(\d+)|\Z", text)[0] or 0)
 
     def profile_key(self, job: Job, arguments: str, profile: str | None) -> ProfileKey:
         script = ""
@@ -69,13 +82,62 @@ class Cluster:
             script = run("scontrol", "write", "batch_script", str(job.raw_id), "-")
         return profile_key(job, script, arguments, profile)
 
-    def bind(self, job: Job, request: Request, binding: Binding, *, first: bool = False) -> None:
+    def nodes(self, partition: str) -> list[Node]:
+        found = listing(records.NODE_FIELDS, "sinfo", "--Node", f"--partition={partition}")
+        return [records.read_node(row) for row in found]
+
+    def reservations(self) -> list[Reservation]:
+        return read_reservations(run("scontrol", "--oneliner", "show", "reservation"))
+
+    def ordinary_jobs(self, partition: str, nodes: Sequence[Node]) -> ordinary_jobs.OrdinaryJobs:
+        """The queue is read first: a job that starts meanwhile is counted twice, not missed."""
+        members: dict[str, set[str]] = defaultdict(set)
+        names = {node.name for node in nodes}
+        for row in listing(("NodeList", "PartitionName"), "sinfo", "--all", "--Node"):
+            if row["NodeList"] in names and row["PartitionName"] != partition:
+                members[row["PartitionName"]].add(row["NodeList"])
+        query = "squeue", "--all", "--states=PENDING", f"--partition={','.join(members)}"
+        queue = listing(ordinary_jobs.FIELDS, *query) if members else ()
+        first = ordinary_jobs.first_in_line(queue, members, nodes)
+        used = listing(("NodeList", "GresUsed"), "sinfo", "--Node", f"--partition={partition}")
+        holding = {row["NodeList"]: records.whole_gpus(row["GresUsed"]) for row in used}
+        return ordinary_jobs.OrdinaryJobs(holding, first)
+
+    def config(self) -> dict[str, str]:
+        return read_config()
+
+    def hides_jobs(self) -> bool:
+        return hides_jobs(self.config())
+
+    def qoses(self) -> list[list[str]]:
+        fields = ",".join(accounting.QOS_FIELDS)
+        return accounting.read_qoses(run("sacctmgr", "-nP", "show", "qos", f"format={fields}"))
+
+    def rules(self, partition: str, qoses: Sequence[list[str]], *, safe: bool) -> accounting.Rules:
+        shown = run("scontrol", "show", "partition", partition)
+        return accounting.rules_of(partition, shown, qoses, safe=safe)
+
+    def books(self, rules: accounting.Rules) -> accounting.Books:
+        text = run("scontrol", "--oneliner", "show", "assoc_mgr", "flags=assoc,qos")
+        return accounting.Books(text, rules)
+
+    def bind(
+        self,
+        job: Job,
+        request: Request,
+        binding: Binding,
+        *,
+        first: bool = False,
+        any_gpu: bool = False,
+    ) -> None:
         """Give a parked job its GPUs and let it start, in one update; `first`: before any other."""
-        shards = [f"shard:g{gpu}:{binding.shards}" for gpu in binding.gpus]
+        kinds = ["shard"] if any_gpu else [f"shard:g{gpu}" for gpu in binding.gpus]
+        shards = [f"{kind}:{binding.shards}" for kind in kinds]
+        anywhere = binding.node == ANY_NODE
         self._update(
             job.job_id,
-            f"Gres={gres_with(request, shards)}",
-            f"ReqNodeList={binding.node}",
+            f"Gres={_gres_with(request, shards)}",
+            *(_leave_to_slurm(job, request) if anywhere else [f"ReqNodeList={binding.node}"]),
             "StartTime=now",
             *[f"Priority={records.TOP_PRIORITY}"] * first,
             f"AdminComment={with_binding(job.comment, binding)}",
@@ -89,20 +151,69 @@ class Cluster:
         It asks for all their shards, since Slurm 22.05 gives a gres/gpu job a GPU with tenants.
         """
         shards = [f"shard:g{gpu}:{SHARDS_PER_GPU}" for gpu in sorted(gpus)]
-        changes = ["Gres=" + gres_with(request, shards or [f"shard:{SHARDS_PER_GPU}"])]
-        if node or job.binding:
-            changes.append(f"ReqNodeList={node or request.nodes or ''}")
-        if request.model:
-            constraint = f"({job.constraint})&" if job.constraint else ""
-            changes.append(f"Features={constraint}{request.model}")
-        delay_s = max(0, request.begin - int(time.time()))
-        comment = f"AdminComment={as_restored(job.comment)}"
-        self._update(job.job_id, *changes, f"StartTime=now+{delay_s}", comment)
+        self._update(
+            job.job_id,
+            f"Gres={_gres_with(request, shards or [f'shard:{SHARDS_PER_GPU}'])}",
+            *_leave_to_slurm(job, request, node),
+            f"StartTime=now+{max(0, request.begin - int(time.time()))}",
+            f"AdminComment={as_restored(job.comment)}",
+        )
 
     def park(self, job: Job) -> None:
         """Park a bound job again. It keeps its comment, which is our pass through job_submit."""
         far = time.strftime("%Y-%m-%d", time.localtime(time.time() + records.PARKED_S))
         self._update(job.job_id, f"StartTime={far}", f"AdminComment={job.comment}")
+
+    def tell(self, tasks: Sequence[Job], reason: str) -> None:
+        """Show why a job waits, or all the tasks in one record of an array, which stays one."""
+        job, job_id = tasks[0], tasks[0].job_id
+        if len(tasks) > 1:
+            job_id = hostlist.compress(task.job_id for task in tasks)
+        self._update(job_id, f"AdminComment={with_reason(job.comment, reason)}")
+
+    def demote(self, job: Job) -> None:
+        """Undo the top priority of a bind, which a requeue would keep, and which wiped --nice."""
+        if job.priority == records.TOP_PRIORITY and job.binding:
+            run("scontrol", "release", job.job_id)
+            if job.binding.nice:
+                self._update(job.job_id, f"Nice={job.binding.nice}")
+
+    def submit_ticket(
+        self,
+        name: str,
+        job: Job,
+        request: Request,
+        *,
+        partition: str,
+        exclude: Collection[str],
+        priority: int,
+        lasts_s: int,
+    ) -> None:
+        """It asks for all that the job will hold, and for as long, or backfill would favour it."""
+        options = {
+            "job-name": name,
+            "partition": partition,
+            "priority": priority,
+            "nodes": 1,
+            "gres": _gres_with(request, [f"gpu:{request.gpus}"]),
+            "cpus-per-task": job.cpus,
+            "mem": job.mem_mib or None,
+            "time": job.time_limit_min or "UNLIMITED",
+            "exclude": ",".join(sorted(exclude)) or None,
+            "chdir": "/",
+            "output": os.devnull,
+            "export": "NIL",
+            "wrap": f"exec sleep {lasts_s}",
+        }
+        flags = [f"--{key}={value}" for key, value in options.items() if value is not None]
+        run(own_sbatch(), "--no-requeue", *flags)
+
+    def set_priority(self, job: Job, priority: int) -> None:
+        self._update(job.job_id, f"Priority={priority}")
+
+    def cancel(self, jobs: Collection[Job]) -> None:
+        if jobs:
+            run("scancel", "--quiet", *(job.job_id for job in jobs))
 
     def extend_time_limit(self, job_id: str, minutes: int) -> None:
         self._update(job_id, f"TimeLimit=+{minutes}")

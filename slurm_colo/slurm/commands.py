@@ -38,11 +38,14 @@ def run(*command: str) -> str:
     return done.stdout.decode(errors="replace")
 
 
+def raw_listing(fields: Sequence[str], *command: str) -> list[str]:
+    secret = secrets.token_hex(5)
+    layout = records.output_format(fields, secret)
+    return records.lines(run(*command, "--noheader", "--noconvert", "-O", layout), secret)
+
+
 def listing(fields: Sequence[str], *command: str) -> Iterator[dict[str, str]]:
-    separator = f"|{secrets.token_hex(5)}|"
-    layout = records.output_format(fields, separator)
-    text = run(*command, "--noheader", "--noconvert", "-O", layout)
-    return records.rows(text, fields, separator)
+    return (records.row(line, fields) for line in raw_listing(fields, *command))
 
 
 def read_config() -> dict[str, str]:

@@ -1,7 +1,32 @@
-"""Whether one node meets a job's --constraint."""
+"""Whether a job's -w, -x, -C and GPU request let it run on one node."""
 
 import re
 from collections.abc import Collection, Iterator
+from functools import lru_cache
+
+from slurm_colo.model import ColoError
+from slurm_colo.slurm import hostlist
+from slurm_colo.slurm.records import Job, Node
+from slurm_colo.slurm.request import Request
+
+
+@lru_cache(maxsize=1024)
+def hosts(text: str) -> frozenset[str]:
+    """A list that cannot be read names no node, rather than stop every other job."""
+    try:
+        return frozenset(hostlist.expand(text))
+    except ColoError:
+        return frozenset()
+
+
+def allows(node: Node, job: Job, request: Request) -> bool:
+    return (
+        len(node.pool_gpus) >= request.gpus
+        and (not request.model or request.model in node.features)
+        and (not request.nodes or node.name in hosts(request.nodes))
+        and not (request.exclude and node.name in hosts(request.exclude))
+        and meets(job.constraint, node.features)
+    )
 
 
 def meets(constraint: str, features: Collection[str]) -> bool:

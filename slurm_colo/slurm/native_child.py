@@ -70,6 +70,10 @@ def _read(job: Any) -> Iterator[Job]:
         account=job.account or "",
         qos=job.qos or "",
         gres=",".join(f"{name}:{count}" for name, count in job.gres_per_node.items()),
+        node=job.allocated_nodes or "",
+        reservation=job.reservation or "",
+        licenses=",".join(job.licenses or ()),
+        time_min_min=job.time_limit_min if isinstance(job.time_limit_min, int) else None,
     )
     if not (waiting := job.array_tasks_waiting):
         yield whole

@@ -1,7 +1,7 @@
 """Jobs and nodes, read from the text that squeue and sinfo print."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from slurm_colo.model import ColoError, parse_size_mib
@@ -17,11 +17,14 @@ JOB_FIELDS = (
     *("JobID", "JobArrayID", "ArrayJobID", "UserID", "UserName", "Name", "State"),
     *("Reason", "PriorityLong", "tres-alloc", "EligibleTime", "SubmitTime", "TimeLimit"),
     *("Dependency", "Feature", "BatchFlag", "Command", "WorkDir", "StdErr", "admin_comment"),
-    *("Account", "QOS", "Nice", "tres-per-node"),
+    *("Account", "QOS", "Nice", "tres-per-node", "NodeList", "Reservation", "Licenses", "MinTime"),
 )
 NODE_FIELDS = ("NodeList", "StateLong", "CPUsState", "Memory", "AllocMem", "Features", "Gres")
 
-_USABLE = re.compile(r"(idle|mixed|allocated|completing|planned)[+-]?")
+ANY_NODE = "*"  # in a binding that leaves the choice of node to Slurm
+
+_IN_SERVICE = "(idle|mixed|allocated|completing|planned|reserved|maint)"
+_USABLE, _ASLEEP = re.compile(f"{_IN_SERVICE}[$+-]?"), re.compile(f"{_IN_SERVICE}[~#]")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,10 @@ class Job:
     qos: str
     nice: int
     gres: str
+    node: str = ""  # where it runs
+    reservation: str = ""  # one name, or several with commas
+    licenses: str = ""
+    time_min_min: int | None = None  # --time-min
 
     @property
     def binding(self) -> Binding | None:
@@ -68,6 +75,10 @@ class Job:
     @property
     def holds_nodes(self) -> bool:
         return self.state in ("CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "COMPLETING")
+
+    @property
+    def held(self) -> bool:
+        return self.priority == 0
 
     def parked(self, now_s: float) -> bool:
         return self.pending and self.eligible_s > now_s + PARKED_S / 5
@@ -96,24 +107,35 @@ class Node:
     free_mem_mib: int
     features: frozenset[str]
     pool_gpus: frozenset[int]  # N for each shard type gN
+    cpus: int
+    mem_mib: int
 
     @property
     def usable(self) -> bool:
         return _USABLE.fullmatch(self.state) is not None
 
+    @property
+    def asleep(self) -> bool:
+        """Powered down or still powering up. Slurm wakes it for a job."""
+        return _ASLEEP.fullmatch(self.state) is not None
 
-def output_format(fields: Sequence[str], separator: str) -> str:
-    return ",".join(f"{field}:0{separator}" for field in fields)
+
+def output_format(fields: Sequence[str], secret: str) -> str:
+    """Users' text may hold any character, so cells end in a word that they cannot guess."""
+    return ",".join(f"{field}:0|{secret}|" for field in fields).removesuffix("|") + "#"
 
 
-def rows(text: str, fields: Sequence[str], separator: str) -> Iterator[dict[str, str]]:
-    """Users' text may hold any character, so the separator must be one that they cannot guess."""
-    *cells, _ = text.split(separator)
-    if len(cells) % len(fields):
+def lines(text: str, secret: str) -> list[str]:
+    """Without the secret, so that a line that has not changed reads the same in each listing."""
+    *found, rest = text.replace(f"|{secret}|", "\0").split(f"|{secret}#\n")
+    if rest:
         raise ColoError("Slurm printed a listing that was cut short; it will be read again")
-    cells = ["" if (bare := cell.strip("\n")) in ("(null)", "N/A") else bare for cell in cells]
-    for start in range(0, len(cells), len(fields)):
-        yield dict(zip(fields, cells[start : start + len(fields)], strict=True))
+    return found
+
+
+def row(line: str, fields: Sequence[str]) -> dict[str, str]:
+    cells = ("" if cell in ("(null)", "N/A") else cell for cell in line.split("\0"))
+    return dict(zip(fields, cells, strict=True))
 
 
 def _whole(text: str) -> int:
@@ -157,6 +179,10 @@ def read_job(row: Mapping[str, str]) -> Job:
         qos=row["QOS"],
         nice=int(row["Nice"] or 0),
         gres=row["tres-per-node"],
+        node=row["NodeList"],
+        reservation=row["Reservation"],
+        licenses=row["Licenses"],
+        time_min_min=_minutes(row["MinTime"]) or None,
     )
 
 
@@ -166,11 +192,14 @@ def whole_gpus(gres: str) -> frozenset[int]:
 
 
 def read_node(row: Mapping[str, str]) -> Node:
+    _, idle, _, total = map(int, row["CPUsState"].split("/"))  # allocated/idle/other/total
     return Node(
         name=row["NodeList"],
         state=row["StateLong"],
-        free_cpus=int(row["CPUsState"].split("/")[1]),  # allocated/idle/other/total
+        free_cpus=idle,
         free_mem_mib=_whole(row["Memory"]) - _whole(row["AllocMem"]),
         features=frozenset(row["Features"].split(",")),
         pool_gpus=frozenset(map(int, re.findall(rf"shard:g(\d+):{SHARDS_PER_GPU}\b", row["Gres"]))),
+        cpus=total,
+        mem_mib=_whole(row["Memory"]),
     )

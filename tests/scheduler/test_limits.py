@@ -1,9 +1,9 @@
 """Slurm's rules for limits. tests/cluster/test_accounting.py has the real listings."""
 
 import pytest
-from scheduler.queueing import Site, configure, job, node, running
+from scheduler.queueing import Site, job, node, running
 
-from slurm_colo.slurm import accounting
+from slurm_colo.scheduler.actions import Cause
 from slurm_colo.slurm.accounting import Books, Rules
 
 
@@ -23,15 +23,8 @@ def ours(limits):
     return association("physics", limits, user="ada(1000)")
 
 
-@pytest.fixture
-def site(monkeypatch):
-    def make(listing, jobs, nodes=None, **rules):
-        configure(monkeypatch)
-        monkeypatch.setattr(accounting, "read_rules", lambda *_: Rules("colo", **rules))
-        monkeypatch.setattr(accounting, "read_books", lambda rules: Books(listing, rules))
-        return Site(nodes or [node("n1", 8)], jobs)
-
-    return make
+def site(listing, jobs, nodes=None, **rules):
+    return Site(nodes or [node("n1", 8)], jobs, books=Books(listing, Rules("colo", **rules)))
 
 
 ONE, THREE = "GrpTRES=gres/gpu=1(0)", "GrpTRES=gres/gpu=3(0)"
@@ -61,43 +54,54 @@ MINUTES = "GrpTRESMins=gres/gpu=200(100),gres/shard=N(3000)"
         (ours("GrpTRESMins=gres/gpu=200(100),gres/shard=N(10000)"), {}, 0),
     ],
 )
-def test_how_many_of_five_large_jobs_start(site, listing, rules, started):
+def test_how_many_of_five_large_jobs_start(listing, rules, started):
     jobs = [job(number, time_limit_min=60) for number in range(5)]
     assert len(site(listing, jobs, **rules).tick().placed) == started
 
 
-def test_busy_jobs_with_little_memory_cannot_spread_over_more_gpus(site):
+def test_busy_jobs_with_little_memory_cannot_spread_over_more_gpus():
     jobs = [job(number, "mem=1G&util=100") for number in range(5)]
     assert len(site(ours(THREE), jobs).tick().placed) == 3
 
 
-def test_each_user_has_their_own_count(site):
+def test_each_user_has_their_own_count():
     listing = qos("normal", per_user="gres/gpu=1(0)", users=["ada(1000)", "bo(2000)"])
     jobs = [job(1), job(2), job(3, uid=2000)]
     assert set(site(listing, jobs).tick().placed) == {"1", "3"}
 
 
-def test_a_limit_on_one_model_leaves_the_others_open(site):
+def test_a_limit_on_one_model_leaves_the_others_open():
     nodes = [node("n1"), node("n2", 1, model="t4")]
     cluster = site(ours("GrpTRES=gres/gpu:a100=1(0)"), [job(n) for n in range(4)], nodes)
     assert sorted(cluster.place(number)[0] for number in cluster.tick().placed) == ["n1", "n2"]
 
 
-def test_an_owner_who_is_over_the_limit_cannot_even_join(site):
+def test_an_owner_who_is_over_the_limit_cannot_even_join():
     jobs = [running(job(1), "n1", 0), job(2, "mem=1G")]
-    assert "has used 2 of 1 GPUs" in site(ours("GrpTRES=gres/gpu=1(1)"), jobs).tick().waiting["2"]
+    assert (
+        "has used 2 of 1 GPUs" in site(ours("GrpTRES=gres/gpu=1(1)"), jobs).tick().waiting["2"].text
+    )
 
 
-def test_no_room_is_kept_for_a_job_over_a_limit(site):
+def test_no_room_is_kept_for_a_job_over_a_limit():
     jobs = [job(1, "gpus=8", waited_s=9999), job(2, uid=2000)]
     assert set(site(ours(ONE), jobs).tick().placed) == {"2"}
 
 
-def test_naming_several_qoses_escapes_none(site):
+def test_naming_several_qoses_escapes_none():
     jobs = [job(number, qos="normal,part") for number in range(3)]
     assert len(site(PARTITION_AND_JOB, jobs).tick().placed) == 1
 
 
-def test_a_safe_budget_counts_what_running_jobs_may_yet_use(site):
+def test_a_safe_budget_counts_what_running_jobs_may_yet_use():
     jobs = [running(job(1, time_limit_min=600), "n1", 0), job(2, time_limit_min=60)]
-    assert "GrpTRESMins" in site(ours(MINUTES), jobs, safe=True).tick().waiting["2"]
+    assert "GrpTRESMins" in site(ours(MINUTES), jobs, safe=True).tick().waiting["2"].text
+
+
+def test_when_slurm_refuses_a_holder_its_jobs_are_bound_one_at_a_time():
+    cluster = site(ours(""), [job(number, "mem=1G") for number in range(4)])
+    cluster.refuses = lambda job, node: "QOSMaxJobsPerUserLimit"
+    assert len(cluster.tick().placed) == 4
+    assert len(cluster.tick(6).parked) == 4
+    assert {wait.cause for wait in cluster.tick().waiting.values()} == {Cause.LIMIT}
+    assert len(cluster.tick(15).placed) == 1

@@ -1,12 +1,16 @@
 from itertools import count
-from types import SimpleNamespace
 
 import pytest
-from scheduler.queueing import NOW_S, Site, configure, job, node, ready, running, settings
+from scheduler.queueing import NOW_S, Site, job, node, running, settings
 
-from slurm_colo.scheduler import search_budget as search
+from slurm_colo.scheduler import snapshot
+from slurm_colo.scheduler.actions import Cause
 from slurm_colo.scheduler.order import Order
+from slurm_colo.scheduler.pool import Seat
+from slurm_colo.scheduler.waiter import Waiter
+from slurm_colo.slurm.priority import weights_of
 from slurm_colo.slurm.records import TOP_PRIORITY
+from slurm_colo.slurm.request import read_request
 
 DAY_S = 86400
 MULTIFACTOR = {
@@ -18,13 +22,17 @@ MULTIFACTOR = {
 }
 
 
-@pytest.fixture(autouse=True)
-def multifactor(monkeypatch):
-    configure(monkeypatch, **MULTIFACTOR)
-
-
 def order(**fairness):
-    return Order(settings(**fairness), SimpleNamespace(nodes=lambda _: [node("n1", 8)]))
+    return Order(settings(fairness=fairness).fairness)
+
+
+def ready(*jobs):
+    return [Waiter(each, read_request(each.comment)) for each in jobs]
+
+
+def at(now_s=NOW_S, **config):
+    site = snapshot.Site(weights_of(MULTIFACTOR | config))
+    return snapshot.Snapshot(now_s, 0, [], [node("n1", 8)], {}, site)
 
 
 @pytest.mark.parametrize(
@@ -43,32 +51,30 @@ def order(**fairness):
         ({"prioritytype": "priority/basic"}, job(1, waited_s=DAY_S), 100),
     ],
 )
-def test_what_parking_hides_is_restored(monkeypatch, config, parked, priority):
-    configure(monkeypatch, **MULTIFACTOR | config)
-    shown = parked.priority
-    [(restored, _)] = order().sort(ready(parked), [], NOW_S)
-    assert (restored.priority, parked.priority) == (priority, shown)
+def test_what_parking_hides_is_restored(config, parked, priority):
+    [restored] = order().sort(ready(parked), [], at(**config))
+    assert restored.priority == priority
 
 
 def test_age_overtakes_and_ties_go_to_the_earlier_job():
     jobs = job(4, priority=300), job(3, priority=300), job(2, waited_s=DAY_S), job(1)
-    assert [each.job_id for each, _ in order().sort(ready(*jobs), [], NOW_S)] == list("2341")
+    assert [each.job.job_id for each in order().sort(ready(*jobs), [], at())] == list("2341")
 
 
 def test_a_job_does_not_age_while_it_is_held():
-    ours, old, released = order(), job(1, waited_s=DAY_S), job(2, waited_s=DAY_S)
-    ours.sort(ready(old), [], NOW_S)
+    ours, (old, released) = order(), ready(job(1, waited_s=DAY_S), job(2, waited_s=DAY_S))
+    ours.sort([old], [], at())
     for later_s, priorities in (100, [700, 200]), (1100, [706, 205]):
-        result = ours.sort(ready(old, released), [], NOW_S + later_s)
-        assert [each.priority for each, _ in result] == priorities
+        result = ours.sort([old, released], [], at(NOW_S + later_s))
+        assert [each.priority for each in result] == priorities
 
 
 def test_finish_time_fairness_serves_the_user_who_has_least():
-    tenants = [running(job(gpu), "n1", gpu) for gpu in range(6)]
+    seats = [Seat(snapshot.PoolJob.of(job(gpu)), [("n1", gpu)]) for gpu in range(6)]
     flood = [job(number, priority=900, waited_s=300) for number in range(10, 110)]
     few = [job(200, uid=2000), job(201, uid=2000, priority=150)]
-    result = order(order="finish-time-fair").sort(ready(*flood, *few), tenants, NOW_S)
-    numbers = [each.array_id for each, _ in result]
+    result = order(order="finish-time-fair").sort(ready(*flood, *few), seats, at())
+    numbers = [each.job.array_id for each in result]
     assert numbers[0] == 201
     assert numbers.index(200) < 10
     assert [number for number in numbers if number < 200] == list(range(10, 110))
@@ -90,7 +96,7 @@ def ticks_until_the_large_job_starts(site, large):
 
 def full_node(**fairness):
     tenants = [running(job(n, "mem=35G", uid=2000), "n1", n % 4, shards=44) for n in range(8)]
-    return Site([node("n1"), node("n2", state="drained")], tenants, **fairness)
+    return Site([node("n1"), node("n2", state="drained")], tenants, settings(fairness=fairness))
 
 
 @pytest.mark.parametrize("name", ["priority", "finish-time-fair"])
@@ -115,9 +121,30 @@ def test_room_is_kept_where_the_time_limits_end_soonest():
     assert [site.place(number) for number in (3, 4, 5)] == [None, ("n1", 0), None]
 
 
-def test_room_is_kept_for_a_job_that_a_busy_tick_had_no_time_to_try(monkeypatch):
-    monkeypatch.setattr(search, "_SEARCH_S", 0)
-    jobs = [running(job(1), "n1", 0), job(2, "gpus=2", waited_s=601), job(3)]
-    site = Site([node("n1", 2)], jobs)
-    site.tick(asked={3})
-    assert not site.place(3)
+def test_room_is_kept_for_a_job_that_a_busy_tick_had_no_time_to_try():
+    first, large = job(2, "gpus=2", waited_s=60, cpus=2), job(3, "gpus=2", waited_s=601)
+    site = Site([node("n1", 2)], [running(job(1), "n1", 0), first, large, job(4)])
+    site.cost_s = 10
+    assert site.tick().waiting["3"].text == "others come first"
+    assert not site.place(4)
+
+
+def test_a_job_that_ends_before_the_kept_gpus_are_needed_may_use_them():
+    tenant = running(job(1, time_limit_min=60), "n1", 0)
+    late, brief = job(3, time_limit_min=61), job(4, time_limit_min=30)
+    site = Site([node("n1", 2)], [tenant, job(2, "gpus=2", waited_s=601), late, brief])
+    assert set(site.tick().placed) == {"4"}
+
+
+@pytest.mark.parametrize("large", [{"cpus": 65}, {"mem_mib": 2**20 + 1}, {"reservation": "later"}])
+def test_no_room_is_kept_where_a_job_can_never_run(large):
+    jobs = [running(job(1), "n1", 0), job(2, "gpus=2", waited_s=601, **large), job(3)]
+    assert set(Site([node("n1", 2)], jobs).tick().placed) == {"3"}
+
+
+def test_no_room_is_kept_for_a_job_whose_script_cannot_be_fetched():
+    small = running(job(1, "mem=8G"), "n1", 0, shards=10)
+    site = Site([node("n1", 1)], [small, job(2, "", waited_s=601), job(3, "mem=8G")])
+    site.unreadable = {"2"}
+    outcome = site.tick()
+    assert (outcome.waiting["2"].cause, set(outcome.placed)) == (Cause.FAULT, {"3"})

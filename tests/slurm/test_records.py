@@ -6,6 +6,7 @@ from slurm_colo.model import ColoError
 from slurm_colo.slurm import records
 from slurm_colo.slurm.constraint import meets
 from slurm_colo.slurm.identity import profile_key
+from slurm_colo.slurm.reservations import Reservation, read_reservations
 
 
 def job(**cells):
@@ -18,17 +19,15 @@ def key(script, command="", arguments="", **cells):
     return profile_key(job(Command=command, **cells), script, arguments, None)
 
 
-@given(st.lists(st.text().map("<{}>".format), min_size=2, max_size=2))
+@given(st.lists(st.text(st.characters(min_codepoint=1)).map("<{}>".format), min_size=2, max_size=2))
 def test_no_text_can_break_a_listing(cells):
-    line = "".join(f"{cell}|secret|" for cell in cells) + "\n"
-    assert (
-        list(records.rows(line * 2, "ab", "|secret|")) == [dict(zip("ab", cells, strict=True))] * 2
-    )
+    lines = records.lines("{}|secret|{}|secret#\n".format(*cells) * 2, "secret")
+    assert [records.row(line, "ab") for line in lines] == [dict(zip("ab", cells, strict=True))] * 2
 
 
 def test_a_listing_cut_short_is_not_half_believed():
     with pytest.raises(ColoError):
-        list(records.rows("1|2|\n3|", "ab", "|"))
+        records.lines("1|s|2|s#\n3|s|", "s")
 
 
 @pytest.mark.parametrize(
@@ -107,3 +106,19 @@ def test_wrapped_commands_fall_back_only_to_the_same_program():
         key("torchrun --standalone b.py"),
     ]
     assert len({k.script for k in (small, *others)}) == 5
+
+
+def test_reservations():
+    listing = (
+        "ReservationName=my class StartTime=10 EndTime=70 Duration=00:01:00 Nodes=n[1-2] "
+        "NodeCnt=2 CoreCnt=64 Features=(null) PartitionName=(null) Flags=MAINT,SPEC_NODES\n"
+        "ReservationName=lic StartTime=5 EndTime=9 Duration=x Nodes=(null) NodeCnt=0 Flags=\n"
+        "ReservationName=part StartTime=1 EndTime=2 Duration=x Nodes=n3 NodeCnt=1 Flags=FLEX "
+        "  NodeName=n3 CoreIDs=0-3 TRES=cpu=4\n"
+    )
+    assert read_reservations(listing) == [
+        Reservation("my class", 10, 70, frozenset(["n1", "n2"])),
+        Reservation("lic", 5, 9, frozenset(), flexible=True),
+        Reservation("part", 1, 2, frozenset(["n3"]), flexible=True, porous=True),
+    ]
+    assert read_reservations("No reservations in the system\n") == []

@@ -1,0 +1,89 @@
+"""What the dispatcher tells people: the wrapper's line, and the cluster for colo-status."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from msgspec.structs import replace
+
+from slurm_colo.dispatcher import exporter
+from slurm_colo.rpc.messages import Status, Waiting
+from slurm_colo.scheduler.actions import Action, Bind, Park, Wait
+from slurm_colo.scheduler.snapshot import Failure, NodeState, PoolJob, Snapshot
+from slurm_colo.slurm.records import Node
+
+Visible = Callable[[int], bool]  # whether the caller may see the jobs of this uid
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of the last tick."""
+
+    jobs: Sequence[PoolJob] = ()
+    nodes: Sequence[Node] = ()
+    waiting: Mapping[str, str] = field(default_factory=dict)  # by job id, why
+    bound: Mapping[str, str] = field(default_factory=dict)  # by job id, what it got and why
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, actions: Iterable[Action], failures: Iterable[Failure]) -> Self:
+        waiting, bound = {}, {}
+        for action in actions:
+            if isinstance(action, Wait):
+                waiting[action.job.job_id] = action.text
+            elif isinstance(action, Park):
+                waiting[action.job.job_id] = action.reason
+            elif isinstance(action, Bind):
+                bound[action.job.job_id] = action.binding.why
+        waiting |= {f.action.job.job_id: f.error for f in failures if isinstance(f.action, Bind)}
+        return cls(snapshot.jobs, snapshot.nodes, waiting, bound)
+
+    def line(self, array_id: int, visible: Visible) -> str:
+        """For the wrapper. It is empty unless the job is visible, and in the pool."""
+        tasks = [e for e in self.jobs if e.job.array_id == array_id and visible(e.job.uid)]
+        waits = [each.job.job_id for each in tasks if each.job.job_id in self.waiting]
+        placed = [each for each in tasks if each.job.job_id not in self.waiting]
+        if not tasks:
+            return ""
+        if waits:
+            example = f"job {waits[0]} waits: {self.waiting[waits[0]]}"
+        else:
+            example = f"job {placed[-1].job.job_id} {self._placement(placed[-1])}"
+        if len(tasks) == 1:
+            return example
+        return f"array {array_id}: {len(placed)} of {len(tasks)} tasks placed; {example}"
+
+    def status(
+        self, states: Mapping[str, NodeState], faults: Iterable[str], visible: Visible
+    ) -> Status:
+        pool = {node.name for node in self.nodes}
+        gpus = [
+            replace(gpu, pool=name in pool, jobs=[job for job in gpu.jobs if visible(job.uid)])
+            for name, state in sorted(states.items())
+            for gpu in state.gpus
+        ]
+        started = {job.job_id for gpu in gpus for job in gpu.jobs}
+        waiting = [
+            Waiting(
+                job.job_id,
+                job.uid,
+                job.user,
+                job.name,
+                self.waiting.get(job.job_id) or f"starting; it {self._placement(each)}",
+                job.submit_s,
+            )
+            for each in self.jobs
+            if (job := each.job).pending and job.job_id not in started and visible(job.uid)
+        ]
+        problems = list(faults)
+        for node in self.nodes:
+            if node.name not in states:
+                problems += [f"{node.name} has no watcher reporting"] * (not node.asleep)
+            elif lost := node.pool_gpus - {gpu.index for gpu in states[node.name].gpus}:
+                problems.append(f"{node.name}: NVML does not list GPU {min(lost)}")
+        problems += [f"{name}: {text}" for name in states for text in states[name].problems]
+        pool_gpus = [gpu for name in pool & states.keys() for gpu in states[name].gpus]
+        return Status(gpus, waiting, problems, exporter.totals(pool_gpus, len(self.waiting)))
+
+    def _placement(self, each: PoolJob) -> str:
+        before = each.binding.why if each.binding else "has whole GPUs"
+        return self.bound.get(each.job.job_id, before)

@@ -1,0 +1,58 @@
+"""The best GPUs for one job, among those that it may take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from msgspec.structs import replace as replace_option
+
+from slurm_colo.placement import Action, Decision, Demand
+from slurm_colo.placement.arrays import Mask
+from slurm_colo.rpc.messages import GpuStatus
+from slurm_colo.scheduler.pool import Pool
+from slurm_colo.scheduler.snapshot import Demands, DemandUnknownError
+from slurm_colo.scheduler.waiter import Waiter
+
+_PREFERENCE = {action: place for place, action in enumerate(Action)}
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """A decision for each of the job's GPUs. Without `gpus`, the one decision is to wait."""
+
+    decisions: Sequence[Decision]
+    gpus: Sequence[GpuStatus]
+    demand: Demand
+
+
+def choose(pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask) -> Choice:
+    """Prefer joining a GPU, then opening one. A job's demand differs by GPU model.
+
+    If its demand cannot be looked up, it gets what a job without history would. Where that is
+    nothing, DemandUnknownError is raised: there may well be room for it.
+    """
+    job, request, options = waiter.job, waiter.request, waiter.request.options
+    if options.mem_mib and not demands.knows(job, request):
+        # A look-up is dear, and needless if the job would not fit even without any load.
+        lightest = Demand.of(replace_option(options, util_pct=options.util_pct or 0))
+        if not (choice := _decide(pool, waiter, lightest, eligible)).gpus:
+            return choice
+    try:
+        choices = [
+            _decide(pool, waiter, demands.of(job, request, model), wanted)
+            for model, of_model in pool.models.items()
+            if (wanted := eligible & of_model).any()
+        ]
+    except DemandUnknownError:
+        if (choice := _decide(pool, waiter, Demand.of(options), eligible)).gpus:
+            return choice
+        raise
+    return min(choices, key=lambda choice: _PREFERENCE[choice.decisions[0].action])
+
+
+def _decide(pool: Pool, waiter: Waiter, demand: Demand, eligible: Mask) -> Choice:
+    if not waiter.job.batch:  # it may have a terminal, where a pause acts as Ctrl-Z
+        demand = replace(demand, holdable=False)
+    count = waiter.request.gpus
+    decisions = pool.fleet.decide_group(demand, count, eligible, pool.node_of, pool.links)
+    gpus = [pool.gpus[decision.gpu] for decision in decisions if decision.gpu is not None]
+    return Choice(decisions, gpus, demand)

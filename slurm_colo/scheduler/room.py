@@ -1,0 +1,149 @@
+"""One cycle's view of the room that there is for each job."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import compress
+
+import numpy as np
+
+from slurm_colo.placement.arrays import Mask
+from slurm_colo.scheduler.mixed import Sharing
+from slurm_colo.scheduler.nodes import Nodes
+from slurm_colo.scheduler.pool import Pool
+from slurm_colo.scheduler.snapshot import Snapshot
+from slurm_colo.scheduler.waiter import Waiter
+from slurm_colo.slurm.records import Gpu, Node
+
+
+class Room:
+    """Masks of GPUs are over the pool's slots."""
+
+    def __init__(
+        self, pool: Pool, nodes: Nodes, sharing: Sharing, snapshot: Snapshot, *, settled: bool
+    ) -> None:
+        """`settled`: every watcher has had the time to report."""
+        self._pool, self._nodes, self._sharing = pool, nodes, sharing
+        self._site, self._now_s = snapshot.site, snapshot.now_s
+        self._ours = nodes.usable & nodes.watched
+        self._unseen = nodes.asleep | (nodes.usable & ~nodes.watched & settled)
+        self.may_keep = True  # GPUs are kept for one job at a time
+        empty = pool.usable & pool.fleet.holds_alone(None) & self._ours[pool.node_of]
+        self.has_vacancies = bool(empty.any() or self._unseen.any() or self._site.preempts)
+        self._kept: Mask | None = None
+        self._kept_until_s = 0.0
+        self._roomless: set[object] = set()
+
+    def open_to(self, waiter: Waiter, refused: Iterable[str]) -> Mask:
+        """The GPUs that the job may take, if it fits beside their tenants."""
+        nodes = self._nodes.possible(waiter) & self._nodes.fits(waiter.job) & self._ours
+        if refused:
+            nodes &= ~self._nodes.named(refused)
+        eligible = self._of_nodes(waiter, nodes) & self._pool.may_share_with(waiter.job)
+        # As in Slurm's backfill, a job may use kept GPUs if it is gone before they are needed.
+        if self._kept is not None and waiter.end_s(self._now_s) >= self._kept_until_s:
+            eligible &= ~self._kept
+        return eligible
+
+    def has_empty(self, waiter: Waiter, eligible: Mask) -> bool:
+        """Whether the job is sure of a place, whatever its history."""
+        pool = self._pool
+        empty = eligible & pool.fleet.holds_alone(waiter.request.options.mem_mib)
+        return bool(empty.any() and np.bincount(pool.node_of[empty]).max() >= waiter.request.gpus)
+
+    def blind(
+        self, waiter: Waiter, refused: Collection[str], among: Collection[Gpu] | None
+    ) -> tuple[str, list[int], str] | None:
+        """Whole GPUs that we cannot share out, but on which Slurm would start the job, and why."""
+        preempts = self._site.preempts.get(waiter.job.qos, ())
+        if not (preempts or self._unseen.any()):
+            return None
+        possible = self._nodes.possible(waiter) & ~self._nodes.named(refused)
+        unseen = possible & self._unseen & self._nodes.fits(waiter.job)
+        for node, numbers in self._vacancies(waiter, unseen, among):
+            why = "the node is powered down" if node.asleep else "the node's watcher is silent"
+            return node.name, numbers[: waiter.request.gpus], why
+        usable = possible & self._nodes.usable & bool(preempts)
+        for node, numbers in self._vacancies(waiter, usable, among, preempts):
+            chosen = numbers[: waiter.request.gpus]
+            if any(self._pool.on((node.name, number)) for number in chosen):
+                return node.name, chosen, "its QOS preempts the jobs there"
+        return None
+
+    def numbers_for_slurm(self, waiter: Waiter) -> list[int] | None:
+        """The GPU numbers that are empty on the most nodes, for a job whose node Slurm picks."""
+        nodes = self._nodes.possible(waiter) & self._nodes.fits(waiter.job)
+        nodes &= self._nodes.usable | self._nodes.asleep
+        vacancies = [numbers for _, numbers in self._vacancies(waiter, nodes, None)]
+        count = Counter(number for numbers in vacancies for number in numbers)
+        groups = (sorted(numbers, key=lambda number: -count[number]) for numbers in vacancies)
+        best = (group[: waiter.request.gpus] for group in groups)
+        return max(best, key=lambda group: count[group[-1]], default=None)
+
+    def nodes_for(self, waiter: Waiter) -> list[str]:
+        """The nodes on which the job could run if they were empty."""
+        slots = self._large_enough(waiter, self._nodes.possible(waiter))
+        counts = Counter(self._pool.gpus[slot].node for slot in slots)
+        return [node for node, count in counts.items() if count >= waiter.request.gpus]
+
+    def keep_for(self, waiter: Waiter, refused: Iterable[str]) -> None:
+        """Close to later jobs the GPUs that will be empty soonest for this one, to drain them."""
+        if (
+            kind := (waiter.terms, waiter.request.options.mem_mib, waiter.job.gres)
+        ) in self._roomless:
+            return
+        self._roomless.add(kind)
+        pool, count = self._pool, waiter.request.gpus
+        nodes = self._nodes.possible(waiter) & self._ours & ~self._nodes.named(refused)
+        fits = self._nodes.fits(waiter.job)
+        outlook = {slot: self._outlook(slot) for slot in self._large_enough(waiter, nodes)}
+        by_node: dict[int, list[int]] = {}
+        for slot in sorted(outlook, key=outlook.__getitem__):
+            by_node.setdefault(int(pool.node_of[slot]), []).append(slot)
+        # If it lacks CPUs or host memory, the whole node must drain.
+        groups = [s[:count] if fits[n] else s for n, s in by_node.items() if len(s) >= count]
+        # Where all are empty already, something other than our tenants keeps the job out.
+        if groups := [slots for slots in groups if outlook[slots[-1]][0]]:
+            slots = min(groups, key=lambda slots: outlook[slots[-1]])
+            self._kept = np.zeros(len(pool.gpus), bool)
+            self._kept[slots], self.may_keep = True, False
+            self._kept_until_s = outlook[slots[-1]][0] if len(slots) == count else 0
+
+    def _outlook(self, slot: int) -> tuple[float, bool, int]:
+        """Less for a GPU that should be empty sooner. A server seldom ends by itself."""
+        gpu = self._pool.gpus[slot]
+        end_s = max((seat.end_s for seat in self._pool.on((gpu.node, gpu.index))), default=0)
+        return end_s, any(job.role == "infer" for job in gpu.jobs), self._pool.fleet.held(slot)
+
+    def _of_nodes(self, waiter: Waiter, nodes: Mask) -> Mask:
+        eligible: Mask = nodes[self._pool.node_of] & self._pool.usable
+        if waiter.job.gres and (pinned := self._pinned(waiter)):
+            eligible &= np.isin(self._pool.index_of, list(pinned))
+        return eligible
+
+    def _large_enough(self, waiter: Waiter, nodes: Mask) -> list[int]:
+        large = self._pool.total_mib >= (waiter.request.options.mem_mib or 0)
+        slots: list[int] = (self._of_nodes(waiter, nodes) & large).nonzero()[0].tolist()
+        return slots
+
+    def _pinned(self, waiter: Waiter) -> frozenset[int]:
+        return frozenset() if self._site.rebinds else waiter.job.pinned_gpus
+
+    def _vacancies(
+        self,
+        waiter: Waiter,
+        nodes: Mask,
+        among: Collection[Gpu] | None,
+        preempts: Collection[str] = (),
+    ) -> Iterator[tuple[Node, list[int]]]:
+        """The nodes with enough GPUs that have no tenant, or only preemptible ones."""
+        pinned = self._pinned(waiter)
+        for node in compress(self._nodes.listed, nodes.tolist()):
+            tenants = {
+                number: self._pool.on((node.name, number))
+                for number in sorted(node.pool_gpus & (pinned or node.pool_gpus))
+                if (among is None or (node.name, number) in among)
+                and number not in self._sharing.held_whole(node.name)
+            }
+            free = [n for n, on in tenants.items() if all(s.tenant.job.qos in preempts for s in on)]
+            if len(free) >= waiter.request.gpus:
+                yield node, sorted(free, key=lambda number: len(tenants[number]))
