@@ -60,9 +60,10 @@ def test_a_powered_down_node_is_woken(cluster, reconfigure):
     job = cluster.submit(f"{SMALL} -w n1", FOREVER)
     assert "runs unshared on n1 GPU 0: the node is powered down" in job.stderr
     cluster.wait(lambda: woken.exists() and "n1" in woken.read_text(), "Slurm to wake n1")
-    with cluster.without("slurmd-n1"):
+    assert (job.field("JobState"), job.field("JOB_GRES")) == ("CONFIGURING", "shard:g0:100")
+    job.cancel()
+    with cluster.without("slurmd-n1"):  # which stands for its boot
         pass
-    assert job.gpu() == ("n1", "0")
 
 
 def test_jobs_are_placed_and_no_run_is_lost_while_the_history_is_locked_or_gone(cluster):
