@@ -170,7 +170,8 @@ def test_the_sites_defaults_per_gpu(cluster, see, reconfigure):
         cluster.out("colo", "setup", "--apply")
         reconfigure(edit=with_defaults)
         forms = ["--gres=gpu:1", "--gpus=2 -n 2", "--gpus=1 --mem=1G -c 2"]
-        compare(cluster, forms, cluster.script(f"{see} batch; srun {see} step; echo result $?"))
+        step = f"srun env -u SLURM_MEM_PER_NODE {see} step"  # a difference that the guide lists
+        compare(cluster, forms, cluster.script(f"{see} batch; {step}; echo result $?"))
     finally:
         for file, content in originals.items():
             file.write_bytes(content)
