@@ -147,9 +147,7 @@ def test_steps_run_side_by_side_on_other_gpus_or_wait_for_theirs(cluster):
 
 
 def test_a_job_that_was_handed_to_slurm_on_whole_gpus(cluster, see):
-    script = cluster.script(
-        f"{see} batch; srun {see} all; srun -n1 --gpus=1 {see} one"
-    )
+    script = cluster.script(f"{see} batch; srun {see} all; srun -n1 --gpus=1 {see} one")
     with cluster.without("dispatcher"):
         twins = [
             [cluster.submit(f"{colo} {form} {script}") for colo in ("", COLO)]
