@@ -120,6 +120,25 @@ def test_a_number_leads_to_the_jobs_own_gpu_with_mps_and_without(cluster):
     assert used == [(number, "attached"), (number, "without"), (number, "attached")]
 
 
+def test_on_a_mixed_node_a_number_that_leads_astray_is_caught_or_explained(cluster):
+    settings = cluster.folder / "etc/colo.toml"
+    original = settings.read_text()
+    try:
+        with cluster.without("watcher-n2"):  # only this watcher takes its node for a mixed one
+            settings.write_text(re.sub(r"(?m)^(\[slurm\]\n|\Z)", "[slurm]\nmixed = true\n", original, count=1))
+        settings.write_text(original)
+        cluster.submit("--colo --colo-mem=78G -w n2", "sleep 300").wait_running()
+        lost, misnamed = (
+            cluster.submit(f"{SMALL} -w n2", f"{variable} {TRAIN}")
+            for variable in ("CUDA_MPS_PIPE_DIRECTORY=lost", "CUDA_VISIBLE_DEVICES=$SLURM_JOB_GPUS")
+        )
+        lost.wait_log("opened a GPU that is not the job's, and was killed")
+        misnamed.wait_log("SLURM_JOB_GPUS do not name them")
+    finally:
+        with cluster.without("watcher-n2"):
+            settings.write_text(original)
+
+
 def test_a_trainer_on_a_terminal_is_not_for_pausing(cluster):
     spawn = f"import pty; pty.spawn({TRAIN.split()})".replace("'", '"')
     job = cluster.submit(SMALL, f"{cluster.python} -c '{spawn}'")
