@@ -1,0 +1,199 @@
+"""A site's life with the toolkit, from observing to uninstalling, by the admin guide's commands."""
+
+import json
+import re
+import shlex
+import time
+
+import guide
+
+_WAIT_S = 300
+_TRAIN = "colo emulate train --util 2 --mem 1G --seconds {}"
+_SHARE = "--colo --colo-mem=5G --colo-util=10 --gres=gpu:1"
+# The device cgroup answers before the missing driver does.
+_OPENS = (
+    "for n in 0 1; do cat /dev/nvidia$n 2>&1 | grep -q permitted || printf $n; done | "
+    "xargs printf 'opens %s\\n'"
+)
+_CHECKSUMS = "find /etc/slurm -type f -exec sha256sum {} + | sort"
+
+
+def wait(look, what):
+    deadline = time.monotonic() + _WAIT_S
+    while not (found := look()):
+        assert time.monotonic() < deadline, f"waited {_WAIT_S} s in vain for {what}"
+        time.sleep(2)
+    return found
+
+
+def follow(site, words):
+    """Runs a block of the guide on the controller. With -S, pdsh fails if its command does."""
+    return site.head.run('pdsh() { command pdsh -S "$@"; }\n' + guide.block(words))
+
+
+class Job:
+    def __init__(self, site, user, options, script):
+        self._site, self._user = site, user
+        submit = f"cd; sbatch --parsable {options}"
+        said = site.head.run(f"runuser {user} -c {shlex.quote(submit)}", f"#!/bin/sh\n{script}\n")
+        self.id = said.splitlines()[-1]
+
+    def log(self):
+        return self._site.node.run(f"cat /home/{self._user}/slurm-{self.id}.out || true")
+
+    def wait_log(self, pattern):
+        return wait(lambda: re.search(pattern, self.log()), f"{pattern!r} from job {self.id}")
+
+    def wait_ended(self):
+        def state():
+            return self._site.head.run(f"squeue -h -t all -j {self.id} -o %T")
+
+        wait(lambda: not state().endswith("ING"), f"job {self.id} to end")
+        return state()
+
+
+def _node_state(site):
+    return site.head.ask("sinfo -h -N -o %T | sort -u")["output"].strip()
+
+
+def _settle(site):
+    """Ends every job, and checks what must hold at any time."""
+    site.head.run("squeue -h -o %i | xargs -r scancel")
+    wait(lambda: not site.head.run("squeue -h"), "the queue to empty")
+    wait(lambda: not site.node.run("pgrep -f '[m]ps_control' || true"), "MPS to stop")
+    assert _node_state(site) == "idle"
+    assert "T" not in site.node.run("ps -e -o state=")
+
+
+def _wait_reporting(site):
+    wait(lambda: site.head.ask("colo-status --json")["output"].count('"uuid"') == 2, "the watcher")
+
+
+def _tenants(site, index):
+    gpus = json.loads(site.head.run("colo-status --json"))["gpus"]
+    return [job for gpu in gpus if gpu["index"] == index for job in gpu["jobs"]]
+
+
+def _restart(site):
+    follow(site, "pdcp")
+    follow(site, "enable colo-dispatcher")
+    _wait_reporting(site)
+
+
+def boot(site):
+    for guest in site.guests:
+        wait(guest.boot_id, f"{guest.name} to boot")
+    wait(lambda: _node_state(site) == "idle", "the node to register")
+    site.node.run("test ! -e /etc/slurm/slurm.conf; test -e /sys/fs/cgroup/cgroup.controllers")
+    for guest in site.guests:
+        guest.run(f"{_CHECKSUMS} >before")
+
+
+def observe(site):
+    follow(site, "# read the diff")
+    _restart(site)
+    follow(site, "colo doctor")
+    job = Job(site, "alice", "--gres=gpu:1", f"{_OPENS}; sleep 3000")
+    job.wait_log("opens 0\\b")
+    assert job.id in site.node.run("cat /var/log/site-prolog.log").split()
+    wait(lambda: [each["job_id"] for each in _tenants(site, 0)] == [job.id], "the job's report")
+    _settle(site)
+
+
+def share(site):
+    follow(site, "--gpus gpus.json --apply")
+    _restart(site)
+    follow(site, "State=RESUME")
+    wait(lambda: _node_state(site) == "idle", "the node to resume")
+    assert "RemoveIPC=no" in site.node.ask("colo doctor")["output"]
+    site.node.run("echo RemoveIPC=no >>/etc/systemd/logind.conf; systemctl restart systemd-logind")
+    follow(site, "colo doctor")
+
+
+def two_users(site):
+    """They share GPU 1, while a third job has GPU 0. The watcher restarts under them."""
+    alone = Job(site, "bob", "--colo --gres=gpu:1", f"{_OPENS}; sleep 3000")
+    alone.wait_log("opens 0\\b")
+    script = f'{_OPENS}; echo "sees $CUDA_VISIBLE_DEVICES,$ROCR_VISIBLE_DEVICES."\n'
+    jobs = [Job(site, user, _SHARE, script + _TRAIN.format(3000)) for user in ("alice", "bob")]
+    for job in jobs:
+        job.wait_log("training on")
+        assert "opens 1\nsees 0,." in job.log()
+    daemons = "ps -ww -o user=,pid=,cgroup= $(pgrep -f '[m]ps_control -d')"
+    before = site.node.run(daemons)
+    assert {line.split()[0] for line in before.splitlines()} == {"alice", "bob"}
+    assert "colo-watcher" not in before
+    site.node.run("systemctl restart colo-watcher")
+
+    def adopted():
+        return {job["user"] for job in _tenants(site, 1) if job["mps"] and job["memory_mib"]}
+
+    wait(lambda: adopted() == {"alice", "bob"}, "both jobs under MPS on GPU 1")
+    assert site.node.run(daemons) == before
+    assert "left-over" not in site.node.run("journalctl -u colo-watcher")
+    _settle(site)
+
+
+def slo(site):
+    """A trainer is paused for a server. Cancelled then, it still writes its checkpoint."""
+    serve = "colo emulate serve --port 8000 --service-ms 40 &\n"
+    serve += (
+        "while sleep 1; do curl -s -o /dev/null --rate 10/s -d '' 'localhost:8000/infer?[1-99]'"
+    )
+    options = "--colo --colo-mem=4G --colo-slo=p99:45ms --colo-metrics=8000 --gres=gpu:1"
+    Job(site, "alice", options, f"{serve} >/dev/null; done").wait_log("serving at")
+    trainer = Job(
+        site,
+        "bob",
+        "--colo --colo-mem=8G --colo-util=100 --colo-slowdown=50 --gres=gpu:1",
+        "trap 'kill $!; wait' TERM\n/opt/slurm-colo/bin/python /srv/site/train.py &\nwait",
+    )
+    trainer.wait_log("(?m)^training$")
+    states = "p=$(pgrep -f '[t]rain.py'); for _ in $(seq 20); do cat /proc/$p/stat; sleep .05; done"
+    wait(lambda: site.node.run(states).count(") T ") >= 17, "the trainer to be mostly paused")
+    site.head.run(f"scancel {trainer.id}")
+    assert trainer.wait_ended() == "CANCELLED"
+    assert "checkpoint written" in trainer.log()
+    _settle(site)
+
+
+def reboot(site):
+    before = [guest.boot_id() for guest in site.guests]
+    for guest in site.guests:
+        guest.ask("systemd-run --on-active=1 --timer-property=AccuracySec=1 systemctl reboot")
+    for guest, old in zip(site.guests, before, strict=True):
+        wait(lambda guest=guest, old=old: guest.boot_id() not in (None, old), "a new boot")
+    wait(lambda: _node_state(site) == "idle", "the node to return")
+    _wait_reporting(site)
+    # The watcher started before slurmd had fetched slurm.conf, yet must know how GPUs are numbered.
+    script = "echo $CUDA_VISIBLE_DEVICES $CUDA_MPS_PIPE_DIRECTORY; sleep 3000"
+    jobs = [Job(site, "alice", "--colo --gres=gpu:1", script) for _ in range(2)]
+    seen = {job.wait_log(r"(\S*) /run/slurm-colo/gpu01/mps/(\d+)").groups() for job in jobs}
+    assert seen == {("0", "0"), ("0", "1")}
+    site.head.run("systemctl is-active colo-restore.timer")
+    _settle(site)
+
+
+def uninstall(site):
+    """A job that waits for a stopped dispatcher is given a whole GPU first."""
+    site.head.run("systemctl stop colo-dispatcher")
+    waiting = Job(site, "bob", _SHARE, _OPENS)
+    refused = site.head.ask(guide.block("PartitionName=colo State=DRAIN"))["output"]
+    assert "restored to whole GPUs: 1" in refused, refused
+    assert waiting.wait_ended() == "COMPLETED"
+    follow(site, "PartitionName=colo State=DRAIN")
+    follow(site, "disable --now colo-watcher")
+    ours = "find /etc /usr/local/lib -name 'colo*' ! -name 'color*'; pgrep -af '[s]lurm_colo [dw]'"
+    for guest in site.guests:
+        assert guest.run(_CHECKSUMS) == guest.run("cat before")
+        assert not guest.run(f"{ours} || true")
+    job = Job(site, "alice", "--gres=gpu:a100:2", _OPENS)
+    assert job.wait_ended() == "COMPLETED"
+    assert job.log() == "opens 01"
+    _settle(site)
+
+
+STAGES = {
+    stage.__name__.replace("_", "-"): stage
+    for stage in (boot, observe, share, two_users, slo, reboot, uninstall)
+}
