@@ -104,8 +104,10 @@ class MpsDaemon:
     def problem(self) -> MpsError | None:
         """Why a new client would not get MPS. Driver 535 cannot say that a server is in FAULT."""
         try:
-            self._need_server()
-            states = self._ask(*(f"get_server_status {pid}" for pid in self.servers))
+            states = self._states()
+            if not (self.servers and str(self.servers[0]) in states):
+                self._need_server()
+                states = self._states()
         except MpsError as error:
             return error
         if "FAULT" in "".join(states):
@@ -160,6 +162,10 @@ class MpsDaemon:
                     process.kill()
         self.servers = []
         shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _states(self) -> list[str]:
+        """The servers that run, then the states of those that we know of."""
+        return self._ask("get_server_list", *(f"get_server_status {pid}" for pid in self.servers))
 
     def _need_server(self) -> None:
         """A daemon starts its server only for a client, too late to tell that job that it can't."""

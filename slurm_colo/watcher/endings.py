@@ -17,7 +17,7 @@ from slurm_colo.watcher.lifecycle import Roster
 
 log = logging.getLogger(__name__)
 
-_LONGEST_GAP_S = 60.0
+_LONGEST_GAP_S = 15.0
 _BEFORE_KILL_S = 3.0
 _GRACE_S = 2.0  # for a client that has had its SIGTERM, and is leaving by itself
 
