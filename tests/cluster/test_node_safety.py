@@ -125,7 +125,9 @@ def test_on_a_mixed_node_a_number_that_leads_astray_is_caught_or_explained(clust
     original = settings.read_text()
     try:
         with cluster.without("watcher-n2"):  # only this watcher takes its node for a mixed one
-            settings.write_text(re.sub(r"(?m)^(\[slurm\]\n|\Z)", "[slurm]\nmixed = true\n", original, count=1))
+            settings.write_text(
+                re.sub(r"(?m)^(\[slurm\]\n|\Z)", "[slurm]\nmixed = true\n", original, count=1)
+            )
         settings.write_text(original)
         cluster.submit("--colo --colo-mem=78G -w n2", "sleep 300").wait_running()
         lost, misnamed = (

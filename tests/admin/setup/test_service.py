@@ -1,11 +1,16 @@
 """What a service tells systemd."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+from slurm_colo.gpu.mps import MpsDaemon
+from slurm_colo.model import ColoError
 
 SERVICE = """
 import asyncio, sys
@@ -48,3 +53,16 @@ def test_one_that_cannot_start_is_never_ready(systemd):
     systemd.setblocking(False)
     with pytest.raises(BlockingIOError):
         systemd.recv(99)
+
+
+def test_under_the_watchers_unit_an_mps_daemon_gets_its_own_scope(site, tmp_path, monkeypatch):
+    site.install("gpu01")
+    unit = site.read("/etc/systemd/system/colo-watcher.service")
+    for name, value in re.findall(r"^Environment=(\w+)=(.*)", unit, re.M):
+        monkeypatch.setenv(name, value)
+    (tmp_path / "systemd-run").write_text('#!/bin/sh\necho "asked for $*"\nexit 1\n')
+    (tmp_path / "systemd-run").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)  # a full path might be too long for MPS
+    with pytest.raises(ColoError, match=r"asked for --scope .* mps-control -d"):
+        MpsDaemon("mps-control", Path("mps"), "", os.getuid()).launch()
