@@ -1,5 +1,7 @@
 """GPU readings through NVML. A reading that the driver cannot give is None."""
 
+import math
+import time
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +12,7 @@ from slurm_colo.model import ColoError
 
 _MIB = 2**20
 _VOLTA = 7
+_MIG_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class Nvml:
         self.devices: list[Device] = []  # all that were ever found, by index
         self._handles: dict[str, Any] = {}
         self._seen_us: dict[str, int] = {}
+        self._mig_modes: dict[str, tuple[bool, float]] = {}  # and when each was asked for
         self._is_open = False
         self.open()
 
@@ -101,7 +105,7 @@ class Nvml:
 
     def close(self) -> None:
         if self._is_open:
-            self._is_open, self._handles = False, {}
+            self._is_open, self._handles, self._mig_modes = False, {}, {}
             ask(pynvml.nvmlShutdown)
 
     def read(self, device: Device, pids: Set[int] | None = None) -> Reading:
@@ -116,7 +120,6 @@ class Nvml:
         direct = ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
         clients = ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
         outside_mps = {process.pid for process in direct} - {client.pid for client in clients}
-        mig = ask(pynvml.nvmlDeviceGetMigMode, handle)
         return Reading(
             util_pct=None if rates is None else min(100.0, rates.gpu),
             memory_mib=memory_mib,
@@ -127,8 +130,17 @@ class Nvml:
             process_util_pct=self._process_util(
                 device, outside_mps if pids is None else outside_mps & pids
             ),
-            problem="MIG is on, so it cannot be measured or shared" if mig and mig[0] else None,
+            problem="MIG is on, so it cannot be measured or shared" if self._mig(device) else None,
         )
+
+    def _mig(self, device: Device) -> bool:
+        """The mode cannot change under a program that has NVML open, so it is seldom asked for."""
+        on, asked_s = self._mig_modes.get(device.uuid, (False, -math.inf))
+        if time.monotonic() > asked_s + _MIG_S:
+            mode = ask(pynvml.nvmlDeviceGetMigMode, self._handles[device.uuid])
+            on = bool(mode and mode[0])
+            self._mig_modes[device.uuid] = on, time.monotonic()
+        return on
 
     def _process_util(self, device: Device, pids: set[int]) -> dict[int, float]:
         """Samples can be seconds apart, so a process without one is unknown, not idle."""

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import psutil
 
@@ -71,6 +71,7 @@ class _Seen(NamedTuple):
 class Processes:
     def __init__(self) -> None:
         self._steps: dict[psutil.Process, int] = {}  # equal only if the start times are too
+        self._io_files: dict[psutil.Process, BinaryIO] = {}
         self._step_files: set[Path] = set()
         self._cgroups: dict[str, int] = {}
         self._own_cgroups = _cgroups("self")  # a sandbox may itself run inside a job
@@ -104,9 +105,15 @@ class Processes:
         reads: dict[int, int] = {}
         for step, raw_id in self._steps.items():
             if raw_id not in reads:
-                with suppress(OSError), open(f"/proc/{step.pid}/io", "rb", 0) as file:  # noqa: PTH123
-                    reads[raw_id] = int(file.read(256).split()[5])
+                with suppress(OSError):
+                    reads[raw_id] = int(os.pread(self._io_file(step).fileno(), 256, 0).split()[5])
         return reads
+
+    def _io_file(self, step: psutil.Process) -> BinaryIO:
+        """Kept open, as it is read at every sample."""
+        if step not in self._io_files:
+            self._io_files[step] = Path(f"/proc/{step.pid}/io").open("rb", 0)  # noqa: SIM115
+        return self._io_files[step]
 
     def announce_again(self, raw_id: int, folder: Path) -> None:
         """Write the files by which the plugin announced the job's steps, for the next watcher."""
@@ -147,6 +154,8 @@ class Processes:
                 for step, job in self._steps.items()
                 if job in folders and step.is_running()
             }
+            for step in self._io_files.keys() - self._steps.keys():
+                self._io_files.pop(step).close()
         self._step_files = set(files)
         earliest = math.inf
         for file in sorted(new, key=_start_ticks):

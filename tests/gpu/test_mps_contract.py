@@ -192,7 +192,8 @@ def test_the_log_is_kept_short(tool, monkeypatch):
     tool.daemon.launch()
     log = tool.rig.pipe / "control.log"
     tool.run(f"{QUERY}\n" * 100)
-    assert log.stat().st_size > 2000
+    wait_for(lambda: log.read_text().count(QUERY) > 100)  # it is written a little later
     tool.daemon.trim_logs()
     assert tool.daemon.answers()
-    assert 0 < log.stat().st_size < 2000
+    wait_for(lambda: QUERY in log.read_text())
+    assert log.stat().st_size < 2000
