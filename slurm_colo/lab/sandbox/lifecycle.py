@@ -57,6 +57,7 @@ class Sandbox:
         slurm: str | None = None,
         mixed: bool = False,
         hurried: bool = True,
+        site: type[Site] = Site,
     ) -> None:
         """A sandbox that was down keeps its history. In one that is up, dead daemons restart."""
         if parent := supervisor.running(self.folder, "supervisor"):
@@ -71,7 +72,7 @@ class Sandbox:
             self._claim()
             try:
                 root = self._short_path(f"n{pool_nodes}", gpus)
-                self._start(Site(root, tools, pool_nodes, gpus, mixed, hurried))
+                self._start(site(root, tools, pool_nodes, gpus, mixed, hurried))
                 wait_for(self._ready, f"the sandbox to start; see the logs in {self.folder}/log")
             except BaseException:
                 self.down()
@@ -229,6 +230,7 @@ def temporary_sandbox(
     slurm: str | None = None,
     mixed: bool = False,
     hurried: bool = True,
+    site: type[Site] = Site,
 ) -> Iterator[Sandbox]:
     """Goes down however the block ends. After an error, its logs stay."""
     sandbox = Sandbox(Path(tempfile.mkdtemp(prefix="colo-")))
@@ -237,7 +239,7 @@ def temporary_sandbox(
     handlers = [signal.signal(number, signal.default_int_handler) for number in endings]
     keep = False
     try:
-        sandbox.up(pool_nodes, gpus, slurm=slurm, mixed=mixed, hurried=hurried)
+        sandbox.up(pool_nodes, gpus, slurm=slurm, mixed=mixed, hurried=hurried, site=site)
         yield sandbox
     except Exception:
         keep = True

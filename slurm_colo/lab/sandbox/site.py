@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,10 +67,14 @@ class Site:
         for folder in ("bin", "dev", "etc", "lib/nvml", "log", "run", "state/slurmctld"):
             (root / folder).mkdir(parents=True, exist_ok=True)
         configure_slurm(root, self.slurm, self.nodes, self.gpus, ports, self.hurried)
+        self.amend(ports)
         build_library(root / "lib/loopback.so", [PACKAGE / "lab/sandbox/loopback.c"])
         build_library(root / "lib/nvml/libnvidia-ml.so.1", [PACKAGE / "lab/emulator/nvml.c"])
         self._install_toolkit(next(ports))
         write_commands(root, self.slurm, self.nodes)
+
+    def amend(self, ports: Iterator[int]) -> None:
+        """For a subclass, to change the plain cluster before `colo setup` reads its files."""
 
     def daemons(self) -> list[Daemon]:
         """In the order in which to start them."""
