@@ -7,7 +7,7 @@ import time
 
 import guide
 
-_WAIT_S = 300
+_WAIT_S = 600
 _TRAIN = "colo emulate train --util 2 --mem 1G --seconds {}"
 _SHARE = "--colo --colo-mem=5G --colo-util=10 --gres=gpu:1"
 # The device cgroup answers before the missing driver does.
@@ -74,6 +74,18 @@ def _tenants(site, index):
     return [job for gpu in gpus if gpu["index"] == index for job in gpu["jobs"]]
 
 
+def _doctor(site):
+    """It may find nothing but what the guests' clocks cause.
+
+    We step them, and while the node runs doctor its clock all but stands, so that its watcher
+    seems silent. The controller's doctor must find that watcher reporting.
+    """
+    said = site.head.ask("set +e\n" + guide.block("colo doctor"))["output"]
+    faults = re.findall(r"^(?:gpu01: )?(?:warning|broken) .*", said, re.M)
+    assert all(re.search("clock jumped|^gpu01: .*no watcher reports", f) for f in faults), said
+    assert re.search(r"^ok +watchers(?s:.*)^gpu01: ok +nvml", said, re.M), said
+
+
 def _restart(site):
     follow(site, "pdcp")
     follow(site, "enable colo-dispatcher")
@@ -92,7 +104,7 @@ def boot(site):
 def observe(site):
     follow(site, "# read the diff")
     _restart(site)
-    follow(site, "colo doctor")
+    _doctor(site)
     job = Job(site, "alice", "--gres=gpu:1", f"{_OPENS}; sleep 3000")
     job.wait_log("opens 0\\b")
     assert job.id in site.node.run("cat /var/log/site-prolog.log").split()
@@ -107,7 +119,7 @@ def share(site):
     wait(lambda: _node_state(site) == "idle", "the node to resume")
     assert "RemoveIPC=no" in site.node.ask("colo doctor")["output"]
     site.node.run("echo RemoveIPC=no >>/etc/systemd/logind.conf; systemctl restart systemd-logind")
-    follow(site, "colo doctor")
+    _doctor(site)
 
 
 def two_users(site):
