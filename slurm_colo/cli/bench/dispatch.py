@@ -5,18 +5,34 @@ import sys
 
 import click
 
+from slurm_colo.lab.bench.dispatch import MOST_JOBS, PARTS, RoomySite
 from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
 from slurm_colo.model import ColoError
 
 
 @click.command("dispatch")
-@click.option("--parked", type=click.IntRange(4, 9000), default=5000, help="The most parked jobs.")
+@click.option(
+    "--parked", type=click.IntRange(4, MOST_JOBS), default=5000, help="The most parked jobs."
+)
+@click.option(
+    "--ready",
+    type=click.IntRange(2, MOST_JOBS),
+    default=10_000,
+    help="Jobs that become ready together.",
+)
 @click.option("--watchers", type=click.IntRange(4), default=800, help="The most simulated nodes.")
-def command(parked: int, watchers: int) -> None:
+@click.option("--only", type=click.Choice(PARTS), multiple=True, help="Run this part. Repeatable.")
+def command(parked: int, ready: int, watchers: int, only: tuple[str, ...]) -> None:
     """Measure the dispatcher under growing load, on a sandbox."""
-    click.echo("Real Slurm, emulated GPUs, simulated watchers. Times are medians.")
-    with temporary_sandbox(pool_nodes=8, gpus=1) as sandbox:
+    click.echo("Real Slurm, emulated GPUs, simulated watchers.")
+    with temporary_sandbox(pool_nodes=8, gpus=1, site=RoomySite) as sandbox:
         body = sys.executable, "-m", "slurm_colo.lab.bench.dispatch", str(sandbox.folder)
-        argv = sandbox.command(*body, str(parked), str(watchers))
+        argv = sandbox.command(
+            *body,
+            str(parked),
+            str(ready),
+            str(watchers),
+            *(part for part in PARTS if part in only or not only),
+        )
         if subprocess.run(argv, cwd=sandbox.folder).returncode:
             raise ColoError(f"the benchmark failed; see the logs in {sandbox.folder}")

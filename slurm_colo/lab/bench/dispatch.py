@@ -1,9 +1,10 @@
 """The dispatcher under load, measured from outside.
 
 It calls the dispatcher as any client does, so it runs in a sandbox's environment:
-`python -m slurm_colo.lab.bench.dispatch DIR PARKED WATCHERS`.
+`python -m slurm_colo.lab.bench.dispatch DIR PARKED READY WATCHERS PART...`.
 """
 
+import math
 import random
 import re
 import statistics
@@ -12,11 +13,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from slurm_colo.config import load_settings
 from slurm_colo.lab.sandbox import supervisor
 from slurm_colo.lab.sandbox.lifecycle import wait_for
+from slurm_colo.lab.sandbox.site import Site
 from slurm_colo.model import ColoError, ProfileKey, Run
 from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.rpc.messages import Decide, GpuStatus, JobStatus, NodeReport, Status
@@ -24,6 +27,23 @@ from slurm_colo.slurm.commands import own_sbatch, run
 
 _REPORT_S, _SAMPLE_S = 5, 15  # the defaults
 _WINDOW_S = 15
+_PATIENCE_S = 180
+
+PARTS = ("idle", "start", "binding", "ticks", "empty-gpu", "beside-tenant", "watchers")
+MOST_JOBS = 50_000
+
+
+class RoomySite(Site):
+    def amend(self, ports: Iterator[int]) -> None:
+        """Slurm's default is 10,000 jobs, and counts those that have ended lately."""
+        conf = self.root / "etc/slurm.conf"
+        text = re.sub("MinJobAge=.*", "MinJobAge=10", conf.read_text())
+        conf.write_text(f"MaxJobCount={4 * MOST_JOBS}\n{text}")
+
+
+def _calls(kind: str) -> int:
+    """How many slurmctld has had whose name matches."""
+    return sum(map(int, re.findall(rf"REQUEST_{kind} +\( *\d+\) count:(\d+)", run("sdiag"))))
 
 
 def _median_s(action: Callable[[], object], times: int = 7) -> float:
@@ -70,13 +90,10 @@ class Bench:
         self._process = process
 
     def idle(self) -> Iterator[str]:
-        def calls() -> int:
-            counts = re.findall(r"REQUEST_(?!STATS)\w+ +\( *\d+\) count:(\d+)", run("sdiag"))
-            return sum(map(int, counts))
-
-        before = calls()
+        kinds = r"(?!STATS)\w+"
+        before = _calls(kinds)
         time.sleep(_WINDOW_S)
-        yield f"idle: {calls() - before} calls to slurmctld in {_WINDOW_S} s"
+        yield f"idle: {_calls(kinds) - before} calls to slurmctld in {_WINDOW_S} s"
 
     def start(self) -> Iterator[str]:
         def once(options: str) -> None:
@@ -105,15 +122,72 @@ class Bench:
 
     def ticks(self, most: int) -> Iterator[str]:
         """Every GPU has a tenant, and each parked job is ready, differs and fits nowhere."""
-        gpus = sum(gpu.pool for gpu in self._dispatcher.call("status", None, Status).gpus)
-        self._submit(["--colo-mem=41G --colo-util=90"] * gpus)
-        wait_for(lambda: not run("squeue", "-h", "-t", "PD"), "the tenants to start")
+        self._fill("--colo-mem=41G --colo-util=90")
         parked = 0
         for count in (most // 4, most // 2, most):
             self._submit([f"--colo-mem={n + 1000}M --colo-util=80" for n in range(parked, count)])
             parked = count
             yield f"tick with {count} parked jobs: {_median_s(self._tick):.2f} s"
         self._clear()
+
+    def empty_gpu(self, count: int) -> Iterator[str]:
+        """The others wait for a node that is full, and the last job may take an empty one."""
+        self._fill("--colo-mem=79G --colo-util=90 -w n1", 1)
+        small = "--colo-mem=5G --colo-util=10"
+        others = [f"{small} -w n1 -J step{number}" for number in range(count - 1)]
+        yield from self._rush("fits an empty GPU", others, small)
+
+    def beside_tenant(self, count: int) -> Iterator[str]:
+        """Every GPU has a tenant. The others all differ, and are in turn too large or too busy."""
+        self._fill("--colo-mem=41G --colo-util=70")
+        others = [
+            f"--colo-mem={1000 + number // 2}M --colo-util={80 + number % 20}"
+            if number % 2
+            else f"--colo-mem={42000 + number // 2}M --colo-util={1 + number % 20}"
+            for number in range(count - 1)
+        ]
+        yield from self._rush("fits beside a tenant", others, "--colo-mem=2G --colo-util=10")
+
+    def _rush(self, shape: str, others: Sequence[str], fitting: str) -> Iterator[str]:
+        """All depend on one job. The time runs from its end, so it includes Slurm's own."""
+        opened, started = (self._folder / f"{n}-{time.monotonic_ns()}" for n in ("open", "start"))
+        gate = run("sbatch", "--parsable", "--hold", "--wrap", f"touch {opened}").strip()
+        after = f"--dependency=afterok:{gate}"
+        self._submit([f"{options} {after}" for options in others])
+        run(own_sbatch(), "--colo", *fitting.split(), after, "--wrap", f"touch {started}")
+        self._tick()
+        run("scontrol", "release", gate)
+        wait_for(opened.exists, "the job that all depend on")
+        with ThreadPoolExecutor(1) as background:
+            notices = background.submit(lambda: [self._notice(others[0]) for _ in range(5)])
+            with suppress(ColoError):
+                wait_for(started.exists, "the job that fits", _PATIENCE_S)
+        took = f"over {_PATIENCE_S}"
+        if started.exists():
+            took = f"{started.stat().st_mtime - opened.stat().st_mtime:.1f}"
+        yield f"of {len(others) + 1} jobs, the one that {shape} starts in {took} s"
+        yield f"  a steady tick: {self._steady_tick_s():.2f} s of CPU"
+        said = notices.result() + [self._notice(others[0]) for _ in range(5)]
+        down, busy = (sum(words in n for n in said) for words in ("not yet placed", "is busy"))
+        yield f"  of {len(said)} calls of the wrapper, {down} report a fault and {busy} say busy"
+        self._clear()
+
+    def _notice(self, options: str) -> str:
+        argv = ["sbatch", "--colo", *options.split(), "--wrap", "sleep 3600"]
+        return subprocess.run(argv, capture_output=True, text=True, check=True).stderr
+
+    def _steady_tick_s(self) -> float:
+        """The mean over a window, once it has stopped falling. Each tick lists the jobs once."""
+        before_s = math.inf
+        while True:
+            self._tick()
+            ticks, cpu_s = _calls("JOB_INFO"), self._cpu_s()
+            time.sleep(_WINDOW_S)
+            self._tick()
+            mean_s = (self._cpu_s() - cpu_s) / (_calls("JOB_INFO") - ticks)
+            if mean_s > 0.8 * before_s:
+                return mean_s
+            before_s = mean_s
 
     def watchers(self, most: int) -> Iterator[str]:
         for count in (most // 4, most // 2, most):
@@ -151,6 +225,12 @@ class Bench:
     def _tick(self) -> None:
         self._dispatcher.call("decide", Decide(0), str)
 
+    def _fill(self, options: str, count: int | None = None) -> None:
+        """Start so many tenants, or one for each GPU."""
+        gpus = sum(gpu.pool for gpu in self._dispatcher.call("status", None, Status).gpus)
+        self._submit([options] * (count or gpus))
+        wait_for(lambda: not run("squeue", "-h", "-t", "PD"), "the tenants to start")
+
     def _submit(self, jobs: Sequence[str]) -> None:
         def one(options: str) -> None:
             run(own_sbatch(), "--colo", *options.split(), "--wrap", f"sleep 3600 # {options}")
@@ -159,15 +239,24 @@ class Bench:
             list(submitters.map(one, jobs))
 
     def _clear(self) -> None:
-        subprocess.run(["scancel", "--partition=colo"], capture_output=True)
+        for only in (["--state=PENDING"], []):  # or they would start as the tenants end
+            subprocess.run(["scancel", "--partition=colo", *only], capture_output=True)
         wait_for(lambda: not run("squeue", "-h"), "the queue to empty")
 
 
-def main(folder: str, parked: str, watchers: str) -> None:
+def main(folder: str, parked: str, ready: str, watchers: str, *chosen: str) -> None:
     bench = Bench(Path(folder))
-    parts = bench.idle(), bench.start(), bench.binding()
-    for part in (*parts, bench.ticks(int(parked)), bench.watchers(int(watchers))):
-        for line in part:
+    parts = {
+        "idle": bench.idle(),
+        "start": bench.start(),
+        "binding": bench.binding(),
+        "ticks": bench.ticks(int(parked)),
+        "empty-gpu": bench.empty_gpu(int(ready)),
+        "beside-tenant": bench.beside_tenant(int(ready)),
+        "watchers": bench.watchers(int(watchers)),
+    }
+    for name in chosen:
+        for line in parts[name]:
             print(line, flush=True)
 
 
