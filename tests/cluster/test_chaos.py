@@ -1,8 +1,12 @@
+import os
+
 from slurm_colo.lab.bench.chaos import Chaos
+from slurm_colo.lab.bench.chaos_site import chaos_cluster
 
 
-def test_a_short_chaos_run_does_no_lasting_harm(cluster):
-    result = Chaos(cluster.sandbox, seed=1).run(jobs=30, faults=10, advance=lambda: None)
+def test_a_short_chaos_run_does_no_lasting_harm():
+    with chaos_cluster(os.environ.get("COLO_TEST_SLURM")) as cluster:
+        result = Chaos(cluster, seed=1, say=print).run(jobs=12, faults=12)
     assert not {check: found for check, found in result.violations.items() if found}
-    assert result.endings["COMPLETED"] > 15
-    assert result.faults.total() == 10
+    assert result.endings["COMPLETED"] >= 6
+    assert result.faults.total() == 12

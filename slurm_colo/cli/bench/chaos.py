@@ -1,12 +1,12 @@
 """`colo bench chaos`."""
 
-import sys
+import time
 from collections import Counter
 
 import click
 
 from slurm_colo.lab.bench.chaos import Chaos
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.lab.bench.chaos_site import chaos_cluster
 from slurm_colo.model import ColoError
 
 
@@ -14,20 +14,32 @@ def _tally(counts: Counter[str]) -> str:
     return f"{counts.total()} ({', '.join(f'{name} {n}' for name, n in counts.most_common())})"
 
 
+def _say(line: str) -> None:
+    click.echo(f"{time.strftime('%H:%M:%S')} {line}", err=True)
+
+
 @click.command("chaos")
-@click.option("--jobs", type=click.IntRange(1), default=500)
+@click.option("--jobs", type=click.IntRange(1), help="By default, one for every two faults.")
 @click.option("--faults", type=click.IntRange(1), default=100)
 @click.option("--seed", type=int, default=0)
 @click.option("--slurm", metavar="VERSION", help="As for `colo sandbox up`.")
-def command(jobs: int, faults: int, seed: int, slurm: str | None) -> None:
-    """Inject faults into a busy sandbox, and check that none does lasting harm."""
-    with temporary_sandbox(slurm=slurm) as sandbox:
-        with click.progressbar(length=faults, label="Faults", file=sys.stderr) as bar:
-            result = Chaos(sandbox, seed).run(jobs, faults, lambda: bar.update(1))
-        click.echo(f"Real Slurm, emulated GPUs.\nFaults: {_tally(result.faults)}")
-        click.echo(f"Jobs: {_tally(result.endings)}")
+def command(jobs: int | None, faults: int, seed: int, slurm: str | None) -> None:
+    """Inject faults into a busy sandbox, and check that jobs start in time and none is harmed."""
+    with chaos_cluster(slurm) as cluster:
+        folder = cluster.sandbox.folder
+        click.echo(f"Real Slurm {cluster.release}, emulated GPUs. Logs are in {folder}/log.")
+        if len(cluster.uids) == 1:
+            click.echo("One user only: two need root, and a `colo` that other users can run.")
+        if not cluster.preempts:
+            click.echo("No preemption: that needs Debian's packages of slurmdbd and MariaDB.")
+        result = Chaos(cluster, seed, _say).run(jobs or faults // 2, faults)
+        click.echo(f"Faults: {_tally(result.faults)}\nJobs: {_tally(result.endings)}")
         click.echo(f"Looks that found training paused: {result.pauses_seen}")
+        click.echo(f"Longest wait of a job that had room: {result.longest_wait_s:.0f} s")
+        click.echo(f"Not counted, with the dispatcher or slurmctld away: {result.stopped_s:.0f} s")
+        for exception, excused in result.exceptions.items():
+            click.echo(f"Known exception, jobs that {exception}: {len(excused)}")
         for check, found in result.violations.items():
             click.echo(f"{check}: {', '.join(sorted(found)) or 'none'}")
         if any(result.violations.values()):
-            raise ColoError(f"a promise was broken; the logs stay in {sandbox.folder}")
+            raise ColoError(f"a promise was broken; the logs stay in {folder}")

@@ -1,150 +1,151 @@
 """Many jobs and many faults on a sandbox, judged by Slurm and /proc, never by our own records."""
 
 import random
-import re
-import shlex
 import time
-from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass
 
-import psutil
-
+from slurm_colo.lab.bench import chaos_jobs
+from slurm_colo.lab.bench.chaos_checks import Checks, Result
 from slurm_colo.lab.bench.chaos_faults import Faults, processes
-from slurm_colo.lab.sandbox.lifecycle import Sandbox, wait_for
+from slurm_colo.lab.bench.chaos_jobs import Order
+from slurm_colo.lab.bench.chaos_promise import Clock
+from slurm_colo.lab.bench.chaos_queue import Queue
+from slurm_colo.lab.bench.chaos_site import Cluster
+from slurm_colo.lab.sandbox.lifecycle import wait_for
 from slurm_colo.lab.sandbox.traffic import Traffic, free_port
-from slurm_colo.model import ColoError
 
-_QUEUE = 24  # submissions wait while so many jobs do
+_STEP_S = 1.3  # between faults, and between looks
+_QUEUE = 30  # submissions wait while so many jobs are in the queue
 _SETTLE_S = 30.0
 _STRANDED_S = 150.0  # longer than a bound job can take to be parked again and retried
-_CHECKS = (
-    "stopped processes",
-    "drained nodes",
-    "overbooked GPUs",
-    "jobs without a GPU",
-    "stranded or lost jobs",
-    "stray MPS daemons",
-)
+_PROGRESS = 25  # faults between two lines of progress
 
 
-@dataclass
-class Result:
-    faults: Counter[str] = field(default_factory=Counter)
-    endings: Counter[str] = field(default_factory=Counter)  # how the jobs ended
-    pauses_seen: int = 0
-    violations: dict[str, set[str]] = field(default_factory=lambda: {c: set() for c in _CHECKS})
+@dataclass(eq=False)
+class _Standing:
+    """A fault that is in force."""
 
-
-def _job(rng: random.Random) -> str:
-    util, gib, seconds = rng.choice((10, 25, 40, 90)), rng.choice((2, 10, 30)), rng.randint(1, 5)
-    declared = f"--colo --colo-mem={gib + 1}G --colo-util={util}"
-    options = rng.choices(
-        [f"{declared} --gres=gpu:1", f"{declared} --gres=gpu:2", "--colo", "--gres=gpu:1"],
-        [14, 1, 2, 3],
-    )[0]
-    return f"{options} --wrap 'colo emulate train --util {util} --mem {gib}G --seconds {seconds}'"
+    name: str
+    claim: tuple[str | None, str]  # its part and its target
+    until_s: float
+    undo: ExitStack
 
 
 class Chaos:
-    def __init__(self, sandbox: Sandbox, seed: int) -> None:
-        self._sandbox, self._rng = sandbox, random.Random(seed)
-        self._submitted: list[str] = []
-        self._result = Result()
+    def __init__(self, cluster: Cluster, seed: int, say: Callable[[str], None]) -> None:
+        """`say` is told of progress, and of each violation as it is found."""
+        self._cluster, self._rng, self._say = cluster, random.Random(seed), say
+        self._clock = Clock()
+        self._checks = Checks(cluster, self._clock, say)
+        self._queue = Queue(
+            cluster, self._rng, lambda why: self._checks.note("refused jobs", [why])
+        )
+        self._faults = Faults(cluster, self._queue, self._clock, self._rng)
+        self._standing: list[_Standing] = []
+        self._looked_s = 0.0
 
-    def run(self, jobs: int, faults: int, advance: Callable[[], None]) -> Result:
-        """`advance` is called after each fault."""
-        port = free_port()
-        server = self._submit(
-            f"--colo --colo-mem=4G --colo-slo=p99:60ms --colo-metrics={port} -w n1 "
-            f"--wrap 'colo emulate serve --port {port}'"
+    def run(self, jobs: int, faults: int) -> Result:
+        """Faults bring jobs of their own, beyond these."""
+        result, port, submitted = self._checks.result, free_port(), 0
+        server = self._spare(
+            f"--colo-mem=4G --colo-slo=p99:60ms --colo-metrics={port}", f"serve --port {port}"
         )
-        trainer = self._submit(
-            "--colo --colo-mem=8G --colo-util=100 --colo-slowdown=20 -w n1 "
-            "--wrap 'colo emulate train --seconds 86400'"
+        trainer = self._spare(
+            "--colo-mem=8G --colo-util=100 --colo-slowdown=20", "train --seconds 86400"
         )
-        kinds = Faults(self._sandbox, random.Random(self._rng.random()), {server, trainer}).kinds
         with Traffic(port, rate_hz=5):
-            wait_for(self._stopped, "training to be paused")
-            for done in range(faults):
-                name = self._rng.choice(list(kinds))
-                batch = [
-                    _job(self._rng)
-                    for _ in range(done * jobs // faults, (done + 1) * jobs // faults)
-                ]
-                self._drain_to(_QUEUE)
-                # Half of a batch meets the fault on its way in, and half finds it there.
-                early = len(batch) if name == "slurmctld restarted" else len(batch) // 2
-                for options in batch[:early]:
-                    self._submit(options)
-                with kinds[name]():
-                    for options in batch[early:]:
-                        self._submit(options)
-                    time.sleep(self._rng.uniform(0.2, 2))
-                self._result.faults[name] += 1
-                self._check_allocations()
-                advance()
+            wait_for(self._checks.stopped, "training to be paused")
+            for done in range(1, faults + 1):
+                self._inject()
+                while submitted < done * jobs // faults and len(self._queue.orders) < _QUEUE:
+                    self._submit()
+                    submitted += 1
+                self._step()
+                if done % _PROGRESS == 0 or done == faults:
+                    result.pauses_seen += bool(self._checks.stopped())
+                    self._say(
+                        f"{done} faults, {result.endings.total()} jobs ended, "
+                        f"{len(self._queue.orders)} in the queue, "
+                        f"{sum(map(len, result.violations.values()))} violations, "
+                        f"longest wait beside room {result.longest_wait_s:.0f} s"
+                    )
+            self._undo(list(self._standing))
         self._finish(server, trainer)
-        return self._result
+        result.stopped_s = self._clock.stopped_s
+        return result
+
+    def _spare(self, options: str, program: str) -> str:
+        """One of the two jobs that keep training paused to the end."""
+        script = f"exec colo emulate {program}"
+        order = Order(self._cluster.uids[0], f"--colo {options}", script, node="n1")
+        job = self._queue.submit(order) or ""
+        self._queue.spared.add(job)
+        return job
+
+    def _submit(self) -> None:
+        uid = self._rng.choice(self._cluster.uids)
+        kind, order = chaos_jobs.draw(self._rng, uid, preempts=self._cluster.preempts)
+        self._record(f"job {self._queue.submit(order)}: {kind}")
+
+    def _inject(self) -> None:
+        taken = {each.claim for each in self._standing if each.claim[0]}
+        free = {
+            (name, target): kind.weight / len(kind.targets)
+            for name, kind in self._faults.kinds.items()
+            for target in kind.targets
+            if (kind.part, target) not in taken
+        }
+        name, target = self._rng.choices(list(free), list(free.values()))[0]
+        kind, undo = self._faults.kinds[name], ExitStack()
+        self._record(f"{name} {target}")
+        undo.enter_context(kind.inject(target))
+        until_s = time.monotonic() + kind.hold_s(self._rng)
+        self._standing.append(_Standing(name, (kind.part, target), until_s, undo))
+        self._checks.result.faults[name] += 1
+
+    def _undo(self, faults: list[_Standing]) -> None:
+        for fault in faults:
+            self._standing.remove(fault)
+            fault.undo.close()
+            self._record(f"undone: {fault.name} {fault.claim[1]}")
+
+    def _record(self, line: str) -> None:
+        with (self._cluster.sandbox.folder / "log/chaos.log").open("a") as log:
+            print(time.strftime("%H:%M:%S"), line.rstrip(), file=log)
+
+    def _step(self) -> None:
+        time.sleep(max(0, self._looked_s + _STEP_S - time.monotonic()))
+        self._looked_s = time.monotonic()
+        if crashed := self._checks.crashed():
+            self._checks.note("crashed daemons", (f"{n} at {time.strftime('%T')}" for n in crashed))
+            self._faults.revive()
+            wait_for(lambda: not self._checks.crashed(), "the daemons to come back")
+        self._undo([each for each in self._standing if each.until_s <= self._looked_s])
+        self._checks.look(self._queue.orders)
 
     def _finish(self, server: str, trainer: str) -> None:
-        found = self._result.violations
-        self._ask("scancel", server)
-        self._drain_to(1)
-        found["stopped processes"] |= self._lasting(self._stopped)
-        self._ask("scancel", trainer)
-        found["stranded or lost jobs"] |= self._lasting(self._queued)
-        found["stray MPS daemons"] |= self._lasting(
-            lambda: {str(process.pid) for process in processes(self._sandbox, "mps_control")}
-        )
-        found["drained nodes"] |= set(self._ask("sinfo", "-hR", "-o", "%N: %E").splitlines())
-        listing = self._ask("squeue", "-h", "-t", "all", "-o", "%i %T").splitlines()
-        states = dict(line.split() for line in listing)
-        found["stranded or lost jobs"] |= set(self._submitted) - states.keys()
-        self._result.endings.update(states.get(job, "LOST") for job in self._submitted[2:])
+        checks, orders = self._checks, self._queue.orders
+        self._cluster.ask("scancel", server)
+        self._watch(lambda: orders.keys() - {trainer}, _STRANDED_S)
+        checks.note("stopped processes", self._watch(checks.stopped, _SETTLE_S))
+        self._cluster.ask("scancel", trainer)
+        for job_id in self._watch(lambda: set(orders), _SETTLE_S):
+            record = self._cluster.run("scontrol", "-o", "show", "job", job_id).stdout
+            checks.note("stranded or lost jobs", [job_id], record)
+        checks.note("stray MPS daemons", self._watch(self._mps_daemons, _SETTLE_S))
+        drained = self._cluster.ask("sinfo", "-hNt", "drain,down", "-o", "%N: %E")
+        checks.note("drained nodes", drained.splitlines())
 
-    def _drain_to(self, count: int) -> None:
-        """Watch the allocations until so few jobs are left, or until none has left for long."""
+    def _mps_daemons(self) -> set[str]:
+        return {str(process.pid) for process in processes(self._cluster.sandbox, "mps_control")}
+
+    def _watch(self, find: Callable[[], set[str]], patience_s: float) -> set[str]:
+        """Go on checking until nothing is found, or no less for so long. Returns what is left."""
         fewest, since_s = None, time.monotonic()
-        while (left := len(self._queued())) > count and time.monotonic() < since_s + _STRANDED_S:
-            if fewest is None or left < fewest:
-                fewest, since_s = left, time.monotonic()
-            self._check_allocations()
-            time.sleep(0.5)
-
-    def _check_allocations(self) -> None:
-        self._result.pauses_seen += bool(self._stopped())
-        booked: Counter[str] = Counter()
-        for record in self._ask("scontrol", "-do", "show", "job").splitlines():
-            if re.search(r" JobState=(RUNNING|SUSPENDED) .* Partition=colo ", record):
-                node = re.findall(r" NodeList=(\S+)", record)[0]
-                held = re.findall(r"shard:g(\d+):(\d+)", re.findall(r"JOB_GRES=(\S*)|$", record)[0])
-                for number, shards in held:
-                    booked[f"{node} GPU {number}"] += int(shards)
-                if not held:
-                    self._result.violations["jobs without a GPU"].add(record.split()[0])
-        self._result.violations["overbooked GPUs"] |= {g for g, n in booked.items() if n > 100}
-
-    def _stopped(self) -> set[str]:
-        stopped = set()
-        for process in processes(self._sandbox):
-            with suppress(psutil.Error):
-                if process.status() == psutil.STATUS_STOPPED:
-                    stopped.add(str(process.pid))
-        return stopped
-
-    def _queued(self) -> set[str]:
-        return set(self._ask("squeue", "-h", "-o", "%i").split())
-
-    def _lasting(self, look: Callable[[], set[str]]) -> set[str]:
-        with suppress(ColoError):
-            wait_for(lambda: not look(), "calm", _SETTLE_S)
-        return look()
-
-    def _submit(self, options: str) -> str:
-        self._submitted.append(self._ask("sbatch", "--parsable", *shlex.split(options)).strip())
-        return self._submitted[-1]
-
-    def _ask(self, *command: str) -> str:
-        return self._sandbox.must_run(*command).stdout
+        while (left := find()) and time.monotonic() < since_s + patience_s:
+            if fewest is None or len(left) < fewest:
+                fewest, since_s = len(left), time.monotonic()
+            self._step()
+        return left

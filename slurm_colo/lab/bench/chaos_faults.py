@@ -1,16 +1,34 @@
-"""The faults of the chaos run. Each is a context: the fault holds inside it, and is then undone."""
+"""The faults of the chaos run. Each is a context: the fault holds inside it, and is then undone.
 
+To add one, write its context and add a line to `Faults.kinds`.
+"""
+
+import itertools
+import pwd
 import random
 import signal
-from collections.abc import Callable, Iterator
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
 import psutil
 
+from slurm_colo.config import parse_settings
+from slurm_colo.lab.bench import chaos_jobs
+from slurm_colo.lab.bench.chaos_jobs import Order
+from slurm_colo.lab.bench.chaos_promise import PROMISED_S, Clock
+from slurm_colo.lab.bench.chaos_queue import Queue
+from slurm_colo.lab.bench.chaos_site import GPUS, POOL, SCAVENGER, URGENT, Cluster
 from slurm_colo.lab.sandbox import supervisor
-from slurm_colo.lab.sandbox.lifecycle import Sandbox
+from slurm_colo.lab.sandbox.lifecycle import Sandbox, wait_for
 
-_POOL_NODES = ("n1", "n2")
+_NODES = tuple(POOL)
+_UNSPARED = _NODES[1:]  # the first has the jobs that keep training paused to the end
+_BRIEF_S = 0.5, 4.0
+_LASTING_S = PROMISED_S + 5.0, PROMISED_S + 20.0
 
 
 def processes(sandbox: Sandbox, word: str = "") -> list[psutil.Process]:
@@ -24,80 +42,216 @@ def processes(sandbox: Sandbox, word: str = "") -> list[psutil.Process]:
     return found
 
 
+@dataclass(frozen=True)
+class Kind:
+    inject: Callable[[str], AbstractContextManager[None]]  # given one of the targets
+    part: str | None = None  # faults of one part take turns at a target; all others overlap
+    targets: Sequence[str] = ("",)
+    weight: int = 2
+    lasting: float = 0.0  # the share of them that outlast the promise, and so put it to the test
+
+    def hold_s(self, rng: random.Random) -> float:
+        return rng.uniform(*(_LASTING_S if rng.random() < self.lasting else _BRIEF_S))
+
+
 class Faults:
-    def __init__(self, sandbox: Sandbox, rng: random.Random, spared: set[str]) -> None:
-        """`spared`: jobs that no fault aims at, so that they keep training paused to the end."""
-        self._sandbox, self._rng, self._spared = sandbox, rng, spared
-        self.kinds: dict[str, Callable[[], AbstractContextManager[None]]] = {
-            "dispatcher killed": lambda: self._daemon("dispatcher", signal.SIGKILL),
-            "watcher killed": lambda: self._daemon(f"watcher-{self._node()}", signal.SIGKILL),
-            "watcher hung": lambda: self._daemon(f"watcher-{self._node()}", signal.SIGSTOP),
-            "slurmctld restarted": lambda: self._daemon("slurmctld", signal.SIGTERM),
-            "restore": self._restore,
-            "node drained": self._drain,
-            "job cancelled": lambda: self._job("PD,R", "scancel"),
-            "job held": lambda: self._job("PD", "scontrol hold", "scontrol release"),
-            "job suspended": lambda: self._job("R", "scontrol suspend", "scontrol resume"),
-            "MPS killed": self._kill_mps,
-            "MPS cannot start": lambda: self._device("no-start"),
-            "MPS fault": lambda: self._device("fault-on-kill"),
-            "GPU lost": lambda: self._device(f"lost-{rng.randrange(4)}"),
+    def __init__(self, cluster: Cluster, queue: Queue, clock: Clock, rng: random.Random) -> None:
+        self._cluster, self._queue, self._clock, self._rng = cluster, queue, clock, rng
+        self._sandbox, self._serial = cluster.sandbox, itertools.count()
+        settings = self._sandbox.folder / "etc/colo.toml"
+        self._port = parse_settings(settings.read_text(), settings).dispatcher.port
+        device = self._device
+        self.kinds = {
+            "dispatcher killed": Kind(self._kill_dispatcher, "dispatcher", weight=1),
+            "restore": Kind(self._restore, "dispatcher", weight=1),
+            "slurmctld restarted": Kind(self._restart_slurmctld, weight=1),
+            "watcher killed": Kind(self._kill_watcher, "watcher", _NODES, 1),
+            "watcher hung": Kind(self._hang_watcher, "watcher", _NODES, lasting=0.1),
+            "MPS killed": Kind(self._kill_mps, None, _UNSPARED),
+            "MPS cannot start": Kind(partial(device, "no-start"), "device", _NODES),
+            "MPS fault": Kind(partial(device, "fault-on-kill"), "device", _UNSPARED),
+            "GPU lost": Kind(lambda n: device(f"lost-{rng.randrange(GPUS)}", n), "device", _NODES),
+            "node drained": Kind(self._drain, "state", _NODES, lasting=0.1),
+            "node powered down": Kind(self._power_down, "state", _UNSPARED, 1, lasting=0.5),
+            "reservation": Kind(self._reserve, "calendar", _NODES, lasting=0.3),
+            "maintenance window": Kind(self._maintain, "calendar", _NODES, lasting=0.3),
+            "job that cannot start": Kind(self._block, lasting=0.5),
+            "preemption": Kind(self._preempt, "qos", _UNSPARED, int(cluster.preempts), 1.0),
+            "job updated": Kind(self._update, weight=4),
+            "job cancelled": Kind(lambda _: self._job("PD,R", "scancel")),
+            "job held": Kind(lambda _: self._job("PD", "scontrol hold", "scontrol release")),
+            "job suspended": Kind(lambda _: self._job("R", "scontrol suspend", "scontrol resume")),
+            "job requeued": Kind(lambda _: self._job("R", "scontrol requeue"), weight=1),
         }
 
-    def _node(self) -> str:
-        return self._rng.choice(_POOL_NODES)
-
-    @contextmanager
-    def _daemon(self, name: str, number: int) -> Iterator[None]:
-        found = supervisor.running(self._sandbox.folder, name)
-        if found:
-            found.send_signal(number)
-        yield
-        if found and number != signal.SIGSTOP:
+    def _end(self, name: str, number: int) -> None:
+        if found := supervisor.running(self._sandbox.folder, name):
+            with suppress(psutil.NoSuchProcess):
+                found.send_signal(number)
             supervisor.end([found], grace_s=30)
-        elif found:
-            with suppress(psutil.Error):
-                found.resume()
-        self._sandbox.up()
+
+    def revive(self) -> None:
+        """Start the daemons that have ended, without the wait of `Sandbox.up`."""
+        if parent := supervisor.running(self._sandbox.folder, "supervisor"):
+            parent.send_signal(signal.SIGHUP)
+
+    def _dispatcher_listens(self) -> bool:
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", self._port))
 
     @contextmanager
-    def _restore(self) -> Iterator[None]:
-        with self._daemon("dispatcher", signal.SIGKILL):
+    def _kill_dispatcher(self, _: str) -> Iterator[None]:
+        with self._clock.stopped():
+            self._end("dispatcher", signal.SIGKILL)
             yield
-            self._sandbox.run("colo", "restore")
+            self.revive()
+            wait_for(self._dispatcher_listens, "the dispatcher to come back")
 
     @contextmanager
-    def _drain(self) -> Iterator[None]:
-        update = "scontrol", "update", f"NodeName={self._node()}"
-        self._sandbox.run(*update, "State=DRAIN", "Reason=chaos")
+    def _restore(self, _: str) -> Iterator[None]:
+        with self._kill_dispatcher(_):
+            yield
+            self._cluster.run("colo", "restore")
+
+    @contextmanager
+    def _restart_slurmctld(self, _: str) -> Iterator[None]:
+        """It is over at once, since nothing else can be done or seen meanwhile."""
+        with self._clock.stopped():
+            self._end("slurmctld", signal.SIGTERM)
+            time.sleep(self._rng.uniform(0, 1))
+            self.revive()
+            wait_for(lambda: not self._cluster.run("squeue").returncode, "slurmctld to come back")
         yield
-        self._sandbox.run(*update, "State=RESUME")
 
     @contextmanager
-    def _job(self, states: str, command: str, undo: str | None = None) -> Iterator[None]:
-        listed = self._sandbox.run("squeue", "-hr", "-p", "colo", "-t", states, "-o", "%i").stdout
-        jobs = sorted(set(listed.split()) - self._spared)
-        job = self._rng.choice(jobs) if jobs else None
-        if job:
-            self._sandbox.run(*command.split(), job)
+    def _kill_watcher(self, node: str) -> Iterator[None]:
+        self._end(f"watcher-{node}", signal.SIGKILL)
         yield
-        if job and undo:
-            self._sandbox.run(*undo.split(), job)
+        self.revive()
 
     @contextmanager
-    def _kill_mps(self) -> Iterator[None]:
-        # On n2 only: the spared jobs, on n1, would die with their daemon.
+    def _hang_watcher(self, node: str) -> Iterator[None]:
+        watcher = supervisor.running(self._sandbox.folder, f"watcher-{node}")
+        with suppress(psutil.NoSuchProcess):
+            if watcher:
+                watcher.suspend()
+        yield
+        with suppress(psutil.NoSuchProcess):
+            if watcher:
+                watcher.resume()
+
+    @contextmanager
+    def _kill_mps(self, node: str) -> Iterator[None]:
         for process in processes(self._sandbox, "mps_control -d"):
             with suppress(psutil.Error):
-                if process.environ().get("SLURMD_NODENAME") == "n2":
+                if process.environ().get("SLURMD_NODENAME") == node:
                     process.kill()
                     break
         yield
 
     @contextmanager
-    def _device(self, word: str) -> Iterator[None]:
-        node = "n2" if word == "fault-on-kill" else self._node()
+    def _device(self, word: str, node: str) -> Iterator[None]:
         file = self._sandbox.folder / f"run/{node}.faults"
         file.write_text(word)
         yield
         file.unlink()
+
+    def _set_state(self, node: str, *changes: str) -> None:
+        self._cluster.run("scontrol", "update", f"NodeName={node}", *changes)
+
+    @contextmanager
+    def _drain(self, node: str) -> Iterator[None]:
+        self._set_state(node, "State=DRAIN", "Reason=chaos")
+        yield
+        self._set_state(node, "State=UNDRAIN")
+
+    @contextmanager
+    def _power_down(self, node: str) -> Iterator[None]:
+        """Slurm waits for the node to be idle. Only a job wakes it again."""
+        self._set_state(node, "State=POWER_DOWN_ASAP", "Reason=chaos")
+        yield
+        self._set_state(node, "State=UNDRAIN")
+
+    def _small(self) -> Order:
+        return chaos_jobs.small(self._rng, self._rng.choice(self._cluster.uids))
+
+    @contextmanager
+    def _jobs(self, *orders: Order) -> Iterator[list[str]]:
+        """Jobs that belong to a fault, and end with it."""
+        jobs = [job for order in orders if (job := self._queue.submit(order))]
+        yield jobs
+        self._cluster.run("scancel", "--quiet", *jobs)
+
+    @contextmanager
+    def _reservation(self, node: str, *terms: str) -> Iterator[str]:
+        name, run = f"chaos{next(self._serial)}", self._cluster.run
+        where = f"ReservationName={name}", f"Nodes={node}"
+        self._cluster.ask("scontrol", "create", *where, "Duration=60", *terms)
+        yield name
+        wait_for(lambda: not run("scontrol", "delete", where[0]).returncode, f"{name} to empty")
+
+    @contextmanager
+    def _reserve(self, node: str) -> Iterator[None]:
+        order = replace(self._small(), limit_min=5)
+        terms = f"Users={pwd.getpwuid(order.uid).pw_name}", "StartTime=now", "Flags=IGNORE_JOBS"
+        with self._reservation(node, *terms) as name, self._jobs(replace(order, reservation=name)):
+            yield
+
+    @contextmanager
+    def _maintain(self, node: str) -> Iterator[None]:
+        """Mostly one that lies ahead, so that only short jobs may start."""
+        start = self._rng.choice(("now", "now+10minutes", "now+10minutes"))
+        with self._reservation(node, "Users=root", f"StartTime={start}", "Flags=MAINT,IGNORE_JOBS"):
+            yield
+
+    @contextmanager
+    def _block(self, _: str) -> Iterator[None]:
+        """It needs all the GPUs or all the CPUs of the node that is never empty."""
+        order = replace(self._small(), node=_NODES[0])
+        with self._jobs(self._rng.choice((replace(order, gpus=GPUS), replace(order, cpus=32)))):
+            yield
+
+    @contextmanager
+    def _preempt(self, node: str) -> Iterator[None]:
+        """Scavengers take all but one of the node's GPUs, and an urgent job soon needs more."""
+        whole = "--colo --colo-mem=75G --colo-util=90 --colo-mps=no"
+        order = replace(self._small(), colo=whole, node=node)
+        low = replace(order, qos=SCAVENGER, script="exec sleep 120")
+        urgent = replace(order, qos=URGENT, gpus=2, begin_s=int(time.time()) + 6)
+        with self._jobs(*[low] * (GPUS - 1), urgent):
+            yield
+
+    @contextmanager
+    def _update(self, _: str) -> Iterator[None]:
+        """Its owner changes a waiting job, or if there is none, a new one that is held."""
+        queue, node = self._queue, self._rng.choice(_NODES)
+        waiting = queue.pick("PD")
+        job = waiting or queue.submit(self._small(), "--hold")
+        if job:
+            order = queue.orders[job]
+            changes = {
+                "TimeLimit=3": replace(order, limit_min=3),
+                "MinMemoryNode=2048": replace(order, mem_gib=2),
+                "StartTime=now": replace(order, begin_s=None),
+                "Nice=10": order,
+                "JobName=renamed": order,
+            }
+            fits_anywhere = order.cpus == 1 and order.mem_gib <= 2 and not order.reservation
+            if fits_anywhere and not (order.node or order.exclude or order.feature):
+                changes[f"ReqNodeList={node}"] = replace(order, node=node)
+                changes[f"ExcNodeList={node}"] = replace(order, exclude=node)
+                changes["Features=ssd"] = replace(order, feature="ssd")
+            change = self._rng.choice(list(changes))
+            if queue.as_owner(job, "scontrol", "update", f"JobId={job}", change):
+                queue.orders[job] = changes[change]
+        yield
+        if job and not waiting:
+            self._cluster.run("scontrol", "release", job)
+
+    @contextmanager
+    def _job(self, states: str, command: str, undo: str | None = None) -> Iterator[None]:
+        if job := self._queue.pick(states):
+            self._cluster.run(*command.split(), job)
+        yield
+        if job and undo:
+            self._cluster.run(*undo.split(), job)

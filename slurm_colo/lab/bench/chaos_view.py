@@ -1,0 +1,96 @@
+"""What Slurm says of its jobs, nodes and reservations, read without the dispatcher's code."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+_LIVE = ("RUNNING", "SUSPENDED", "CONFIGURING", "COMPLETING")
+# A node takes jobs if its state has only these words. Reservations are weighed by themselves.
+_IN_SERVICE = {"IDLE", "MIXED", "ALLOCATED", "COMPLETING", "PLANNED", "POWERED_DOWN"}
+_IN_SERVICE |= {"RESERVED", "MAINTENANCE"}
+
+
+@dataclass(frozen=True)
+class Job:
+    state: str
+    reason: str
+    node: str
+    shards: dict[int, int]  # that it holds, by GPU number
+    numbers: frozenset[int]  # the GPU numbers in its request
+    requeued_s: int | None
+    record: str
+
+    @property
+    def holds(self) -> bool:
+        return self.state in _LIVE
+
+    @property
+    def ended(self) -> bool:
+        return not self.holds and self.state not in ("PENDING", "REQUEUED")
+
+
+@dataclass(frozen=True)
+class Node:
+    in_service: bool
+    free_cpus: int
+    free_mem_mib: int
+    features: frozenset[str]
+    shards: dict[int, int]  # that it has, by GPU number
+
+
+@dataclass(frozen=True)
+class Reservation:
+    node: str
+    start_s: int
+    end_s: int
+
+
+@dataclass(frozen=True)
+class View:
+    now_s: float
+    jobs: dict[str, Job]
+    nodes: dict[str, Node]
+    reservations: dict[str, Reservation]
+
+
+def _records(text: str, first: str) -> Iterator[tuple[dict[str, str], str]]:
+    for line in text.splitlines():
+        if line.startswith(f"{first}="):
+            yield dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", line))), line
+
+
+def _shards(gres: str) -> dict[int, int]:
+    return {int(number): int(count) for number, count in re.findall(r"shard:g(\d+)\W(\d+)", gres)}
+
+
+def look(ask: Callable[..., str], now_s: float) -> View:
+    """`ask` runs a command, with times printed in Unix seconds."""
+    jobs = {
+        job["JobId"]: Job(
+            job["JobState"],
+            job["Reason"],
+            job.get("NodeList", ""),
+            _shards(job.get("GRES", "")),
+            frozenset(_shards(job.get("TresPerNode", ""))),
+            int(job["SubmitTime"]) if int(job["Restarts"]) else None,
+            line,
+        )
+        for job, line in _records(ask("scontrol", "-do", "show", "job"), "JobId")
+    }
+    nodes = {
+        node["NodeName"]: Node(
+            set(node["State"].split("+")) <= _IN_SERVICE,
+            int(node["CPUTot"]) - int(node["CPUAlloc"]),
+            int(node["RealMemory"]) - int(node["AllocMem"]),
+            frozenset(node["AvailableFeatures"].split(",")),
+            _shards(node["Gres"]),
+        )
+        for node, _ in _records(ask("scontrol", "-o", "show", "node"), "NodeName")
+    }
+    reservations = {  # each is of one node
+        each["ReservationName"]: Reservation(
+            each["Nodes"], int(each["StartTime"]), int(each["EndTime"])
+        )
+        for each, _ in _records(ask("scontrol", "-o", "show", "reservation"), "ReservationName")
+    }
+    return View(now_s, jobs, nodes, reservations)
