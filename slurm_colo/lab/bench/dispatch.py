@@ -22,7 +22,7 @@ from slurm_colo.lab.sandbox.lifecycle import wait_for
 from slurm_colo.lab.sandbox.site import Site
 from slurm_colo.model import ColoError, ProfileKey, Run
 from slurm_colo.rpc.client import Dispatcher
-from slurm_colo.rpc.messages import Decide, GpuStatus, JobStatus, NodeReport, Status
+from slurm_colo.rpc.messages import Decide, GpuStatus, JobStatus, NodeReport
 from slurm_colo.slurm.commands import own_sbatch, run
 
 _REPORT_S, _SAMPLE_S = 5, 15  # the defaults
@@ -122,7 +122,7 @@ class Bench:
 
     def ticks(self, most: int) -> Iterator[str]:
         """Every GPU has a tenant, and each parked job is ready, differs and fits nowhere."""
-        self._fill("--colo-mem=41G --colo-util=90")
+        self._fill(41, 90)
         parked = 0
         for count in (most // 4, most // 2, most):
             self._submit([f"--colo-mem={n + 1000}M --colo-util=80" for n in range(parked, count)])
@@ -132,14 +132,14 @@ class Bench:
 
     def empty_gpu(self, count: int) -> Iterator[str]:
         """The others wait for a node that is full, and the last job may take an empty one."""
-        self._fill("--colo-mem=79G --colo-util=90 -w n1", 1)
+        self._fill(79, 90, "n1")
         small = "--colo-mem=5G --colo-util=10"
         others = [f"{small} -w n1 -J step{number}" for number in range(count - 1)]
         yield from self._rush("fits an empty GPU", others, small)
 
     def beside_tenant(self, count: int) -> Iterator[str]:
         """Every GPU has a tenant. The others all differ, and are in turn too large or too busy."""
-        self._fill("--colo-mem=41G --colo-util=70")
+        self._fill(41, 70)
         others = [
             f"--colo-mem={1000 + number // 2}M --colo-util={80 + number % 20}"
             if number % 2
@@ -167,6 +167,10 @@ class Bench:
             took = f"{started.stat().st_mtime - opened.stat().st_mtime:.1f}"
         yield f"of {len(others) + 1} jobs, the one that {shape} starts in {took} s"
         yield f"  a steady tick: {self._steady_tick_s():.2f} s of CPU"
+        if (waiting := len(run("squeue", "-h", "-t", "PD", "-o", "%i").split())) < len(others):
+            raise ColoError(
+                f"only {waiting} jobs still wait, so more than one fitted; see the logs"
+            )
         said = notices.result() + [self._notice(others[0]) for _ in range(5)]
         down, busy = (sum(words in n for n in said) for words in ("not yet placed", "is busy"))
         yield f"  of {len(said)} calls of the wrapper, {down} report a fault and {busy} say busy"
@@ -225,10 +229,12 @@ class Bench:
     def _tick(self) -> None:
         self._dispatcher.call("decide", Decide(0), str)
 
-    def _fill(self, options: str, count: int | None = None) -> None:
-        """Start so many tenants, or one for each GPU."""
-        gpus = sum(gpu.pool for gpu in self._dispatcher.call("status", None, Status).gpus)
-        self._submit([options] * (count or gpus))
+    def _fill(self, mem_gib: int, util_pct: int, *nodes: str) -> None:
+        """Give these nodes, or all, a tenant. It works, or it would be seen to leave room."""
+        options = f"--colo --colo-mem={mem_gib}G --colo-util={util_pct} --colo-mps=no".split()
+        train = f"exec colo emulate train --util {util_pct} --mem 4G --seconds 86400"
+        for node in nodes or run("sinfo", "-hN", "-p", "colo", "-o", "%N").split():
+            run(own_sbatch(), *options, "-w", node, "--wrap", train)
         wait_for(lambda: not run("squeue", "-h", "-t", "PD"), "the tenants to start")
 
     def _submit(self, jobs: Sequence[str]) -> None:
