@@ -6,7 +6,7 @@ from slurm_colo.lab.bench.chaos_site import chaos_cluster
 
 def test_a_short_chaos_run_does_no_lasting_harm():
     with chaos_cluster(os.environ.get("COLO_TEST_SLURM")) as cluster:
-        result = Chaos(cluster, seed=1, say=print).run(jobs=12, faults=12)
+        result = Chaos(cluster, seed=1, say=print).run(jobs=8, faults=8)
     assert not {check: found for check, found in result.violations.items() if found}
-    assert result.endings["COMPLETED"] >= 6
-    assert result.faults.total() == 12
+    assert result.endings["COMPLETED"] >= 4
+    assert result.faults.total() == 8

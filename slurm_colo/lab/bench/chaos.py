@@ -37,6 +37,7 @@ class Chaos:
     def __init__(self, cluster: Cluster, seed: int, say: Callable[[str], None]) -> None:
         """`say` is told of progress, and of each violation as it is found."""
         self._cluster, self._rng, self._say = cluster, random.Random(seed), say
+        self._draws = random.Random(seed)  # of faults alone, since timing sways the other draws
         self._clock = Clock()
         self._checks = Checks(cluster, self._clock, say)
         self._queue = Queue(
@@ -97,11 +98,11 @@ class Chaos:
             for target in kind.targets
             if (kind.part, target) not in taken
         }
-        name, target = self._rng.choices(list(free), list(free.values()))[0]
+        name, target = self._draws.choices(list(free), list(free.values()))[0]
         kind, undo = self._faults.kinds[name], ExitStack()
         self._record(f"{name} {target}")
         undo.enter_context(kind.inject(target))
-        until_s = time.monotonic() + kind.hold_s(self._rng)
+        until_s = time.monotonic() + kind.hold_s(self._draws)
         self._standing.append(_Standing(name, (kind.part, target), until_s, undo))
         self._checks.result.faults[name] += 1
 
