@@ -10,6 +10,10 @@ Percent = Annotated[float, Meta(ge=0, le=100)]
 Positive = Annotated[float, Meta(gt=0)]
 Signal = Literal["latency", "ttft", "itl"]
 
+SHARDS_PER_GPU = 100  # a job holds one for each percent of a GPU's memory
+LENDING_SHARDS = 400  # what a GPU offers where its memory may be lent
+QUIET_PCT = 5  # a shared GPU's load up to this counts as each of its jobs' own
+
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
 _SIZE = re.compile(rf"({_NUMBER})([MGT])(?:i?B)?", re.IGNORECASE | re.ASCII)
 _SLO = re.compile(rf"(?:(ttft|itl)-)?(?:mean|p({_NUMBER})):({_NUMBER})(ms|s)")

@@ -1,11 +1,13 @@
 """`colo plan`."""
 
+import dataclasses
 import json
 import math
 import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import click
 from msgspec.structs import replace
@@ -15,17 +17,18 @@ from rich.progress import Progress
 from slurm_colo import config
 from slurm_colo.cli.common import size_mib
 from slurm_colo.config import PlacementSettings, Settings
-from slurm_colo.config.placement import POLICY_NAMES, PolicyName
 from slurm_colo.history.export import is_export, read_export
 from slurm_colo.history.remote import fetch_runs
-from slurm_colo.lab.replay.engine import Cluster, replay
+from slurm_colo.lab.replay.cluster import POLICIES, Cluster, Memory
+from slurm_colo.lab.replay.engine import replay
 from slurm_colo.lab.replay.folder import find_files, read_folder
 from slurm_colo.lab.replay.order_figures import Orders
 from slurm_colo.lab.replay.outcome import Outcome
 from slurm_colo.lab.replay.plan import Plan, format_table
 from slurm_colo.lab.replay.recorded import from_runs
 from slurm_colo.lab.replay.report import render
-from slurm_colo.lab.replay.workload import Workload
+from slurm_colo.lab.replay.sizing import Sizing, size
+from slurm_colo.lab.replay.workload import MOST_JOB_GPUS, Workload
 from slurm_colo.model import ColoError, printable
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -39,7 +42,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option(
     "--policy",
     "policies",
-    type=click.Choice(POLICY_NAMES),
+    type=click.Choice(POLICIES),
     multiple=True,
     help="Replay this policy, not all. May be repeated.",
 )
@@ -47,7 +50,19 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     "--gpus",
     type=click.IntRange(1, 10**6),
     metavar="N",
-    help="Fix the cluster's size, report waiting, and compare the orders of waiting jobs.",
+    help="The GPUs that you have. Reports waiting, and how few would give the same wait.",
+)
+@click.option(
+    "--node-gpus",
+    type=click.IntRange(1, MOST_JOB_GPUS),
+    metavar="N",
+    help="GPUs in a node. A larger job spans nodes and does not share.",
+)
+@click.option(
+    "--memory",
+    type=click.Choice(get_args(Memory)),
+    help="Whether policies must learn each job's memory, or are told its true peak. "
+    "Learned, unless WORKLOAD is a folder without an args column.",
 )
 @click.option(
     "--gpu-price", type=float, metavar="AMOUNT", help="Price of one GPU, for capital cost."
@@ -58,8 +73,10 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 def command(
     source: Path | None,
     gpu_mem: int,
-    policies: Sequence[PolicyName],
+    policies: Sequence[str],
     gpus: int | None,
+    node_gpus: int | None,
+    memory: Memory | None,
     gpu_price: float | None,
     report: Path | None,
     placements: Path | None,
@@ -70,7 +87,7 @@ def command(
     WORKLOAD is a folder with jobs.csv and runs.csv, or a file from `colo history export`.
     Without it, the site's own recorded history is replayed.
     """
-    policies = [name for name in POLICY_NAMES if name in policies or not policies]
+    policies = [name for name in POLICIES if name in policies or not policies]
     if placements and len(policies) != 1:
         raise ColoError("--placements is for one policy; name it, as in --policy joint")
     if gpu_price is not None and not 0 <= gpu_price < math.inf:
@@ -79,18 +96,29 @@ def command(
         _check_output(path, source)
 
     settings, workload = _site_settings(), _read(source, gpu_mem)
-    cluster = Cluster(gpu_mem, gpus, control=settings.control)
+    cluster = Cluster(
+        gpu_mem,
+        gpus,
+        node_gpus=node_gpus,
+        memory=memory or ("learned" if workload.names_arguments else "declared"),
+        fairness=replace(settings.fairness, order="priority"),
+        control=settings.control,
+        history=settings.history,
+    )
     outcomes = _replay_all(workload, cluster, settings.placement, policies)
-    orders = _compare_orders(workload, cluster, settings, outcomes) if gpus else None
+    lead = settings.placement.policy if settings.placement.policy in policies else policies[-1]
+    orders = sizing = None
+    if gpus:
+        orders = _compare_orders(workload, cluster, settings, lead, outcomes[lead])
+        sizing = _size(workload, cluster, settings.placement, lead, outcomes)
     name = source.resolve().name if source else "the site's history"
-    plan = Plan(name, workload, cluster, outcomes, gpu_price, orders)
+    plan = Plan(name, workload, cluster, outcomes, gpu_price, orders, sizing)
 
     if as_json:
         click.echo(json.dumps(plan.as_json(), indent=2))
     else:
-        click.echo(f"{plan.subject}\n\n{format_table(plan.table())}")
-        if orders:
-            click.echo(f"\n{format_table(plan.order_table())}")
+        parts = plan.subject, plan.finding, *map(format_table, plan.tables())
+        click.echo("\n\n".join(filter(None, parts)))
     if placements:
         _write(placements, plan.placements_csv(policies[0]))
     if report:
@@ -132,7 +160,7 @@ def _read(source: Path | None, gpu_mem_mib: int) -> Workload:
 
 
 def _replay_all(
-    workload: Workload, cluster: Cluster, site: PlacementSettings, policies: Sequence[PolicyName]
+    workload: Workload, cluster: Cluster, site: PlacementSettings, policies: Sequence[str]
 ) -> dict[str, Outcome]:
     console = Console(stderr=True)
     outcomes: dict[str, Outcome] = {}
@@ -146,15 +174,27 @@ def _replay_all(
 
 
 def _compare_orders(
-    workload: Workload, cluster: Cluster, site: Settings, outcomes: dict[str, Outcome]
+    workload: Workload, cluster: Cluster, site: Settings, policy: str, by_priority: Outcome
 ) -> Orders:
-    """Under the site's policy if that was replayed, and otherwise under the last."""
-    replayed = [name for name in POLICY_NAMES if name in outcomes]
-    policy = site.placement.policy if site.placement.policy in replayed else replayed[-1]
-    fairness = replace(site.fairness, order="finish-time-fair")
-    fair = Cluster(cluster.gpu_mem_mib, cluster.gpus, fairness=fairness, control=site.control)
+    fair = dataclasses.replace(cluster, fairness=replace(site.fairness, order="finish-time-fair"))
     outcome = _replay_all(workload, fair, site.placement, [policy])[policy]
-    return Orders(policy, {"priority": outcomes[policy], fairness.order: outcome})
+    return Orders(policy, {"priority": by_priority, fair.fairness.order: outcome})
+
+
+def _size(
+    workload: Workload,
+    cluster: Cluster,
+    site: PlacementSettings,
+    policy: str,
+    outcomes: dict[str, Outcome],
+) -> Sizing | None:
+    def under(name: str, tried: Cluster) -> Outcome:
+        return _replay_all(workload, tried, site, [name])[name]
+
+    if policy == "exclusive":
+        return None
+    unshared = outcomes.get("exclusive") or under("exclusive", cluster)
+    return size(workload, cluster, policy, unshared, outcomes[policy], partial(under, policy))
 
 
 def _write(path: Path, text: str) -> None:

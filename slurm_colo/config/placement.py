@@ -16,3 +16,4 @@ class PlacementSettings(Struct, frozen=True, forbid_unknown_fields=True):
     q_pct: Positive = 100.0
     mean_test: bool = True  # off: CorrGPU's Algorithm 1 as printed
     inference_load_pct: Percent = 40.0
+    spread: bool = False  # jobs share only once no GPU is empty

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from slurm_colo.dispatcher.history import History
 from slurm_colo.model import ColoError, ProfileKey, Run
 from slurm_colo.placement import Demand, Profile, build_profile
+from slurm_colo.placement.profile import best_profile
 from slurm_colo.scheduler.snapshot import DemandUnknownError, Snapshot
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.records import Job
@@ -17,9 +18,9 @@ class Demands:
     def __init__(self, cluster: Cluster, history: History, min_run_s: float) -> None:
         self._cluster, self._history, self._min_run_s = cluster, history, min_run_s
         self._keys: dict[int, ProfileKey] = {}  # by array id: its tasks have one script
-        self._stored: dict[ProfileKey, tuple[Profile | None, bool]] = {}
-        self._running: dict[ProfileKey, list[Run]] = {}
-        self._observed: dict[ProfileKey, Profile | None] = {}
+        self._stored: dict[ProfileKey, Profile | None] = {}
+        self._running: dict[ProfileKey, list[Run]] = {}  # by key without arguments
+        self._observed: dict[tuple[ProfileKey, bool], Profile | None] = {}
         self._version = history.version
 
     def refresh(self, snapshot: Snapshot) -> None:
@@ -34,7 +35,7 @@ class Demands:
                 if (array_id := int(job_id.partition("_")[0])) in arrays:
                     self._keys.setdefault(array_id, run.key)  # which spares asking Slurm
                 if run.duration_s >= self._min_run_s:
-                    self._running[run.key].append(run)
+                    self._running[replace(run.key, arguments="")].append(run)
 
     def knows(self, job: Job, request: Request) -> bool:
         return job.array_id in self._keys or not job.batch or bool(request.options.profile)
@@ -51,17 +52,20 @@ class Demands:
         key = replace(self._keys[job.array_id], gpu_model=gpu_model)
         return Demand.of(request.options, self._profile(key))
 
+    def kind(self, job: Job) -> object:
+        return self._keys.get(job.array_id, job.array_id)
+
     def _profile(self, key: ProfileKey) -> Profile | None:
-        """Finished runs come first, then ones still running, then those with other arguments."""
-        if key not in self._stored:
-            if not (found := self._history.lookup(key)):
-                return None  # it is placed as a job without history
+        if key not in self._stored and (found := self._history.lookup(key)):
             runs, exact = found
-            self._stored[key] = build_profile(runs, similar=not exact), exact
-        profile, exact = self._stored[key]
-        if exact or key not in self._running:
-            return profile
-        if key not in self._observed:
+            self._stored[key] = build_profile(runs, similar=not exact)
+
+        def siblings(same_arguments: bool) -> Profile | None:
             # They may not have reached their peak, so they get the wider margin too.
-            self._observed[key] = build_profile(self._running[key], similar=True)
-        return self._observed[key]
+            if (key, same_arguments) not in self._observed:
+                runs = self._running.get(replace(key, arguments=""), ())
+                chosen = (run for run in runs if run.key == key or not same_arguments)
+                self._observed[key, same_arguments] = build_profile(chosen, similar=True)
+            return self._observed[key, same_arguments]
+
+        return best_profile(self._stored.get(key), siblings)

@@ -23,7 +23,7 @@ from slurm_colo.history.series import known_mean, thin
 from slurm_colo.model import ColoError, ProfileKey, Run, printable
 
 RECENT_RUNS = 20
-_MEASURED_RUNS = 5
+MEASURED_RUNS = 5
 _UNKNOWN = 0xFFFF  # samples are stored as 16-bit hundredths of a percent
 _KEY_COLUMNS = ProfileKey.__struct_fields__
 _RUN_COLUMNS = tuple(name for name in Run.__struct_fields__ if name not in ("key", "util_pct"))
@@ -91,7 +91,7 @@ class Store:
 
         with self._guard():
             recent = newest("1", RECENT_RUNS)
-            measured = newest("mean_util_pct IS NOT NULL", _MEASURED_RUNS)
+            measured = newest("mean_util_pct IS NOT NULL", MEASURED_RUNS)
         ids = {run.run_id for run in recent}
         older = [run for run in measured if run.run_id not in ids]
         runs = sorted(older + recent, key=lambda run: run.started_s)

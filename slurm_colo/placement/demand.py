@@ -25,6 +25,10 @@ class Demand:
     slowdown: float | None
     durations_s: Floats | None
     note: str | None
+    sure: bool = True  # its size is declared, or that of the same run before
+    may_borrow: bool = False  # it can be run again if it must give way
+    lends: bool = True  # others may have the room that it is seen not to use
+    probes: bool = False  # an array task, which must leave shards for its siblings
     holdable: bool = True  # it may be paused for an SLO
     ranks: int = 1  # the GPUs it runs on, in step
 
@@ -34,17 +38,20 @@ class Demand:
         load = profile.load if profile else None
         if options.util_pct is not None:
             load = Load.flat(options.util_pct / 100)
+        inference = options.role is Role.INFER or options.slo is not None
         return cls(
             load=load or _UNKNOWN,
             load_known=load is not None,
             memory_mib=options.mem_mib or (profile.memory_mib if profile else None),
             least_memory_mib=options.mem_mib or (profile and profile.peak_mem_mib) or 0,
             memory_declared=options.mem_mib is not None,
-            inference=options.role is Role.INFER or options.slo is not None,
+            inference=inference,
             has_slo=options.slo is not None,
             slowdown=options.slowdown,
             durations_s=profile.durations_s if profile else None,
             note=_memory_note(options, profile),
+            sure=options.mem_mib is not None or not profile or profile.sure,
+            lends=not inference,
         )
 
     @property

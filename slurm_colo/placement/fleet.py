@@ -8,23 +8,27 @@ from enum import StrEnum
 import numpy as np
 
 from slurm_colo.config import PlacementSettings
-from slurm_colo.model import Run, format_size
+from slurm_colo.model import SHARDS_PER_GPU, Run, format_size
 from slurm_colo.placement import inference, published
 from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.placement.candidates import Candidates, Verdict
 from slurm_colo.placement.demand import Demand
 from slurm_colo.placement.group import Links, pick_group
 from slurm_colo.placement.joint import joint
-from slurm_colo.placement.profile import samples_of, with_margin
+from slurm_colo.placement.ledger import CLAIMED, RESERVED, USED, Ledger
+from slurm_colo.placement.profile import samples_of
 from slurm_colo.placement.tenants import Tenants
 
 Policy = Callable[[Candidates, Demand, PlacementSettings], Verdict]
 Eligible = Collection[int] | Mask | None
 
-# Training goes beside training if it can, where it puts no SLO at risk, and alone only at the last.
-_INFERENCE_COST = 1e4
-_OPENING_COST = 1e5
+# Training goes beside training if it can, where it puts no SLO at risk, then alone, and into room
+# that another job may want back only at the last.
+_INFERENCE_COST, _OPENING_COST, _LAST_RESORT_COST = 1e4, 1e5, 1e6
 _NEARLY_ALL = 0.95
+_TRIAL_ROOM = 0.7  # of a GPU: what a job of unknown size needs in order to try
+# Slurm cannot shrink a running job's shards, so a job that holds a guess holds no more than these.
+_GUESS_SHARDS = 25
 _SHARING_POLICIES: dict[str, Policy] = {
     "peak": published.peak,
     "first": published.first,
@@ -33,12 +37,16 @@ _SHARING_POLICIES: dict[str, Policy] = {
     "cbp": published.cbp,
     "pp": published.pp,
     "joint": joint,
+    "shards": published.shards,
 }
 
 
 class Action(StrEnum):
+    """Best first."""
+
     JOIN = "join"
     OPEN = "open"
+    BORROW = "borrow"
     WAIT = "wait"
 
 
@@ -51,25 +59,29 @@ class Decision:
     shards: int = 0
     neighbours: tuple[str, ...] = ()
     correlation: float | None = None
+    limit_mib: int = 0  # of a job that comes into another's claim, and so must give way
 
 
 @dataclass(slots=True)
 class _Offer:
     """What each GPU would mean for one job."""
 
-    memory_mib: Ints
-    shards: Ints
+    memory_mib: Floats
     cost: Floats  # infinite where the job cannot go
     serving: Mask
+    borrows: Mask
+    last_resort: Mask
     verdicts: list[tuple[Candidates, Verdict]] = field(default_factory=list)
     why_alone: str = ""
     why_wait: str = ""
 
 
 class Fleet:
-    """`shards`: into how many equal parts a GPU's memory is reserved; by default, single MiB.
+    """`shards`: how many Slurm offers of each GPU, each standing for 1% of its memory. Memory is
+    lent only where there are more than 100. By default there is no such count.
 
-    `min_run_s`: how long a job without history must run before its samples count.
+    `min_run_s`: how long a job must run before its samples count.
+    `crowded`: an empty GPU is never to be had unless all else fails, as in a full cluster.
     """
 
     def __init__(
@@ -79,27 +91,30 @@ class Fleet:
         *,
         shards: int | None = None,
         min_run_s: float = 300.0,
+        crowded: bool = False,
     ) -> None:
-        self._settings, self._min_run_s, self._shards_each = settings, min_run_s, shards
-        self._memory_mib, self._shards, self._free, self._stray = np.zeros((4, 0), np.intp)
-        self._empty, self._closed = np.zeros((2, 0), bool)
+        self._settings = settings
+        self._last_resort_cost = _OPENING_COST / 2 if crowded else _LAST_RESORT_COST
+        self._opening_cost = -_OPENING_COST if settings.spread and not crowded else _OPENING_COST
+        self._free_shards = np.zeros(0)
+        self._empty, self._closed, self._lends = np.zeros((3, 0), bool)
         self._jobs: list[dict[str, tuple[int, int]]] = []  # each tenant's row and shards
         self._rows: dict[str, set[int]] = {}  # by job
         self._tenants = Tenants(min_run_s)
-        self.extend(memory_mib)
+        self.ledger = Ledger(min_run_s)
+        self.extend(memory_mib, [shards] * len(memory_mib))
 
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def extend(self, memory_mib: Sequence[int]) -> None:
+    def extend(self, memory_mib: Sequence[int], shards: Sequence[int | None]) -> None:
         """Add empty GPUs."""
-        shards = np.array([self._shards_each or size for size in memory_mib], np.intp)
-        self._memory_mib = np.append(self._memory_mib, np.array(memory_mib, np.intp))
-        self._shards = np.append(self._shards, shards)
-        self._free = np.append(self._free, shards)
-        self._stray = np.append(self._stray, np.zeros_like(shards))
-        self._empty = np.append(self._empty, np.ones(shards.size, bool))
-        self._closed = np.append(self._closed, np.zeros(shards.size, bool))
+        offered = np.array([count or np.inf for count in shards])
+        self.ledger.extend(np.array(memory_mib, float))
+        self._free_shards = np.append(self._free_shards, offered)
+        self._lends = np.append(self._lends, (offered > SHARDS_PER_GPU) & np.isfinite(offered))
+        self._empty = np.append(self._empty, np.ones(offered.size, bool))
+        self._closed = np.append(self._closed, np.zeros(offered.size, bool))
         self._jobs += [{} for _ in memory_mib]
 
     def add(
@@ -110,56 +125,53 @@ class Fleet:
         *,
         run: Run | None = None,
         shards: int | None = None,
+        limit_mib: int = 0,
     ) -> int:
         """Record a tenant, with its run so far and the shards it holds. Returns a handle."""
         if job in self._jobs[gpu]:
             self.remove(job, gpu)
         row = self._tenants.add(gpu, demand)
-        memory_mib = demand.memory_mib
         if run:
             self._tenants.catch_up(row, samples_of(run), run.interval_s)
-            if run.peak_mem_mib and memory_mib:
-                memory_mib = max(memory_mib, run.peak_mem_mib)
-            elif run.peak_mem_mib and run.duration_s >= self._min_run_s:
-                memory_mib = with_margin(run.peak_mem_mib, similar=True)
-        total, size_mib = int(self._shards[gpu]), int(self._memory_mib[gpu])
-        held = max(shards or 0, min(math.ceil((memory_mib or size_mib) * total / size_mib), total))
-        self._jobs[gpu][job] = row, held
+        seen = (run.peak_mem_mib, run.duration_s) if run else (None, 0.0)
+        self.ledger.add(row, gpu, demand, limit_mib, *seen)
+        if shards is None:
+            shards = self._shards_of(demand.memory_mib or 0, gpu)
+        self._jobs[gpu][job] = row, shards
         self._rows.setdefault(job, set()).add(row)
         self._count_ranks(job)
-        self._free[gpu] -= held
+        self._free_shards[gpu] -= shards
         self._empty[gpu] = False
         return row
 
     def remove(self, job: str, gpu: int) -> None:
-        row, held = self._jobs[gpu].pop(job)
+        row, shards = self._jobs[gpu].pop(job)
         self._tenants.remove(row)
+        self.ledger.remove(row)
         self._rows[job].remove(row)
         self._count_ranks(job)
-        self._free[gpu] += held
+        self._free_shards[gpu] += shards
         self._empty[gpu] = not self._jobs[gpu]
 
-    def advance(self, handles: Ints, loads: Floats, interval_s: float) -> None:
+    def advance(
+        self, handles: Ints, loads: Floats, interval_s: float, memory_mib: Floats | None = None
+    ) -> None:
         """Take in one more sample (0 to 1, or NaN) for each of many tenants."""
         self._tenants.advance(handles, loads, interval_s)
+        if memory_mib is not None:
+            self.ledger.advance(handles, memory_mib, interval_s)
+
+    def elapsed_s(self, handle: int) -> float:
+        return float(self._tenants.elapsed_s[handle])
 
     def close_to_training(self, gpu: int, closed: bool = True) -> None:
         self._closed[gpu] = closed
 
-    def set_stray(self, gpu: int, memory_mib: int) -> None:
-        """Memory that is in use, but by no tenant: a process that its job left behind."""
-        if memory_mib or self._stray[gpu]:
-            stray = math.ceil(memory_mib * self._shards[gpu] / self._memory_mib[gpu])
-            self._free[gpu] += self._stray[gpu] - stray
-            self._stray[gpu] = stray
-
-    def held(self, gpu: int) -> int:
-        return int(self._shards[gpu] - self._free[gpu])
-
     def holds_alone(self, memory_mib: int | None) -> Mask:
         """The empty GPUs that have so much free. For an unknown size, nearly all must be."""
-        wanted = memory_mib / self._memory_mib if memory_mib else _NEARLY_ALL
-        result: Mask = self._empty & (self._free >= wanted * self._shards)
+        size_mib = self.ledger.size_mib
+        free_mib = size_mib - self.ledger.stray_mib
+        result: Mask = self._empty & (free_mib >= (memory_mib or _NEARLY_ALL * size_mib))
         return result
 
     def decide(self, demand: Demand, eligible: Eligible = None) -> Decision:
@@ -174,6 +186,9 @@ class Fleet:
         """A decision for each of `count` GPUs of one node, or a single one to wait."""
         if count == 1:
             return [self.decide(demand, eligible)]
+        no_room = Decision(Action.WAIT, f"no node has {count} GPUs with room for it")
+        if not self._might_fit(demand, count, np.asarray(node_of)):
+            return [no_room]
         demand = replace(demand, ranks=count)
         offer = self._offer(demand, eligible)
         # A pause on one GPU stalls every rank, so training yields to inference on just one.
@@ -181,8 +196,19 @@ class Fleet:
         if gpus := pick_group(offer.cost, scarce, count, np.asarray(node_of), links):
             return [self._decision(gpu, demand, offer) for gpu in gpus]
         if np.isfinite(offer.cost).any():
-            return [Decision(Action.WAIT, f"no node has {count} GPUs with room for it")]
+            return [no_room]
         return [Decision(Action.WAIT, offer.why_wait)]
+
+    def _might_fit(self, demand: Demand, count: int, node_of: Ints) -> bool:
+        """A quick test, since in a long queue most jobs of several GPUs find no memory."""
+        need_mib = demand.memory_mib or (
+            _TRIAL_ROOM * self.ledger.size_mib if demand.may_borrow else np.inf
+        )
+        roomy = self._empty | (self.ledger.free_mib[USED] >= need_mib)
+        return bool(np.bincount(node_of[roomy], minlength=1).max() >= count)
+
+    def _shards_of(self, memory_mib: float, gpu: int) -> int:
+        return math.ceil(SHARDS_PER_GPU * min(memory_mib / self.ledger.size_mib[gpu], 1) - 1e-9)
 
     def _mask(self, eligible: Eligible) -> Mask:
         if isinstance(eligible, np.ndarray) and eligible.dtype == bool:
@@ -193,9 +219,9 @@ class Fleet:
         return allowed
 
     def _offer(self, demand: Demand, eligible: Eligible) -> _Offer:
-        wanted_mib = np.minimum(demand.memory_mib or self._memory_mib, self._memory_mib)
-        need = np.ceil(wanted_mib * self._shards / self._memory_mib).astype(np.intp)
-        offer = _Offer(wanted_mib, need, np.full(len(self), np.inf), np.zeros(len(self), bool))
+        size_mib, stray_mib = self.ledger.size_mib, self.ledger.stray_mib
+        wanted_mib = np.minimum(demand.memory_mib or size_mib, size_mib)
+        offer = _Offer(wanted_mib, np.full(len(self), np.inf), *np.zeros((3, len(self)), bool))
         allowed = self._mask(eligible)
         if not allowed.any():
             offer.why_wait = "no GPU is available to this job"
@@ -203,39 +229,60 @@ class Fleet:
         # A learned size may come from a larger GPU than any here. The largest is the best we have.
         least_mib = demand.least_memory_mib
         if not demand.memory_declared:
-            least_mib = min(least_mib, int(self._memory_mib.max()))
-        allowed &= self._memory_mib >= least_mib
+            least_mib = min(least_mib, int(size_mib.max()))
+        allowed &= size_mib >= least_mib
         if not allowed.any():
             offer.why_wait = f"no GPU available to it has {format_size(least_mib)}"
             return offer
 
-        # Of the empty GPUs, the smallest that holds all it wants is best, or else the largest.
         vacant = allowed & self._empty
-        if soiled := self._stray.any():
-            vacant &= (self._stray == 0) | self.holds_alone(demand.memory_mib)
+        if soiled := stray_mib.any():
+            vacant &= (
+                (stray_mib == 0) | self.holds_alone(None) | self.holds_alone(demand.memory_mib)
+            )
+        # Of the empty GPUs, the smallest that holds all it wants is best, or else the largest.
         empty = vacant.nonzero()[0]
-        size_mib = self._memory_mib[empty]
-        offer.cost[empty] = _OPENING_COST + np.where(
-            size_mib >= (demand.memory_mib or np.inf), -1e3 / size_mib, 1e3 / size_mib
+        fit = (
+            np.where(size_mib[empty] >= (demand.memory_mib or np.inf), -1e3, 1e3) / size_mib[empty]
         )
-        if soiled:
-            offer.cost[empty] += self._stray[empty] > 0
+        offer.cost[empty] = self._opening_cost + fit + (stray_mib[empty] > 0)
         offer.why_alone = self._offer_to_share(demand, allowed & ~self._empty, offer)
         offer.why_wait = f"{offer.why_alone}, and no GPU is empty"
-        if soiled and self._stray[allowed].any():
+        if soiled and stray_mib[allowed].any():
             offer.why_wait += " (processes outside any job hold GPU memory; tell your admin)"
+        if self._opening_cost < 0:
+            offer.why_alone = "the site spreads jobs while GPUs are free"
         return offer
+
+    def _room_for(self, demand: Demand, offer: _Offer) -> Mask:
+        """Where its memory fits. It also notes in the offer on what terms."""
+        free_mib, size_mib = self.ledger.free_mib, self.ledger.size_mib
+        known, need_mib = demand.memory_mib is not None, offer.memory_mib
+        shards = np.ceil(SHARDS_PER_GPU * need_mib / size_mib - 1e-9)
+        reserved = (need_mib <= free_mib[RESERVED]) & known
+        owns: Mask = reserved & (shards <= self._free_shards)
+        if not self._lends.any():
+            return owns
+        owns &= ~self._lends | ((need_mib <= free_mib[CLAIMED]) & demand.sure)
+        if demand.may_borrow:
+            fits = (need_mib if known else _TRIAL_ROOM * size_mib) <= free_mib[USED]
+            fits &= np.minimum(shards, _GUESS_SHARDS) <= self._free_shards
+            offer.borrows = fits & self._lends & ~owns
+            offer.last_resort = offer.borrows & ~reserved
+        result: Mask = owns | offer.borrows
+        return result
 
     def _offer_to_share(self, demand: Demand, in_use: Mask, offer: _Offer) -> str:
         """Add the GPUs that the job may join. Returns what to say if it joins none."""
         if self._settings.policy == "exclusive":
             return "the site's policy is exclusive"
-        if demand.memory_mib is None:
-            return "its memory use is not known yet, and it has no --colo-mem"
-        if not in_use.any():
-            return "there is no job to share with"
-        roomy = in_use & (offer.shards <= self._free)
+        roomy = in_use & self._room_for(demand, offer)
+        unknown = "its memory use is not known yet, and it has no --colo-mem"
         if not roomy.any():
+            if demand.memory_mib is None:
+                return demand.note or unknown
+            if not in_use.any():
+                return "there is no job to share with"
             return f"no GPU in use has {format_size(demand.memory_mib)} free"
         if not demand.inference:
             roomy &= ~self._closed
@@ -243,10 +290,11 @@ class Fleet:
                 return "the GPUs with room cannot hold their SLO beside training"
 
         self._tenants.refresh()
-        gpus = Candidates.of(self._tenants, roomy, (self._free - offer.shards) / self._shards)
+        spare = (self.ledger.free_mib[RESERVED] - offer.memory_mib) / self.ledger.size_mib
+        gpus = Candidates.of(self._tenants, roomy, np.maximum(spare, 0))
         policy = _SHARING_POLICIES[self._settings.policy]
         rounds = [(policy, gpus, 0.0)]
-        if (serving := inference.involved(gpus, demand)).any():
+        if (serving := inference.involved(gpus, demand)).any() and policy is not published.shards:
             offer.serving[gpus.gpus] = serving
             rounds = [
                 (policy, gpus.only(~serving), 0.0),
@@ -255,21 +303,36 @@ class Fleet:
         for judge, group, extra_cost in rounds:
             if group.gpus.size:
                 verdict = judge(group, demand, self._settings)
-                offer.cost[group.gpus] = np.where(
-                    verdict.admitted, verdict.cost + extra_cost, np.inf
-                )
+                extra = extra_cost + self._last_resort_cost * offer.last_resort[group.gpus]
+                offer.cost[group.gpus] = np.where(verdict.admitted, verdict.cost + extra, np.inf)
                 offer.verdicts.append((group, verdict))
-        return _refusal(demand, [verdict for _, verdict in offer.verdicts])
+        verdicts = [verdict for _, verdict in offer.verdicts]
+        if not any(verdict.admitted.any() for verdict in verdicts):
+            return _refusal(demand, verdicts[-1])
+        if (offer.cost < _OPENING_COST / 4)[gpus.gpus].any():
+            return "too few GPUs to share lie together on one node"
+        return unknown if demand.memory_mib is None else "it would have to borrow its memory"
 
     def _decision(self, gpu: int, demand: Demand, offer: _Offer) -> Decision:
-        size = int(offer.memory_mib[gpu]), int(offer.shards[gpu])
+        memory_mib, limit_mib = int(offer.memory_mib[gpu]), 0
+        shards = self._shards_of(memory_mib, gpu)
+        if offer.borrows[gpu]:
+            room_mib = int(self.ledger.free_mib[USED, gpu])
+            limit_mib = memory_mib if demand.memory_declared else room_mib
+            memory_mib, shards = min(memory_mib, room_mib), min(shards, _GUESS_SHARDS)
+        elif demand.memory_mib is None and demand.probes and not self._lends[gpu]:
+            shards = _GUESS_SHARDS
         for group, verdict in offer.verdicts:
             if (chosen := group.gpus == gpu).any():
-                reason = verdict.explain(int(chosen.argmax()))
                 correlation = float(group.only(chosen).correlation(demand.load)[0])
-                shown = None if math.isnan(correlation) else correlation
-                return Decision(Action.JOIN, reason, gpu, *size, tuple(self._jobs[gpu]), shown)
-        return Decision(Action.OPEN, offer.why_alone, gpu, *size)
+                return Decision(
+                    Action.BORROW if offer.last_resort[gpu] else Action.JOIN,
+                    verdict.explain(int(chosen.argmax())),
+                    *(gpu, memory_mib, shards, tuple(self._jobs[gpu])),
+                    None if math.isnan(correlation) else correlation,
+                    limit_mib,
+                )
+        return Decision(Action.OPEN, offer.why_alone, gpu, memory_mib, shards)
 
     def _count_ranks(self, job: str) -> None:
         rows = self._rows[job]
@@ -279,10 +342,8 @@ class Fleet:
             del self._rows[job]
 
 
-def _refusal(demand: Demand, verdicts: list[Verdict]) -> str:
-    if any(verdict.admitted.any() for verdict in verdicts):
-        return "too few GPUs to share lie together on one node"
-    reason = verdicts[-1].explain(int(verdicts[-1].cost.argmin()))
+def _refusal(demand: Demand, verdict: Verdict) -> str:
+    reason = verdict.explain(int(verdict.cost.argmin()))
     if demand.load_known:
         return reason
     guess = "its load is a guess" if demand.has_slo else "it counts as 100% busy"

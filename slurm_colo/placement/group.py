@@ -15,6 +15,8 @@ _GPUS_WEIGHED = 16  # and among the cheapest GPUs of each
 def pick_group(cost: Floats, scarce: Mask, count: int, node_of: Ints, links: Links) -> list[int]:
     """The best-linked GPUs, then the cheapest, or none. A group takes one `scarce` GPU at most."""
     gpus = np.isfinite(cost).nonzero()[0]
+    if np.bincount(node_of[gpus], minlength=1).max() < count:
+        return []
     gpus = gpus[np.lexsort((cost[gpus], node_of[gpus]))]
     rationed = gpus[scarce[gpus]]
     gpus = gpus[~np.isin(gpus, rationed[1:][np.diff(node_of[rationed]) == 0])]

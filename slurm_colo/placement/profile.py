@@ -1,7 +1,7 @@
 """What a program's earlier runs say about its next one. Loads are fractions of a GPU, 0 to 1."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,6 +17,7 @@ WARMUP_S = 300.0
 
 _RECENCY = 0.9  # a run's weight against the next newer one's
 _SHAPE_RUNS = 4
+_SIZE_RUNS = 10
 _EXIT_SAMPLES = 3
 _DAY_S = 86400
 _LONG_RUN_S = 6 * 3600  # anything shorter says nothing about the time of day
@@ -24,7 +25,7 @@ _MEMORY_MARGIN = 1.1
 _SIMILAR_MEMORY_MARGIN = 1.3
 _SIMILAR_LOAD_MARGIN = 1.2
 _OUT_OF_MEMORY_GROWTH = 1.5
-_LEAST_MARGIN_MIB = 256  # a margin in percent is too thin for a small job
+LEAST_MARGIN_MIB = 256  # a margin in percent is too thin for a small job
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,6 +65,7 @@ class Profile:
     peak_mem_mib: int | None
     memory_mib: int | None  # what to reserve
     note: str | None  # why that is more than usual
+    sure: bool = True  # these were finished runs with the same arguments
 
 
 def build_profile(runs: Iterable[Run], *, similar: bool = False) -> Profile | None:
@@ -85,22 +87,41 @@ def combine(digests: Sequence[Digest], *, similar: bool = False) -> Profile:
     """Make a profile of one or more runs, newest first."""
     loads = [each.load for each in digests if each.load]
     load = _blend(loads, _SIMILAR_LOAD_MARGIN if similar else 1.0) if loads else None
-    # A peak of zero means that no sample caught the job on the GPU.
-    peak_mib = max(each.peak_mem_mib or 0 for each in digests) or None
-    memory_mib = with_margin(peak_mib, similar=similar) if peak_mib else None
-    note = None
-    lacked_mib = max(each.out_of_memory_mib or 0 for each in digests)
-    if lacked_mib:
-        memory_mib = max(memory_mib or 0, math.ceil(lacked_mib * _OUT_OF_MEMORY_GROWTH))
-        note = f"an earlier run ran out of GPU memory with {format_size(lacked_mib)} while sharing"
     durations_s = np.array([each.duration_s for each in digests])
-    return Profile(durations_s, load, peak_mib, memory_mib, note)
+    sized = [(need, each) for each in digests[:_SIZE_RUNS] if (need := _need_mib(each, similar))]
+    if not sized:
+        return Profile(durations_s, load, None, None, None, not similar)
+    # One large run counts while it is the newest, and after that only if another was as large.
+    second_largest = sorted(sized, key=lambda entry: entry[0])[-2:][0]
+    memory_mib, run = max(sized[0], second_largest, key=lambda entry: entry[0])
+    note = None
+    if lacked_mib := run.out_of_memory_mib:
+        note = f"an earlier run ran out of GPU memory with {format_size(lacked_mib)} while sharing"
+    return Profile(durations_s, load, run.peak_mem_mib, memory_mib, note, not similar)
+
+
+def best_profile(
+    stored: Profile | None, siblings: Callable[[bool], Profile | None]
+) -> Profile | None:
+    """Runs with the same arguments come first, and among those the finished ones.
+
+    `siblings` sums up the runs that are still going: only those with the same arguments, or all.
+    """
+    if stored and stored.sure:
+        return stored
+    return siblings(True) or stored or siblings(False)
+
+
+def _need_mib(run: Digest, similar: bool) -> int:
+    """0 if it is unknown. A job that never touched its GPU is small."""
+    held_mib = 0 if run.peak_mem_mib is None else with_margin(run.peak_mem_mib, similar=similar)
+    return max(held_mib, math.ceil((run.out_of_memory_mib or 0) * _OUT_OF_MEMORY_GROWTH))
 
 
 def with_margin(peak_mib: int, *, similar: bool = False) -> int:
     """What to reserve for a sampled peak, which misses spikes."""
     margin = _SIMILAR_MEMORY_MARGIN if similar else _MEMORY_MARGIN
-    return max(round(peak_mib * margin), peak_mib + _LEAST_MARGIN_MIB)
+    return max(round(peak_mib * margin), peak_mib + LEAST_MARGIN_MIB)
 
 
 def samples_of(run: Run) -> Floats:

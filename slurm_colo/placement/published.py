@@ -86,3 +86,8 @@ def _correlation_where(wanted: Mask, gpus: Candidates, demand: Demand) -> Floats
     if wanted.any():
         correlation[wanted] = gpus.only(wanted).correlation(demand.load)
     return correlation
+
+
+def shards(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verdict:
+    """Slurm's own shards, to compare with: the best fit in memory, whatever the load."""
+    return Verdict(np.ones(gpus.gpus.size, bool), gpus.spare, lambda index: "its shards are free")

@@ -1,13 +1,14 @@
 """The best GPUs for one job, among those that it may take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from msgspec.structs import replace as replace_option
 
 from slurm_colo.placement import Action, Decision, Demand
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.rpc.messages import GpuStatus
+from slurm_colo.scheduler.needs import adapted
 from slurm_colo.scheduler.pool import Pool
 from slurm_colo.scheduler.snapshot import Demands, DemandUnknownError
 from slurm_colo.scheduler.waiter import Waiter
@@ -22,6 +23,11 @@ class Choice:
     decisions: Sequence[Decision]
     gpus: Sequence[GpuStatus]
     demand: Demand
+
+    @property
+    def limit_mib(self) -> int:
+        """A job that borrows on any of its GPUs is a borrower, with one limit for all."""
+        return min((each.limit_mib for each in self.decisions if each.limit_mib), default=0)
 
 
 def choose(pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask) -> Choice:
@@ -46,12 +52,11 @@ def choose(pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask) -> Choi
         if (choice := _decide(pool, waiter, Demand.of(options), eligible)).gpus:
             return choice
         raise
-    return min(choices, key=lambda choice: _PREFERENCE[choice.decisions[0].action])
+    return min(choices, key=lambda choice: max(_PREFERENCE[d.action] for d in choice.decisions))
 
 
 def _decide(pool: Pool, waiter: Waiter, demand: Demand, eligible: Mask) -> Choice:
-    if not waiter.job.batch:  # it may have a terminal, where a pause acts as Ctrl-Z
-        demand = replace(demand, holdable=False)
+    demand = adapted(demand, waiter.job, waiter.setbacks)
     count = waiter.request.gpus
     decisions = pool.fleet.decide_group(demand, count, eligible, pool.node_of, pool.links)
     gpus = [pool.gpus[decision.gpu] for decision in decisions if decision.gpu is not None]

@@ -23,9 +23,10 @@ from slurm_colo.slurm.records import ANY_NODE, TOP_PRIORITY
 class Scheduler:
     """It remembers only what makes it quicker or fairer, so a new one can take over at any time."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, crowded: bool = False) -> None:
+        """`crowded`: as for `Fleet`."""
         self._settings = settings
-        self.pool = Pool(settings)
+        self.pool = Pool(settings, crowded=crowded)
         self.unfinished = False  # the last cycle left work that another could do at once
         self._backoff = Backoff()
         self._sharing = Mixed(self._backoff) if settings.slurm.mixed else Sharing()
@@ -139,6 +140,7 @@ class Scheduler:
                 waiter = Waiter(job, request)
             elif waiter.job is not job:
                 waiter.update(job, request)
+            waiter.setbacks = each.binding.setbacks if each.binding else 0
             self._waiters[job.job_id] = waiter
             if text := readiness.obstacle(waiter, now_s):
                 actions.append(Wait(job, Cause.NOT_READY, text))

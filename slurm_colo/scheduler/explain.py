@@ -22,7 +22,11 @@ def describe(choice: Choice, request: Request, partition: str, *, name_others: b
         text = f"shares {place} with {others} (correlation {correlation}, {terms})"
     else:
         text = f"takes the empty {place} ({terms})"
-    return _with_notes(text, request, partition, decision.reason, choice.demand.note)
+    borrows = None
+    if limit_mib := choice.limit_mib:
+        borrows = f"it borrows up to {format_size(limit_mib)}, and is requeued if it must give way"
+    note = None if choice.demand.note == decision.reason else choice.demand.note
+    return _with_notes(text, request, partition, decision.reason, borrows, note)
 
 
 def describe_whole(

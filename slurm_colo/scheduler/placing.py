@@ -11,6 +11,7 @@ from slurm_colo.scheduler.actions import Bind, Cause, Wait
 from slurm_colo.scheduler.backoff import Backoff
 from slurm_colo.scheduler.choice import Choice, choose
 from slurm_colo.scheduler.mixed import Sharing
+from slurm_colo.scheduler.needs import WHOLE_GPU
 from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.order import Order
 from slurm_colo.scheduler.pool import Pool
@@ -22,10 +23,6 @@ from slurm_colo.scheduler.snapshot import Demands, DemandUnknownError, PoolJob, 
 from slurm_colo.scheduler.waiter import Waiter
 from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu
 from slurm_colo.slurm.request import Binding
-
-# Slurm cannot shrink a running job's shards. Array tasks of unknown size take only these, so that
-# their siblings can join once they have been observed; until then the fleet keeps their GPU whole.
-_PROBE_SHARDS = 25
 
 
 @dataclass(kw_only=True)
@@ -89,7 +86,8 @@ class Placing:
         if bar and not bar.gpus:
             return Wait(job, Cause.LIMIT, bar.reason)
         # Jobs at a limit count as alike, or many of them would use up the search.
-        kind = (bar, request.options) if bar else job.array_id, waiter.terms, job.gres
+        program = bar or self.demands.kind(job)
+        kind = program, request.options, waiter.terms, job.gres, waiter.setbacks
         if not self.sharing.has_won(waiter):
             if refusal := self._alike.get(kind):
                 self.search.note(waiter, refusal)
@@ -107,7 +105,7 @@ class Placing:
 
     def _has_opening(self, waiter: Waiter, bar: Bar | None) -> bool:
         """Whether Slurm alone would start it now. Such a job is tried, however deep it lies."""
-        if not self.room.has_vacancies:
+        if waiter.request.gpus > self.room.most_vacant:
             return False
         kind = waiter.terms, waiter.request.options.mem_mib, waiter.job.gres
         if kind in self._no_opening:
@@ -153,8 +151,7 @@ class Placing:
 
     def _bind_chosen(self, waiter: Waiter, choice: Choice) -> Bind:
         decisions, partition = choice.decisions, self.settings.slurm.partition
-        probe = choice.demand.memory_mib is None and "_" in waiter.job.job_id
-        shards = _PROBE_SHARDS if probe else max(each.shards for each in decisions)
+        shards = min(each.shards for each in decisions if each.limit_mib or not choice.limit_mib)
         name_others = not self.snapshot.site.hides_jobs
         why = explain.describe(choice, waiter.request, partition, name_others=name_others)
         numbers = [gpu.index for gpu in choice.gpus]
@@ -177,8 +174,14 @@ class Placing:
         job, request, ours = waiter.job, waiter.request, node != ANY_NODE
         guest = ours and self.sharing.is_guest(waiter, node)
         now_s = int(self.snapshot.now_s)
-        binding = Binding(node, tuple(sorted(numbers)), shards, now_s, why, job.nice, guest)
-        self.pool.seat(PoolJob(job, request, binding), choice.demand if choice else None)
+        binding = Binding(
+            *(node, tuple(sorted(numbers)), shards, now_s, why, job.nice, guest),
+            mem_mib=min(each.memory_mib for each in choice.decisions) if choice else 0,
+            limit_mib=choice.limit_mib if choice else 0,
+            util_pct=round(100 * choice.demand.load.mean) if choice else 100,
+            setbacks=waiter.setbacks,
+        )
+        self.pool.seat(PoolJob(job, request, binding), choice.demand if choice else WHOLE_GPU)
         self.nodes.take(job, node)
         self.quotas.count(self.pool.seats[job.job_id])
         self.refusals.bound(waiter)

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from slurm_colo.config import Settings
-from slurm_colo.model import Options, Run
+from slurm_colo.model import Run
 from slurm_colo.placement import Demand, Fleet
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.rpc.messages import GpuStatus
+from slurm_colo.scheduler.needs import WHOLE_GPU, adapted
 from slurm_colo.scheduler.snapshot import Demands, DemandUnknownError, NodeState, PoolJob
 from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu, Job, Node
-
-WHOLE_GPU = Demand.of(Options())
 
 _NOBODY, _SEVERAL = -1, -2  # whose jobs are on a GPU, where it is not one owner's number
 
@@ -41,8 +40,8 @@ class Seat:
 class Pool:
     """The fleet has the GPUs whose watchers report. A GPU's slot is its place there."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, *, crowded: bool = False) -> None:
+        self._settings, self._crowded = settings, crowded
         self.seats: dict[str, Seat] = {}  # by job id
         self.gpus: list[GpuStatus] = []  # by slot
         self._on: dict[Gpu, dict[str, Seat]] = defaultdict(dict)
@@ -71,7 +70,7 @@ class Pool:
         for slot, gpu in enumerate(self.gpus):
             hopeless = any(job.slo and job.slo.state == "unattainable" for job in gpu.jobs)
             self.fleet.close_to_training(slot, hopeless)
-            self.fleet.set_stray(slot, gpu.stray_mib)
+            self.fleet.ledger.set_stray(slot, gpu.stray_mib)
             for status in gpu.jobs:
                 self._seen[status.job_id].append((gpu.node, gpu.index))
                 if not status.holdable:
@@ -142,23 +141,29 @@ class Pool:
             seat.handles = ()
             return
         demand = self._demand_of(seat, self.gpus[min(slots.values())].model)
-        shards = binding.shards if binding else SHARDS_PER_GPU
+        shards, limit_mib = (binding.shards, binding.limit_mib) if binding else (SHARDS_PER_GPU, 0)
         seat.handles = [
-            self.fleet.add(job.job_id, slot, demand, run=seat.run, shards=shards)
+            self.fleet.add(
+                job.job_id, slot, demand, run=seat.run, shards=shards, limit_mib=limit_mib
+            )
             for slot in slots.values()
         ]
         for gpu, slot in slots.items():
             self._count_owners(gpu, slot)
 
     def _demand_of(self, seat: Seat, gpu_model: str) -> Demand:
-        job, request = seat.tenant.job, seat.tenant.request
-        if not (request and seat.tenant.binding):
+        job, request, binding = seat.tenant.job, seat.tenant.request, seat.tenant.binding
+        if not (request and binding) or binding.node == ANY_NODE:
             return WHOLE_GPU
-        try:
-            seat.demand = seat.demand or self._demands.of(job, request, gpu_model)
-        except DemandUnknownError:
-            return WHOLE_GPU
-        if seat.demand.holdable and (not job.batch or job.job_id in self._unholdable):
+        if not seat.demand:
+            try:
+                demand = self._demands.of(job, request, gpu_model)
+            except DemandUnknownError:
+                return WHOLE_GPU
+            seat.demand = adapted(demand, job, binding.setbacks)
+            if binding.mem_mib:  # what it was promised, whatever the history has learned since
+                seat.demand = replace(seat.demand, memory_mib=binding.mem_mib)
+        if seat.demand.holdable and job.job_id in self._unholdable:
             seat.demand = replace(seat.demand, holdable=False)
         return seat.demand
 
@@ -177,7 +182,7 @@ class Pool:
     def _new_fleet(self) -> Fleet:
         self._owners = np.zeros(0, np.intp)
         min_run_s = self._settings.history.min_run_s
-        return Fleet([], self._settings.placement, shards=SHARDS_PER_GPU, min_run_s=min_run_s)
+        return Fleet([], self._settings.placement, min_run_s=min_run_s, crowded=self._crowded)
 
     def _lay_out(self, nodes: Sequence[Node]) -> bool:
         """True if the fleet had to be made anew, which it need not be for GPUs added at its end."""
@@ -190,13 +195,15 @@ class Pool:
         ]
         self.gpus = [gpu for _, gpu in placed]
         before = self._layout
-        self._layout = [(n, gpu.node, gpu.index, gpu.uuid, gpu.total_mib) for n, gpu in placed]
+        self._layout = [
+            (n, gpu.node, gpu.index, gpu.uuid, gpu.total_mib, nodes[n].shards) for n, gpu in placed
+        ]
         if before and self._layout == before:
             return False
         if rebuilt := self._layout[: len(before)] != before:
             self.fleet = self._new_fleet()
-        added = self.gpus[len(self.fleet) :]
-        self.fleet.extend([gpu.total_mib for gpu in added])
+        added = placed[len(self.fleet) :]
+        self.fleet.extend([gpu.total_mib for _, gpu in added], [nodes[n].shards for n, _ in added])
         self._owners = np.append(self._owners, np.full(len(added), _NOBODY))
         self.slots = {(gpu.node, gpu.index): slot for slot, gpu in enumerate(self.gpus)}
         self.node_of = np.array([number for number, _ in placed], np.intp)

@@ -1,5 +1,6 @@
 """One cycle's view of the room that there is for each job."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import compress
@@ -7,6 +8,7 @@ from itertools import compress
 import numpy as np
 
 from slurm_colo.placement.arrays import Mask
+from slurm_colo.placement.ledger import RESERVED
 from slurm_colo.scheduler.mixed import Sharing
 from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.pool import Pool
@@ -28,7 +30,10 @@ class Room:
         self._unseen = nodes.asleep | (nodes.usable & ~nodes.watched & settled)
         self.may_keep = True  # GPUs are kept for one job at a time
         empty = pool.usable & pool.fleet.holds_alone(None) & self._ours[pool.node_of]
-        self.has_vacancies = bool(empty.any() or self._unseen.any() or self._site.preempts)
+        # No job of more GPUs than this can start on empty ones.
+        self.most_vacant = math.inf
+        if not (self._unseen.any() or self._site.preempts):
+            self.most_vacant = int(np.bincount(pool.node_of[empty], minlength=1).max())
         self._kept: Mask | None = None
         self._kept_until_s = 0.0
         self._roomless: set[object] = set()
@@ -112,7 +117,8 @@ class Room:
         """Less for a GPU that should be empty sooner. A server seldom ends by itself."""
         gpu = self._pool.gpus[slot]
         end_s = max((seat.end_s for seat in self._pool.on((gpu.node, gpu.index))), default=0)
-        return end_s, any(job.role == "infer" for job in gpu.jobs), self._pool.fleet.held(slot)
+        taken_mib = gpu.total_mib - self._pool.fleet.ledger.free_mib[RESERVED, slot]
+        return end_s, any(job.role == "infer" for job in gpu.jobs), int(taken_mib)
 
     def _of_nodes(self, waiter: Waiter, nodes: Mask) -> Mask:
         eligible: Mask = nodes[self._pool.node_of] & self._pool.usable

@@ -98,3 +98,6 @@ class Demands(Protocol):
 
     def knows(self, job: Job, request: Request) -> bool:
         """Whether `of` would answer without asking Slurm."""
+
+    def kind(self, job: Job) -> object:
+        """The same for jobs that are known to run the same program."""

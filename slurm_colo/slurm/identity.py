@@ -11,6 +11,8 @@ from slurm_colo.model import ProfileKey
 from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import MAX_ARGUMENT_BYTES
 
+INTERACTIVE = "(interactive) "  # how the script of srun or salloc begins
+
 _READABLE_CHARS = 120
 _OPTION = re.compile(r"\s--[\w-]+(?:=\S*|\s+(?!--|[;&|]|\S+\.(?:py|sh)\b)[^\s;]+)?")
 
@@ -36,7 +38,7 @@ def profile_key(job: Job, script: str, arguments: str, profile: str | None) -> P
     # Slurm 22.05 appends the arguments to the command; 24.11 does not.
     path = job.command.partition(f" {arguments}")[0] if arguments else job.command
     if not job.batch:
-        return ProfileKey(job.uid, f"(interactive) {_readable(path)}", _readable(arguments))
+        return ProfileKey(job.uid, f"{INTERACTIVE}{_readable(path)}", _readable(arguments))
     commands = _commands(script)
     if path and not path.startswith(("/dev/", "/proc/")):
         return ProfileKey(job.uid, path, f"{_readable(arguments)} #{_digest(commands)}".strip())

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from slurm_colo.model import SHARDS_PER_GPU as SHARDS_PER_GPU
 from slurm_colo.model import ColoError, parse_size_mib
 from slurm_colo.slurm.request import Binding, read_binding
 
 Gpu = tuple[str, int]  # its node and number
 
-SHARDS_PER_GPU = 100
 TOP_PRIORITY = 2**32 - 3  # the two numbers above it mean unset and infinite
 PARKED_S = 5 * 365 * 86400  # as in colo.lua
 
@@ -18,6 +18,7 @@ JOB_FIELDS = (
     *("Reason", "PriorityLong", "tres-alloc", "EligibleTime", "SubmitTime", "TimeLimit"),
     *("Dependency", "Feature", "BatchFlag", "Command", "WorkDir", "StdErr", "admin_comment"),
     *("Account", "QOS", "Nice", "tres-per-node", "NodeList", "Reservation", "Licenses", "MinTime"),
+    *("Requeue", "StdOut"),
 )
 NODE_FIELDS = ("NodeList", "StateLong", "CPUsState", "Memory", "AllocMem", "Features", "Gres")
 
@@ -58,6 +59,7 @@ class Job:
     reservation: str = ""  # one name, or several with commas
     licenses: str = ""
     time_min_min: int | None = None  # --time-min
+    requeue: bool = False
 
     @property
     def binding(self) -> Binding | None:
@@ -109,6 +111,7 @@ class Node:
     pool_gpus: frozenset[int]  # N for each shard type gN
     cpus: int
     mem_mib: int
+    shards: int = SHARDS_PER_GPU  # of each GPU
 
     @property
     def usable(self) -> bool:
@@ -173,7 +176,7 @@ def read_job(row: Mapping[str, str]) -> Job:
         batch=_whole(row["BatchFlag"]) > 0,
         command=row["Command"],
         work_dir=row["WorkDir"],
-        log_pattern=row["StdErr"],
+        log_pattern=row["StdErr"] or row["StdOut"],
         comment=row["admin_comment"],
         account=row["Account"],
         qos=row["QOS"],
@@ -183,6 +186,7 @@ def read_job(row: Mapping[str, str]) -> Job:
         reservation=row["Reservation"],
         licenses=row["Licenses"],
         time_min_min=_minutes(row["MinTime"]) or None,
+        requeue=_whole(row["Requeue"]) > 0,
     )
 
 
@@ -193,13 +197,16 @@ def whole_gpus(gres: str) -> frozenset[int]:
 
 def read_node(row: Mapping[str, str]) -> Node:
     _, idle, _, total = map(int, row["CPUsState"].split("/"))  # allocated/idle/other/total
+    offered = re.findall(r"shard:g(\d+):(\d+)", row["Gres"])
+    shards = {int(gpu): int(count) for gpu, count in offered if int(count) >= SHARDS_PER_GPU}
     return Node(
         name=row["NodeList"],
         state=row["StateLong"],
         free_cpus=idle,
         free_mem_mib=_whole(row["Memory"]) - _whole(row["AllocMem"]),
         features=frozenset(row["Features"].split(",")),
-        pool_gpus=frozenset(map(int, re.findall(rf"shard:g(\d+):{SHARDS_PER_GPU}\b", row["Gres"]))),
+        pool_gpus=frozenset(shards),
         cpus=total,
         mem_mib=_whole(row["Memory"]),
+        shards=min(shards.values(), default=SHARDS_PER_GPU),
     )

@@ -21,6 +21,7 @@ from msgspec import Meta, Struct
 from slurm_colo.model import ColoError, Endpoint, Options, Role, Slo, parse_size_mib, printable
 
 MAX_ARGUMENT_BYTES = 1000  # as in colo.lua
+ALONE_AFTER = 2  # setbacks
 
 _REQUEST, _BINDING = "colo/1?", "colo-bound/1?"
 _RESTORED = "colo-restored/1"
@@ -53,6 +54,10 @@ class Binding(Struct, frozen=True):
     why: str
     nice: int = 0  # on mixed nodes the bind wipes it
     guest: bool = False  # on mixed nodes: it joined out of turn
+    mem_mib: int = 0  # reserved on each GPU at first; 0: as much as its shards stand for
+    limit_mib: int = 0  # only a borrower has one
+    util_pct: int = 100  # the load that it was placed for
+    setbacks: int = 0  # how often the job was requeued because it shared
 
 
 def _fields(comment: str, tag: str) -> dict[str, str] | None:

@@ -34,9 +34,17 @@ def test_a_run_with_no_known_sample_still_gives_its_memory():
     assert 4 * GIB < demand.memory_mib < 5 * GIB
 
 
-@pytest.mark.parametrize("peak_mib", [None, 0])
-def test_unknown_memory_is_not_zero(peak_mib):
-    assert build_profile([run([50] * 50, peak_mem_mib=peak_mib)]).memory_mib is None
+@pytest.mark.parametrize(("peak_mib", "memory_mib"), [(None, None), (0, 256)])
+def test_unknown_memory_is_not_zero_and_zero_is_small(peak_mib, memory_mib):
+    assert build_profile([run([50] * 50, peak_mem_mib=peak_mib)]).memory_mib == memory_mib
+
+
+@pytest.mark.parametrize(
+    ("peaks_gib", "memory_gib"), [([10, 10, 60], 66), ([10, 60, 10], 11), ([60, 50, 10, 10], 55)]
+)
+def test_one_large_run_does_not_inflate_all_later_ones(peaks_gib, memory_gib):
+    runs = [run([50], peak_mem_mib=gib * GIB, started_s=at) for at, gib in enumerate(peaks_gib)]
+    assert build_profile(runs).memory_mib == memory_gib * GIB
 
 
 def test_recent_runs_weigh_more_in_whatever_order_they_come():
@@ -96,7 +104,9 @@ _RUNS = st.builds(
 @given(st.lists(_RUNS, min_size=1, max_size=4), st.booleans())
 def test_any_runs_give_a_sound_profile(runs, similar):
     profile = build_profile(runs, similar=similar)
-    assert (profile.memory_mib or 0) >= max(each.peak_mem_mib or 0 for each in runs)
+    assert (profile.memory_mib or 0) >= (
+        max(runs, key=lambda each: each.started_s).peak_mem_mib or 0
+    )
     assert bool(profile.load) == any(x is not None for each in runs for x in each.util_pct)
     if load := profile.load:
         assert 0 <= load.mean <= load.peak + 1e-9 <= 1 + 1e-9

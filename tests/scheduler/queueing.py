@@ -29,6 +29,7 @@ def job(number, options="mem=60G", waited_s=0, **fields):
         "state": "PENDING",
         "reason": "BeginTime",
         "batch": True,
+        "requeue": True,
         "priority": 100,
         "submit_s": NOW_S - waited_s,
         "eligible_s": _PARKED_S,
@@ -50,9 +51,11 @@ def running(parked, node, *gpus, shards=75, bound_s=NOW_S, **more):
     return replace(bound(parked, binding), state="RUNNING", node=node)
 
 
-def node(name, gpus=4, state="idle", model="a100", free_cpus=64):
+def node(name, gpus=4, state="idle", model="a100", free_cpus=64, shards=100):
     numbers = frozenset(range(gpus))
-    return records.Node(name, state, free_cpus, 2**20, frozenset([model]), numbers, 64, 2**20)
+    return records.Node(
+        name, state, free_cpus, 2**20, frozenset([model]), numbers, 64, 2**20, shards
+    )
 
 
 def settings(**sections):
@@ -113,6 +116,9 @@ class Site:
 
     def knows(self, job, request):
         return job.job_id in self.looked_up
+
+    def kind(self, job):
+        return job.array_id
 
     def of(self, job, request, gpu_model):
         if job.job_id in self.unreadable:

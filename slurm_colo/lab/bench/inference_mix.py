@@ -8,7 +8,8 @@ import numpy as np
 from slurm_colo.admin.selftest.load import poisson
 from slurm_colo.config import PlacementSettings
 from slurm_colo.lab.bench.placement import GPU_MEM_MIB, Row
-from slurm_colo.lab.replay.engine import Cluster, replay
+from slurm_colo.lab.replay.cluster import Cluster
+from slurm_colo.lab.replay.engine import replay
 from slurm_colo.lab.replay.serving import Server, simulate
 from slurm_colo.lab.replay.workload import Job, Program, Request, Service, Trace, Workload
 from slurm_colo.model import Options, Role, Slo

@@ -10,7 +10,8 @@ import numpy as np
 from slurm_colo.config import PlacementSettings
 from slurm_colo.config.placement import POLICY_NAMES
 from slurm_colo.lab.replay import interference
-from slurm_colo.lab.replay.engine import Cluster, replay
+from slurm_colo.lab.replay.cluster import Cluster
+from slurm_colo.lab.replay.engine import replay
 from slurm_colo.lab.replay.mixes import remix
 from slurm_colo.lab.replay.workload import Job, Program, Request, Trace, Workload
 from slurm_colo.model import Options
@@ -65,6 +66,7 @@ def guards(workload: Workload) -> Iterator[Row]:
         ("no history at first", replace(workload, history=[]), _CLUSTER),
         ("blind while sharing", workload, replace(_CLUSTER, blind_while_sharing=True)),
         ("memory in whole percent", workload, replace(_CLUSTER, shards=100)),
+        ("memory learned", workload, replace(_CLUSTER, memory="learned")),
     ]:
         for policy in "corrgpu", "joint":
             yield {"guard": name, "policy": policy} | _score(case, _SETTINGS[policy], cluster)

@@ -1,36 +1,30 @@
 """The replay loop: jobs arrive, the scheduler places them, and every job advances one step."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from slurm_colo.config import ControlSettings, PlacementSettings
-from slurm_colo.config.fairness import FairnessSettings
-from slurm_colo.lab.replay import interference
+from slurm_colo.config import PlacementSettings, Settings
+from slurm_colo.control.giving_way import Occupant
+from slurm_colo.lab.replay import crowding
+from slurm_colo.lab.replay.cluster import SHARDS, Cluster
+from slurm_colo.lab.replay.history import History
 from slurm_colo.lab.replay.inference import Inference
 from slurm_colo.lab.replay.outcome import Outcome
-from slurm_colo.lab.replay.scheduler import Scheduler, Start
-from slurm_colo.lab.replay.workload import Trace, Workload
-from slurm_colo.model import ColoError, printable
-from slurm_colo.placement.arrays import Floats, Ints
+from slurm_colo.lab.replay.slurm import REQUEUE_DELAY_S, Slurm
+from slurm_colo.lab.replay.traces import Traces
+from slurm_colo.lab.replay.workload import Program, Workload
+from slurm_colo.model import QUIET_PCT
+from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.placement.demand import SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING
-from slurm_colo.placement.profile import Digest, steady_part, summarize
+from slurm_colo.placement.profile import Digest
+from slurm_colo.scheduler.actions import Bind
+from slurm_colo.slurm.request import Binding
 
-
-@dataclass(frozen=True, slots=True)
-class Cluster:
-    """The cluster that a workload is replayed on. The last four fields test our assumptions."""
-
-    gpu_mem_mib: int
-    gpus: int | None = None  # None: as many as it takes
-    fairness: FairnessSettings = field(default_factory=FairnessSettings, kw_only=True)
-    control: ControlSettings = field(default_factory=ControlSettings, kw_only=True)
-    shards: int | None = None
-    speed: interference.Speed = interference.proportional
-    shift_seed: int | None = None  # show policies every earlier run rotated at random
-    blind_while_sharing: bool = False  # as when load cannot be told apart by process
+_RETRY_S = 300  # between looks at a queue while nothing arrives or ends: tenants get observed
 
 
 def replay(
@@ -40,12 +34,7 @@ def replay(
     on_finish: Callable[[int], object] = lambda jobs: None,
 ) -> Outcome:
     """`on_finish` is told how many jobs have just ended."""
-    widest = max((job.request for job in workload.jobs), key=lambda request: request.gpus)
-    if cluster.gpus and widest.gpus > cluster.gpus:
-        raise ColoError(
-            f"job {printable(widest.job_id)} needs {widest.gpus} GPUs and the cluster has "
-            f"{cluster.gpus}; raise --gpus"
-        )
+    cluster.check(workload)
     return _Replay(workload, settings, cluster).run(on_finish)
 
 
@@ -53,10 +42,10 @@ class _Running:
     """A row for each running job on each of its GPUs."""
 
     def __init__(self) -> None:
-        self.columns: Ints = np.zeros((5, 0), np.intp)
+        self.columns: Ints = np.zeros((6, 0), np.intp)
         self.position: Floats = np.zeros(0)  # in samples
 
-    def add(self, rows: list[tuple[int, int, int, int, int]]) -> None:
+    def add(self, rows: list[tuple[int, ...]]) -> None:
         self.columns = np.concatenate([self.columns, np.array(rows).T], axis=1)
         self.position = np.concatenate([self.position, np.zeros(len(rows))])
 
@@ -64,142 +53,259 @@ class _Running:
         self.columns, self.position = self.columns.take(rows, axis=1), self.position[rows]
 
 
+@dataclass(slots=True)
+class _Attempt:
+    """One run of a job, from when it first holds a GPU."""
+
+    job_ids: list[str] = field(default_factory=list)  # of its parts
+    gpus: list[int] = field(default_factory=list)
+    binding: Binding | None = None
+
+
 class _Replay:
     def __init__(self, workload: Workload, settings: PlacementSettings, cluster: Cluster) -> None:
         self._jobs, self._step_s, self._cluster = workload.jobs, workload.step_s, cluster
-        self._scheduler = Scheduler(
-            settings, cluster.gpu_mem_mib, cluster.gpus, cluster.shards, cluster.fairness
-        )
-        self._random = np.random.default_rng(cluster.shift_seed)
-        self._digests: dict[Trace, Digest] = {}
+        self._min_run_s = cluster.history.min_run_s
+        self._requests = [cluster.as_told(job.request, settings) for job in self._jobs]
+        self._watched = settings.policy != SHARDS  # Slurm's own neither lend nor intervene
+        self._traces = Traces(workload, cluster)
+        self._history = History(self._so_far)
         for program, trace in workload.history:
-            self._scheduler.history.record(program, self._digest(trace, started_s=0))
-
-        traces = list(dict.fromkeys(job.trace for job in self._jobs))
-        self._loads = np.concatenate([trace.load for trace in traces])
-        sizes = np.array([trace.load.size for trace in traces])
-        self._offsets = dict(zip(traces, (sizes.cumsum() - sizes).tolist(), strict=True))
+            self._history.record(program, -math.inf, self._traces.digest_of_earlier(trace))
+        site = Settings(placement=settings, fairness=cluster.fairness, history=cluster.history)
+        self._slurm = Slurm(
+            site,
+            self._history,
+            cluster.gpu_mem_mib,
+            cluster.gpus,
+            cluster.node_gpus,
+            cluster.shards if self._watched else 0,
+        )
+        self._pool = self._slurm.scheduler.pool
         self._running = _Running()
-        self._multi_gpu = any(job.request.gpus > 1 for job in self._jobs)
-
-        fleet = self._scheduler.fleet
-        self._inference = Inference(self._jobs, fleet, cluster.control) if workload.serves else None
+        self._attempts: dict[int, _Attempt] = {}
+        self._by_name: dict[str, dict[int, None]] = defaultdict(dict)  # the running jobs
+        self._siblings: dict[str, list[tuple[Program, Digest]]] = {}
+        self._inference = None
+        if workload.serves:
+            self._inference = Inference(self._jobs, self._slurm.close_to_training, cluster.control)
 
         count = len(self._jobs)
         self._arrival = [math.ceil(job.request.submit_s / self._step_s) for job in self._jobs]
-        self._start, self._end = np.zeros((2, count))
+        self._start, self._end, self._lost_steps, self._lost_samples = np.zeros((4, count))
+        self._restarts = np.zeros(count, np.intp)
         self._gpus: list[list[int]] = [[] for _ in range(count)]
-        self._shared = np.zeros(count, bool)
+        self._shared, self._failed = np.zeros((2, count), bool)
         self._correlations: list[float] = []
+        self._tenants: dict[int, int] = defaultdict(int)  # by GPU in use, how many
         self._in_use: list[tuple[int, int]] = []  # a step, and the GPUs in use from then on
+        self._due: set[int] = set()  # steps at which a restarted job may begin
 
     def run(self, on_finish: Callable[[int], object]) -> Outcome:
-        arrived = step = finished = 0
-        while arrived < len(self._jobs) or self._running.position.size or finished:
-            if not self._running.position.size and not finished:
+        arrived = step = looked = 0
+        left = False
+        while arrived < len(self._jobs) or self._attempts or self._slurm.waiting or left:
+            if not (self._attempts or self._slurm.waiting or left):
                 step = self._arrival[arrived]
             first = arrived
             while arrived < len(self._jobs) and self._arrival[arrived] <= step:
+                self._slurm.submit(arrived, self._requests[arrived])
                 arrived += 1
-            if finished or arrived > first:
-                self._scheduler.submit([(n, self._jobs[n].request) for n in range(first, arrived)])
+            stale = self._slurm.waiting and (step - looked) * self._step_s >= _RETRY_S
+            if left or arrived > first or stale or step in self._due:
                 self._place(step)
+                looked = step
             step += 1
-            if finished := self._advance(step):
+            left, finished = self._advance(step)
+            if finished:
                 on_finish(finished)
         return self._outcome()
 
     def _place(self, step: int) -> None:
-        free_gpus = (self._cluster.gpus or 0) - self._busy_gpus()
-        starts = self._scheduler.start_jobs(step * self._step_s, free_gpus)
-        rows = [row for start in starts for row in self._begin(start, step)]
-        if rows:
+        self._siblings.clear()
+        started = list(self._slurm.start_jobs(step * self._step_s))
+        if rows := [row for bind, gpus in started for row in self._begin(bind, gpus, step)]:
             self._running.add(rows)
-        self._in_use.append((step, self._busy_gpus()))
+        self._in_use.append((step, len(self._tenants)))
 
-    def _busy_gpus(self) -> int:
-        return int(np.count_nonzero(np.bincount(self._running.columns[1])))
-
-    def _begin(self, start: Start, step: int) -> list[tuple[int, int, int, int, int]]:
-        number, trace = start.number, self._jobs[start.number].trace
-        self._start[number], self._gpus[number] = step, start.gpus
-        if self._inference:
-            self._inference.move(number, start.gpus)
-        for decision in start.decisions:
+    def _begin(self, bind: Bind, gpus: list[int], step: int) -> list[tuple[int, ...]]:
+        number = bind.job.array_id
+        request, attempt = self._requests[number], self._attempts.setdefault(number, _Attempt())
+        attempt.job_ids.append(bind.job.job_id)
+        attempt.gpus += gpus
+        attempt.binding = bind.binding
+        for gpu in gpus:
+            self._tenants[gpu] += 1
+        for decision in bind.decisions:
             for neighbour in decision.neighbours:
-                self._shared[number] = self._shared[int(neighbour)] = True
+                self._shared[number] = self._shared[
+                    self._pool.seats[neighbour].tenant.job.array_id
+                ] = True
             if decision.correlation is not None:
                 self._correlations.append(decision.correlation)
+        if len(attempt.gpus) < request.gpus:
+            return []
+        self._start[number], self._gpus[number] = step, attempt.gpus
+        self._by_name[request.program.name][number] = None
+        if self._inference:
+            self._inference.move(number, attempt.gpus)
+        handles = [each for job_id in attempt.job_ids for each in self._pool.seats[job_id].handles]
+        span = self._traces.begin(number)
+        limit_mib = bind.binding.limit_mib or self._cluster.gpu_mem_mib
         return [
-            (number, gpu, handle, self._offsets[trace], trace.load.size)
-            for gpu, handle in zip(start.gpus, start.handles, strict=True)
+            (number, *pair, *span, limit_mib) for pair in zip(attempt.gpus, handles, strict=True)
         ]
 
-    def _advance(self, step: int) -> int:
-        """Run every job for one step. Returns how many ended."""
-        running = self._running
-        number, gpu, handle, offset, length = running.columns
-        load = self._loads[offset + running.position.astype(np.intp)]
-        speed = self._cluster.speed(np.bincount(gpu, load)[gpu], load)
+    def _advance(self, step: int) -> tuple[bool, int]:
+        """Run every job for one step. Returns whether any left its GPUs, and how many for good."""
+        running, traces = self._running, self._traces
+        number, gpu, handle, offset, length, limit_mib = running.columns
+        if not number.size:
+            return False, 0
+        at = offset + running.position.astype(np.intp)
+        load, firsts = traces.loads[at], np.diff(number, prepend=-1) != 0
+        total = np.bincount(gpu, load)[gpu]
+        memory_mib = traces.memory_mib[at] if self._cluster.learns_memory else None
+        losers: dict[int, bool] = {}  # by job: True if it ran out of memory, False if evicted
+        speed = self._cluster.speed(total, load)
+        if memory_mib is not None and self._watched:
+
+            def occupant(row: int) -> Occupant:
+                return self._occupant(row, step, float(load[row]), float(memory_mib[row]))
+
+            growth_mib = memory_mib - traces.memory_mib[at - 1] * (at > offset)
+            losers = dict.fromkeys(number[memory_mib > limit_mib].tolist(), True)
+            size_mib, patience_s = self._cluster.gpu_mem_mib, self._cluster.control.evict_after_s
+            losers |= crowding.for_memory(gpu, memory_mib, growth_mib, size_mib, occupant, losers)
+            duty, evicted = crowding.for_load(gpu, total, patience_s, occupant)
+            losers = dict.fromkeys(evicted, False) | losers
+            if duty is not None:
+                speed = duty * self._cluster.speed(np.bincount(gpu, load * duty)[gpu], load * duty)
         if self._inference:
             speed = self._inference.step(number, gpu, speed)
-        if self._multi_gpu and number.size:  # a job keeps the pace of its slowest GPU
-            firsts = np.diff(number, prepend=-1) != 0
-            speed = np.minimum.reduceat(speed, firsts.nonzero()[0])[firsts.cumsum() - 1]
+        speed = _of_job(np.minimum, speed, firsts)  # a job keeps the pace of its slowest GPU
+        if self._cluster.hides_load:
+            # NVML tells a GPU's load, which is a job's own if it is alone, or else a bound on it.
+            seen = (np.bincount(gpu)[gpu] == 1) | (total <= QUIET_PCT / 100)
+            load = np.where(seen, total, np.nan)
+            if memory_mib is not None:
+                load[memory_mib == 0] = 0
+            load = _of_job(np.maximum, load, firsts)
+            traces.seen[at] = load
+        self._pool.fleet.advance(handle, load, self._step_s, memory_mib)
+
         running.position += speed
-        if self._cluster.blind_while_sharing:
-            load[np.bincount(gpu)[gpu] > 1] = np.nan
-        self._scheduler.fleet.advance(handle, load, self._step_s)
-
         done = running.position >= length
-        if not done.any():
-            return 0
-        ended = dict.fromkeys(number[done].tolist())
-        for each in ended:
-            self._finish(each, step)
-        running.keep((~done).nonzero()[0])
-        return len(ended)
+        if not (losers or done.any()):
+            return False, 0
+        finished = 0
+        leaving = done | np.isin(number, list(losers)) if losers else done
+        for row in (leaving & firsts).nonzero()[0].tolist():
+            each, position = int(number[row]), float(running.position[row])
+            out_of_memory = losers.get(each, False)
+            complete = bool(done[row]) and not out_of_memory
+            finished += self._leave(each, step, position, complete, out_of_memory)
+        running.keep((~leaving).nonzero()[0])
+        return True, finished
 
-    def _finish(self, number: int, step: int) -> None:
-        job = self._jobs[number]
-        self._end[number] = step
+    def _occupant(self, row: int, step: int, load: float, memory_mib: float) -> Occupant:
+        number = int(self._running.columns[0, row])
+        binding, request = self._binding(number), self._requests[number]
+        began_s = self._start[number] * self._step_s
+        done_s = self._running.position[row] * self._step_s
+        return Occupant(
+            number,
+            began_s,
+            borrows=binding.limit_mib > 0,
+            evictable=not request.interactive,
+            memory_mib=memory_mib,
+            load=load,
+            placed_load=binding.util_pct / 100,
+            slowdown=request.options.slowdown or SLOWDOWN_BESIDE_TRAINING,
+            done_s=done_s,
+            lost_s=(step - 1) * self._step_s - began_s - done_s,
+        )
+
+    def _binding(self, number: int) -> Binding:
+        binding = self._attempts[number].binding
+        assert binding
+        return binding
+
+    def _leave(
+        self, number: int, step: int, position: float, complete: bool, out_of_memory: bool
+    ) -> bool:
+        """Returns whether the job is over, rather than queued again."""
+        request, binding = self._requests[number], self._binding(number)
+        attempt, ran_s = self._attempts.pop(number), (step - self._start[number]) * self._step_s
         if self._inference:
-            self._inference.move(number, self._gpus[number])
-        self._scheduler.finish(number, job.request, self._gpus[number])
-        if not (self._cluster.blind_while_sharing and self._shared[number]):
-            digest = self._digest(job.trace, self._start[number] * self._step_s)
-            self._scheduler.history.record(job.request.program, digest)
+            self._inference.move(number, attempt.gpus)
+        for gpu in attempt.gpus:
+            self._tenants[gpu] -= 1
+            if not self._tenants[gpu]:
+                del self._tenants[gpu]
+        self._slurm.finish(number, attempt.job_ids)
+        del self._by_name[request.program.name][number]
+        if (out_of_memory or ran_s >= self._min_run_s) and not request.interactive:
+            started_s = self._start[number] * self._step_s
+            room_mib = (binding.limit_mib or binding.mem_mib) if out_of_memory else None
+            digest = self._traces.digest(number, position, started_s, ran_s, room_mib)
+            self._history.record(request.program, started_s, digest)
+        if complete or request.interactive:
+            self._end[number], self._failed[number] = step, not complete
+            return True
+        self._restarts[number] += 1
+        self._lost_steps[number] += step - self._start[number]
+        self._lost_samples[number] += position
+        due = step + math.ceil(REQUEUE_DELAY_S / self._step_s)
+        self._due.add(due)
+        self._slurm.submit(number, request, int(self._restarts[number]), due * self._step_s)
+        return False
 
-    def _digest(self, trace: Trace, started_s: float) -> Digest:
-        if trace in self._digests:
-            return self._digests[trace]
-        samples = trace.load
-        if self._cluster.shift_seed is not None:
-            samples, part = samples.copy(), steady_part(samples, self._step_s)
-            samples[part] = np.roll(samples[part], self._random.integers(samples.size))
-        load = summarize(samples, self._step_s, started_s)
-        digest = Digest(samples.size * self._step_s, load, None, None)
-        if load and load.daily is None:  # otherwise it depends on when the run started
-            self._digests[trace] = digest
-        return digest
+    def _so_far(self, name: str) -> list[tuple[Program, Digest]]:
+        """The runs of this name that have gone on long enough to count, newest first."""
+        if name not in self._siblings:
+            self._siblings[name] = found = []
+            for number in reversed(self._by_name[name]):
+                rows = (self._running.columns[0] == number).nonzero()[0]
+                seat = self._pool.seats[self._attempts[number].job_ids[0]]
+                ran_s = self._pool.fleet.elapsed_s(seat.handles[0])
+                if rows.size and ran_s >= self._min_run_s:
+                    position, started_s = self._running.position[rows[0]], self._start[number]
+                    digest = self._traces.digest(number, position, started_s * self._step_s, ran_s)
+                    found.append((self._requests[number].program, digest))
+        return self._siblings[name]
 
     def _outcome(self) -> Outcome:
         steps, in_use = np.array(self._in_use).T
         arrival = np.array(self._arrival)
-        slowdown = (self._end - arrival) / [job.trace.load.size for job in self._jobs]
+        alone = np.array([job.trace.load.size for job in self._jobs])
+        widths = np.array([job.request.gpus for job in self._jobs])
         beside = self._inference.beside if self._inference else False
         usual = np.where(beside, SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING)
         own = np.array([job.request.options.slowdown or 0 for job in self._jobs])
-        budget = np.where(own, own, usual)
+        budget, slowdown = np.where(own, own, usual), (self._end - arrival) / alone
         return Outcome(
             times_s=steps * self._step_s,
             in_use=in_use,
             gpus=self._gpus,
+            arrival_s=arrival * self._step_s,
             start_s=self._start * self._step_s,
-            wait_s=(self._start - arrival) * self._step_s,
+            wait_s=(self._start - arrival - self._lost_steps) * self._step_s,
             slowdown=slowdown,
             late=slowdown > budget,
+            slowed=self._end - self._start > budget * alone + 1,
             shared=self._shared,
+            failed=self._failed,
+            restarted=self._restarts > 0,
+            redone_pct=100 * float(self._lost_samples @ widths / (alone @ widths)),
             correlations=np.array(self._correlations),
             serving=self._inference.outcome() if self._inference else None,
         )
+
+
+def _of_job(operation: np.ufunc, values: Floats, firsts: Mask) -> Floats:
+    """For each row, the least or the most over its job's rows. `firsts` marks where jobs begin."""
+    if firsts.all():
+        return values
+    folded: Floats = operation.reduceat(values, firsts.nonzero()[0])[firsts.cumsum() - 1]
+    return folded

@@ -1,7 +1,7 @@
 """The replay's books on inference: who shares with a server, and whose SLO that breaks."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -9,13 +9,17 @@ from slurm_colo.config import ControlSettings
 from slurm_colo.lab.replay import pairings
 from slurm_colo.lab.replay.outcome import Serving
 from slurm_colo.lab.replay.workload import Job
-from slurm_colo.placement import Fleet
 from slurm_colo.placement.arrays import Floats, Ints
 
 
 class Inference:
-    def __init__(self, jobs: Sequence[Job], fleet: Fleet, settings: ControlSettings) -> None:
-        self._jobs, self._fleet, self._settings = jobs, fleet, settings
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        close_to_training: Callable[[int, bool], None],
+        settings: ControlSettings,
+    ) -> None:
+        self._jobs, self._close, self._settings = jobs, close_to_training, settings
         self._tenants: dict[int, set[int]] = defaultdict(set)
         self._changed: set[int] = set()
         self._speeds: dict[int, float] = {}  # of the training on each GPU that has a server
@@ -52,8 +56,8 @@ class Inference:
         servers = [n for n in present if jobs[n].service]
         self._speeds.pop(gpu, None)
         self._violated.pop(gpu, None)
-        self._fleet.close_to_training(gpu, False)
         if not servers or len(present) == 1:
+            self._close(gpu, False)
             return
         servers.sort(key=lambda n: (repr(jobs[n].service), str(jobs[n].request.options.slo), n))
         trainers = [jobs[n] for n in present if not jobs[n].service]
@@ -61,5 +65,5 @@ class Inference:
         result = pairings.run(pairing, self._settings)
         self._speeds[gpu] = result.training_speed
         self._violated[gpu] = [n for n, bad in zip(servers, result.violated, strict=True) if bad]
-        self._fleet.close_to_training(gpu, result.unattainable)
+        self._close(gpu, result.unattainable)
         self.beside[list(present)] = True

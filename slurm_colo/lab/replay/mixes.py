@@ -29,4 +29,4 @@ def remix(workload: Workload, seed: int, *, jobs: int | None = None, rate: float
         job = choices[program][random.integers(len(choices[program]))]
         request = replace(job.request, job_id=str(number + 1), submit_s=float(times_s[number]))
         drawn.append(Job(request, job.trace))
-    return Workload(workload.step_s, drawn, workload.history)
+    return replace(workload, jobs=drawn)

@@ -34,7 +34,7 @@ class Orders:
 
 def rhos(workload: Workload, outcome: Outcome, gpus: int) -> dict[str, float]:
     """By user, their jobs' time from submit to end, over the same on a private 1/N of the GPUs."""
-    arrival_s = outcome.start_s - outcome.wait_s
+    arrival_s = outcome.arrival_s
     alone_s = np.array([job.trace.load.size * workload.step_s for job in workload.jobs])
     widths = np.array([job.request.gpus for job in workload.jobs])
     numbers = defaultdict(list)

@@ -19,11 +19,16 @@ class Outcome:
     in_use: Ints  # GPUs with a job, from each of those times on
     # For each job:
     gpus: list[list[int]]
-    start_s: Floats
-    wait_s: Floats
+    arrival_s: Floats
+    start_s: Floats  # of its last run
+    wait_s: Floats  # all its time in the queue
     slowdown: Floats  # submit to end, over its time alone
     late: Mask
+    slowed: Mask  # its last run took longer than it accepts, by more than a step
     shared: Mask
+    failed: Mask
+    restarted: Mask
+    redone_pct: float  # of all the work
     correlations: Floats  # of the decisions to share, where it is defined
     serving: Serving | None = None  # if the workload has inference
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from slurm_colo.lab.replay.engine import Cluster
+from slurm_colo.lab.replay.cluster import Cluster
 from slurm_colo.lab.replay.order_figures import Orders
 from slurm_colo.lab.replay.outcome import Outcome
+from slurm_colo.lab.replay.sizing import Sizing
 from slurm_colo.lab.replay.workload import Workload
 from slurm_colo.model import format_size, printable
 
@@ -22,6 +23,7 @@ class Plan:
     outcomes: dict[str, Outcome]
     gpu_price: float | None = None
     orders: Orders | None = None
+    sizing: Sizing | None = None
 
     @property
     def bound_gpu_hours(self) -> float:
@@ -41,17 +43,34 @@ class Plan:
         return (
             f"{jobs:,} job{'s' * (jobs != 1)} from {printable(self.source)}, replayed on "
             f"{gpus}{'s' * (self.cluster.gpus != 1)} of {format_size(self.cluster.gpu_mem_mib)}"
-            f"{emulated if self.workload.serves else ''}"
+            f", with memory {self.cluster.memory}{emulated if self.workload.serves else ''}"
+        )
+
+    @property
+    def finding(self) -> str | None:
+        """What a site that queues its jobs would gain."""
+        if not self.sizing:
+            return None
+        policy, gpus, unshared_s, wait_s = self.sizing
+        return (
+            f"Under {policy}, {gpus:,} GPU{'s' * (gpus != 1)} would give the mean wait that "
+            f"{self.cluster.gpus:,} give without sharing, {format_wait(unshared_s)}. "
+            f"On all {self.cluster.gpus:,}, jobs would wait {format_wait(wait_s)}."
         )
 
     def as_json(self) -> dict[str, Any]:
         return {
             "jobs": len(self.workload.jobs),
+            "memory": self.cluster.memory,
+            "same_wait": self.sizing._asdict() if self.sizing else None,
             "missed_alone": self.missed_alone,
             "bound_gpu_hours": self.bound_gpu_hours,
             "policies": {name: self._figures(each) for name, each in self.outcomes.items()},
             "orders": self._order_figures(),
         }
+
+    def tables(self) -> list[list[list[str]]]:
+        return [table for table in (self.table(), self.order_table()) if table]
 
     def table(self) -> list[list[str]]:
         """A heading, a row for each policy, and one for the lower bound."""
@@ -66,6 +85,10 @@ class Plan:
                 "× bound": f"{outcome.gpu_hours / bound:.2f}",
                 "Late jobs": f"{outcome.late_pct:.1f}%",
             }
+            if self.cluster.learns_memory:
+                row["Hours saved"] = f"{figures['gpu_hours_saved_pct']:.1f}%"
+                for key in "slowed", "failed", "restarted", "redone":
+                    row[key.title()] = f"{figures[f'{key}_pct']:.1f}%"
             if outcome.serving:
                 row["GPUs saved"] = f"{figures['gpus_saved_pct']:.1f}%"
                 row["Violations"] = f"{figures['violations_pct']:.2f}%"
@@ -114,6 +137,11 @@ class Plan:
         bought = self.cluster.gpus or outcome.peak_gpus
         return {
             "gpu_hours": outcome.gpu_hours,
+            "gpu_hours_saved_pct": 100 * (1 - outcome.gpu_hours / self.workload.gpu_hours_alone),
+            "slowed_pct": 100 * float(outcome.slowed.mean()),
+            "failed_pct": 100 * float(outcome.failed.mean()),
+            "restarted_pct": 100 * float(outcome.restarted.mean()),
+            "redone_pct": outcome.redone_pct,
             "peak_gpus": outcome.peak_gpus,
             "late_pct": outcome.late_pct,
             "gpus_saved_pct": 100 * (1 - outcome.peak_gpus / self.workload.peak_gpus_unshared()),

@@ -8,9 +8,19 @@ import numpy as np
 from msgspec.structs import replace
 
 from slurm_colo.history.series import known_mean
-from slurm_colo.lab.replay.workload import Job, Program, Request, Trace, Workload, resample
+from slurm_colo.lab.replay.workload import (
+    MOST_JOB_GPUS,
+    MOST_STEPS,
+    Job,
+    Program,
+    Request,
+    Trace,
+    Workload,
+    resample,
+)
 from slurm_colo.model import ColoError, Options, Run, format_size, printable
 from slurm_colo.placement.profile import samples_of, with_margin
+from slurm_colo.slurm.identity import INTERACTIVE
 
 _STEP_S = 15.0
 
@@ -32,7 +42,7 @@ def from_runs(runs: Sequence[Run], gpu_mem_mib: int) -> Workload:
         for run in runs
         if run.source == "import" and _is_measured(run)
     ]
-    return Workload(step_s, jobs, history)
+    return Workload(step_s, jobs, history, names_arguments=True)
 
 
 def _is_measured(run: Run) -> bool:
@@ -65,9 +75,22 @@ def _job(run: Run, step_s: float, gpu_mem_mib: int, origin_s: float) -> Job:
             f"job {printable(job_id)} used {format_size(peak_mib)} and a GPU has "
             f"{format_size(gpu_mem_mib)}; raise --gpu-mem"
         )
-    options = Options(mem_mib=min(with_margin(peak_mib), gpu_mem_mib) if peak_mib else None)
+    if not 1 <= run.gpus <= MOST_JOB_GPUS:
+        raise ColoError(
+            f"job {printable(job_id)} has {run.gpus:,} GPUs, and a plan takes 1 to "
+            f"{MOST_JOB_GPUS:,} a job; remove that run"
+        )
+    known = run.peak_mem_mib is not None
+    options = Options(mem_mib=min(with_margin(peak_mib), gpu_mem_mib) if known else None)
+    interactive = run.key.script.startswith(INTERACTIVE)
     request = Request(
-        job_id, _program(run), run.started_s - origin_s, run.gpus, options, str(run.key.uid)
+        job_id,
+        _program(run),
+        run.started_s - origin_s,
+        run.gpus,
+        options,
+        str(run.key.uid),
+        interactive,
     )
     return Job(request, _trace(run, step_s))
 
@@ -77,7 +100,12 @@ def _program(run: Run) -> Program:
 
 
 def _trace(run: Run, step_s: float) -> Trace:
+    if run.duration_s > MOST_STEPS * step_s:
+        raise ColoError(
+            f"run {printable(run.run_id)} lasts {run.duration_s:,.0f} s, and a plan takes at most "
+            f"{MOST_STEPS:,} steps of {step_s:g} s; remove that run"
+        )
     loads = samples_of(run) if run.util_pct else np.array([np.nan])
-    return resample(
-        np.arange(loads.size, dtype=np.float64) * run.interval_s, loads, run.duration_s, step_s
-    )
+    times_s = np.arange(loads.size, dtype=np.float64) * run.interval_s
+    memory_mib = np.full(loads.size, run.peak_mem_mib, np.float64)  # only the peak is recorded
+    return resample(times_s, loads, run.duration_s, step_s, memory_mib)

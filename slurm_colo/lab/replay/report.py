@@ -13,6 +13,7 @@ from slurm_colo.placement.demand import SLOWDOWN_BESIDE_TRAINING
 # Okabe and Ito's colours, which people with colour blindness can tell apart.
 _POLICIES = {
     "exclusive": ("#222222", "Every job has its GPUs to itself."),
+    "shards": ("#8c6d31", "Slurm's own shards: every user declares memory, and load is ignored."),
     "peak": ("#999999", "Jobs share if their peak loads fit (Harmony)."),
     "first": ("#cc79a7", "Jobs share if their first samples fit."),
     "mean": ("#e69f00", "Jobs share if their mean loads fit."),
@@ -20,6 +21,12 @@ _POLICIES = {
     "cbp": ("#009e73", "Jobs share if their 80th percentiles fit and they correlate little."),
     "pp": ("#56b4e9", "As cbp, or if a forecast of the GPU's load leaves room (Kube-Knots)."),
     "joint": ("#0060a8", "Jobs share if the slowdown expected of their summed load is acceptable."),
+}
+_KNOWLEDGE = {
+    "learned": "A policy knows only what the dispatcher would: each job's name, the runs that came "
+    "before, and what it has been seen to use. A job that runs out of memory is run again.",
+    "declared": "A policy is told each job's true peak memory, which flatters it, since real users "
+    "seldom know theirs.",
 }
 _TIME_BINS = 240
 _UNITS = [("days", 86400), ("hours", 3600), ("minutes", 60)]
@@ -39,6 +46,7 @@ def render(plan: Plan, site_policy: str) -> str:
         gpus=_gpus_over_time(plan, chosen),
         slowdowns=_slowdowns(plan),
         correlations=_correlations(plan),
+        knowledge=_KNOWLEDGE[plan.cluster.memory],
         step_s=f"{plan.workload.step_s:g}",
         policies="".join(
             f'<tr><td>{name}</td><td class="about">{_POLICIES[name][1]}</td></tr>'
@@ -51,10 +59,10 @@ def _finding(plan: Plan, chosen: str) -> str:
     ours = plan.outcomes[chosen]
     alone = None if chosen == "exclusive" else plan.outcomes.get("exclusive")
     text = f"Under the <b>{chosen}</b> policy these jobs "
-    if plan.cluster.gpus:
+    if plan.finding:
+        text = f"<b>{escape(plan.finding.removesuffix('.'))}</b>"
+    elif plan.cluster.gpus:
         text += f"wait <b>{format_wait(ours.wait_s.mean())}</b> on average"
-        if alone:
-            text += f", against {format_wait(alone.wait_s.mean())} without sharing"
     else:
         text += f"need <b>{ours.peak_gpus:,} GPU{'s' * (ours.peak_gpus != 1)}</b> at their peak"
         if alone:

@@ -10,6 +10,9 @@ import numpy as np
 from slurm_colo.model import Options
 from slurm_colo.placement.arrays import Floats
 
+MOST_JOB_GPUS = 10_000
+MOST_STEPS = 10**7  # of one job
+
 
 class Program(NamedTuple):
     """The history's key. Until these arguments have run, the name's other runs stand in."""
@@ -20,9 +23,10 @@ class Program(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Trace:
-    """What a run does alone: its load, 0 to 1, at each step."""
+    """What a run does alone: its load, 0 to 1, at each step, and its memory where that is known."""
 
     load: Floats
+    memory_mib: Floats | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,7 @@ class Request:
     gpus: int
     options: Options
     user: str = ""
+    interactive: bool = False  # srun or salloc: it has no history, and cannot be requeued
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,16 +69,28 @@ class Job:
     trace: Trace
     service: Service | None = None
 
+    def memory_mib(self, gpu_mem_mib: int) -> Floats:
+        """At each step. Without a series it holds its peak throughout, or else a whole GPU."""
+        if self.trace.memory_mib is not None:
+            return np.minimum(self.trace.memory_mib, self.request.options.mem_mib or gpu_mem_mib)
+        return np.full(self.trace.load.size, float(self.request.options.mem_mib or gpu_mem_mib))
+
 
 @dataclass(frozen=True, slots=True)
 class Workload:
     step_s: float
     jobs: list[Job]  # in order of submission
     history: list[tuple[Program, Trace]]  # earlier runs, oldest first
+    names_arguments: bool = False  # then it can be replayed with nothing declared
 
     @property
     def serves(self) -> bool:
         return any(job.service for job in self.jobs)
+
+    @property
+    def gpu_hours_alone(self) -> float:
+        steps = sum(job.request.gpus * job.trace.load.size for job in self.jobs)
+        return steps * self.step_s / 3600
 
     def peak_gpus_unshared(self) -> int:
         """With GPUs of its own for each job, and no waiting."""
@@ -93,9 +110,14 @@ class Workload:
         return max(work, memory / gpu_mem_mib) * self.step_s / 3600
 
 
-def resample(times_s: Floats, loads: Floats, end_s: float, step_s: float) -> Trace:
-    """Put samples on steps. Unknown ones (NaN) get the run's mean, or if all are, full load."""
+def resample(
+    times_s: Floats, loads: Floats, end_s: float, step_s: float, memory_mib: Floats | None = None
+) -> Trace:
+    """Put samples on steps. Unknown loads (NaN) get the run's mean, or if all are, full load."""
     known = ~np.isnan(loads)
     loads = np.where(known, loads, loads[known].mean() if known.any() else 1.0)
     middles_s = (np.arange(max(round(end_s / step_s), 1)) + 0.5) * step_s
-    return Trace(loads[np.searchsorted(times_s, middles_s, side="right") - 1])
+    at = np.searchsorted(times_s, middles_s, side="right") - 1
+    if memory_mib is None or np.isnan(memory_mib).all():
+        return Trace(loads[at])
+    return Trace(loads[at], np.nan_to_num(memory_mib, nan=np.nanmax(memory_mib))[at])

@@ -8,7 +8,8 @@ from slurm_colo.config import PlacementSettings
 from slurm_colo.config.placement import POLICY_NAMES
 from slurm_colo.lab.bench import placement as bench
 from slurm_colo.lab.replay import interference
-from slurm_colo.lab.replay.engine import Cluster, replay
+from slurm_colo.lab.replay.cluster import Cluster
+from slurm_colo.lab.replay.engine import replay
 from slurm_colo.lab.replay.recorded import from_runs
 from slurm_colo.lab.replay.workload import Job, Program, Request, Trace, Workload
 from slurm_colo.model import ColoError, Options, ProfileKey

@@ -49,7 +49,7 @@ def figures(*arguments):
 
 def test_json(folder):
     result = figures(folder, "--gpu-mem", "80G", "--gpu-price", 1000)
-    assert tuple(result["policies"]) == POLICY_NAMES
+    assert tuple(result["policies"]) == ("exclusive", "shards", *POLICY_NAMES[1:])
     assert result["bound_gpu_hours"] == pytest.approx(1.56)
     joint, exclusive = result["policies"]["joint"], result["policies"]["exclusive"]
     assert (joint["gpu_hours"], joint["peak_gpus"], joint["late_pct"]) == (2, 2, 0)

@@ -1,0 +1,56 @@
+"""One step on the GPUs that their jobs have outgrown. Arrays have a row for each job on each."""
+
+from collections.abc import Callable, Container, Iterator
+
+import numpy as np
+
+from slurm_colo.control.giving_way import Occupant, duties, short_of_memory, too_slow
+from slurm_colo.placement.arrays import Floats, Ints, Mask
+
+Describe = Callable[[int], Occupant]
+
+_NEARLY_FULL = 0.9
+
+
+def for_memory(
+    gpu: Ints,
+    memory_mib: Floats,
+    growth_mib: Floats,
+    size_mib: int,
+    occupant: Describe,
+    gone: Container[int],
+) -> dict[int, bool]:
+    """The jobs that must leave: True for one that ran out of memory, False for one evicted.
+
+    Whoever allocates on a full GPU fails, since no eviction is as quick as an allocation.
+    """
+    losers: dict[int, bool] = {}
+    for rows in _shared(gpu, np.bincount(gpu, memory_mib)[gpu] > _NEARLY_FULL * size_mib):
+        present = [occupant(row) for row in sorted(rows, key=growth_mib.__getitem__)]
+        present = [each for each in present if not (each.job_id in gone or each.job_id in losers)]
+        while sum(each.memory_mib for each in present) > size_mib:
+            losers[present.pop().job_id] = True
+        losers |= dict.fromkeys(short_of_memory(present, size_mib), False)
+    return losers
+
+
+def for_load(
+    gpu: Ints, total: Floats, patience_s: float, occupant: Describe
+) -> tuple[Floats | None, list[int]]:
+    """The share of the step that each row may run, if any is held, and the jobs to evict."""
+    duty, evicted = None, []
+    for rows in _shared(gpu, total > 1):
+        present = [occupant(row) for row in rows]
+        if held := duties(present):
+            duty = np.ones(gpu.size) if duty is None else duty
+            duty[rows] = [held.get(each.job_id, 1) for each in present]
+        if (job_id := too_slow(present, patience_s)) is not None:
+            evicted.append(job_id)
+    return duty, evicted
+
+
+def _shared(gpu: Ints, wanted: Mask) -> Iterator[list[int]]:
+    by_gpu: dict[int, list[int]] = {}
+    for row, each in zip(wanted.nonzero()[0].tolist(), gpu[wanted].tolist(), strict=True):
+        by_gpu.setdefault(each, []).append(row)
+    return (rows for rows in by_gpu.values() if len(rows) > 1)

@@ -1,0 +1,110 @@
+"""The account of each GPU's memory. A row is one job on one GPU, as in `Tenants`.
+
+A job counts at three sizes, each at most the one before:
+
+- Its claim is what it was given. A job that fits beside the claims is an owner.
+- Its reservation shrinks to what it uses, with a margin, unless it declared its size.
+- Its use, with that margin, is all that stands in the way of a job that would otherwise wait.
+
+A job that comes into another's claim is a borrower, and gives way if the room is needed.
+"""
+
+import numpy as np
+
+from slurm_colo.placement.arrays import Floats, Ints
+from slurm_colo.placement.demand import Demand
+from slurm_colo.placement.profile import LEAST_MARGIN_MIB
+
+CLAIMED, RESERVED, USED = range(3)
+
+_MARGIN = 1.2  # a job that is still running may not have reached its peak
+
+
+class Ledger:
+    def __init__(self, min_run_s: float) -> None:
+        self._min_run_s = min_run_s
+        self.size_mib, self.stray_mib = np.zeros((2, 0))  # by GPU
+        self._free_mib = np.zeros((3, 0))
+        self._gpu = np.zeros(0, np.intp)
+        # For each row: its three sizes until it is observed, and the least that each shrinks to.
+        self._first_mib, self._least_mib, self._sizes_mib = np.zeros((3, 3, 0))
+        self._peak_mib, self._elapsed_s = np.zeros((2, 0))  # a peak of NaN is unknown
+        self._stale = False
+
+    @property
+    def free_mib(self) -> Floats:
+        """By CLAIMED, RESERVED or USED, and by GPU. It is negative where a GPU is overbooked."""
+        if self._stale:
+            self._stale, rows = False, (self._gpu >= 0).nonzero()[0]
+            self._sizes_mib[:, rows] = sizes = self._sizes(rows)
+            taken = [np.bincount(self._gpu[rows], each, self.size_mib.size) for each in sizes]
+            self._free_mib = self.size_mib - self.stray_mib - np.array(taken)
+        return self._free_mib
+
+    def extend(self, size_mib: Floats) -> None:
+        self.size_mib = np.append(self.size_mib, size_mib)
+        self.stray_mib = np.append(self.stray_mib, np.zeros_like(size_mib))
+        self._stale = True
+
+    def set_stray(self, gpu: int, memory_mib: int) -> None:
+        if memory_mib != self.stray_mib[gpu]:
+            self.stray_mib[gpu], self._stale = memory_mib, True
+
+    def add(
+        self,
+        row: int,
+        gpu: int,
+        demand: Demand,
+        borrowed_mib: int,
+        peak_mib: int | None,
+        elapsed_s: float,
+    ) -> None:
+        """`borrowed_mib`: a borrower's limit, and 0 for an owner."""
+        if row >= self._gpu.size:
+            self._grow(row)
+        size_mib = float(self.size_mib[gpu])
+        guess = min(demand.memory_mib or borrowed_mib or size_mib, size_mib)
+        claim = guess if demand.sure or borrowed_mib else size_mib
+        kept = guess * (demand.memory_declared or not demand.lends)
+        self._first_mib[:, row] = claim, guess, guess
+        self._least_mib[:, row] = kept if borrowed_mib else claim, kept, guess * (not demand.lends)
+        self._gpu[row], self._elapsed_s[row] = gpu, elapsed_s
+        self._peak_mib[row] = np.nan if peak_mib is None else peak_mib
+        if not self._stale:
+            unseen = peak_mib is None
+            self._sizes_mib[:, row] = (
+                self._first_mib[:, row] if unseen else self._sizes([row])[:, 0]
+            )
+            self._free_mib[:, gpu] -= self._sizes_mib[:, row]
+
+    def remove(self, row: int) -> None:
+        if not self._stale:
+            self._free_mib[:, self._gpu[row]] += self._sizes_mib[:, row]
+        self._gpu[row] = -1
+
+    def advance(self, rows: Ints, memory_mib: Floats, interval_s: float) -> None:
+        self._peak_mib[rows] = np.fmax(self._peak_mib[rows], memory_mib)
+        self._elapsed_s[rows] += interval_s
+        self._stale = True
+
+    def sizes_mib(self, row: int) -> list[int]:
+        return [int(size) for size in self._sizes([row])[:, 0]]
+
+    def _sizes(self, rows: Ints | list[int]) -> Floats:
+        peak = self._peak_mib[rows]
+        fit = np.maximum(np.round(peak * _MARGIN), peak + LEAST_MARGIN_MIB)
+        fit = np.minimum(fit, self.size_mib[self._gpu[rows]])
+        first = self._first_mib[:, rows]
+        # No size grows by its margin alone, but a job that has outgrown one counts as it is.
+        fit = np.where(peak <= first, np.minimum(fit, first), fit)
+        observed = (self._elapsed_s[rows] >= self._min_run_s) & ~np.isnan(peak)
+        shrunk = np.maximum(self._least_mib[:, rows], fit)
+        sizes: Floats = np.where(observed, shrunk, np.fmax(first, peak))
+        return sizes
+
+    def _grow(self, row: int) -> None:
+        more = max(row + 1 - self._gpu.size, self._gpu.size // 4, 16)
+        self._gpu = np.append(self._gpu, np.full(more, -1))
+        for name in "_first_mib", "_least_mib", "_sizes_mib", "_peak_mib", "_elapsed_s":
+            column = getattr(self, name)
+            setattr(self, name, np.append(column, np.zeros((*column.shape[:-1], more)), axis=-1))

@@ -1,0 +1,33 @@
+"""What a job's circumstances add to the demand that its options and history make."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from slurm_colo.model import Options
+from slurm_colo.placement import Demand
+from slurm_colo.slurm.records import Job
+from slurm_colo.slurm.request import ALONE_AFTER
+
+WHOLE_GPU = replace(Demand.of(Options()), lends=False)
+
+
+def adapted(demand: Demand, job: Job, setbacks: int) -> Demand:
+    """`setbacks`: how often sharing has had the job requeued."""
+    return _adapted(demand, job.batch, job.requeue, "_" in job.job_id, setbacks)
+
+
+@lru_cache(maxsize=256)
+def _adapted(demand: Demand, batch: bool, requeue: bool, task: bool, setbacks: int) -> Demand:
+    if setbacks >= ALONE_AFTER:
+        return replace(WHOLE_GPU, note="sharing has set it back twice, so it runs alone")
+    may_borrow = batch and requeue and not demand.inference and not setbacks
+    demand = replace(
+        demand,
+        may_borrow=may_borrow,
+        probes=task,
+        holdable=batch,  # any other job may have a terminal, where a pause acts as Ctrl-Z
+    )
+    if setbacks and not demand.memory_declared:
+        note = "sharing has set it back, so it starts on a GPU of its own"
+        return replace(demand, memory_mib=None, note=note)
+    return demand
