@@ -100,7 +100,7 @@ class Checks:
     def _check_allocations(self, view: View, orders: dict[str, Order]) -> None:
         booked: dict[tuple[str, int], dict[str, int]] = {}
         for job_id, job in view.jobs.items():
-            if job.state in ("RUNNING", "SUSPENDED") and job_id in orders and orders[job_id].colo:
+            if job.holds and job.state != "COMPLETING" and job_id in orders and orders[job_id].colo:
                 for gpu, shards in job.shards.items():
                     booked.setdefault((job.node, gpu), {})[job_id] = shards
                 if len(job.shards) < orders[job_id].gpus:
