@@ -9,7 +9,7 @@ local MAX_ARGUMENTS = 1000
 local ENFORCE_BINDING, TASKS_SET, CPUS_SET = 16, 16384, 32768 -- bitflags, from slurm.h
 local GPU_FIELDS = { "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task" }
 local OPTIONS = "role,mem,util,threads,slowdown,slo,metrics,profile,mps"
-local NOTES = "model,deadline,reserved,whole,wrapper" -- from colo_cli.lua and the plugin
+local NOTES = "model,deadline,reserved,whole,wrapper,signal" -- from colo_cli.lua and the plugin
 local MIB = { M = 1, G = 1024, T = 1024 * 1024 }
 
 -- What the dispatcher owns while a job waits.
@@ -307,6 +307,7 @@ local function submit(pool, partitions, job, options, masked)
         return leave_to_slurm(pool, job, why, masked)
     end
     job.time_limit = fit.default_time(pool, partitions, job) or job.time_limit
+    options.signal = notes.signal
     take_over(pool, job, options, need)
     if has_early_deadline(notes) then
         give_whole_gpu(pool, job, need.model)

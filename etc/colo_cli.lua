@@ -293,6 +293,9 @@ local function describe_job(options)
         io.stderr:write("colo: a --colo job starts once it is placed; ",
             "the start time below is only where it waits until then\n")
     end
+    if (options.signal or ""):find("^[%w:@]+$") then
+        tell("signal", options.signal)
+    end
     if (options.deadline or ""):find("%d") then
         tell("deadline", "1")
     end

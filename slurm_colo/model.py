@@ -12,6 +12,7 @@ Signal = Literal["latency", "ttft", "itl"]
 
 SHARDS_PER_GPU = 100  # a job holds one for each percent of a GPU's memory
 LENDING_SHARDS = 400  # what a GPU offers where its memory may be lent
+SLOWDOWN_BESIDE_TRAINING = 1.25  # what a job accepts unless it says otherwise
 QUIET_PCT = 5  # a shared GPU's load up to this counts as each of its jobs' own
 
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"

@@ -18,7 +18,8 @@ const char *const request_variables[] = {
 	"NTASKS_PER_TRES", NULL,
 };
 
-static const char *const notes[] = { "COLO_model", "COLO_deadline", "COLO_reserved", "COLO_whole", NULL };
+static const char *const notes[] = { "COLO_model", "COLO_deadline", "COLO_reserved", "COLO_whole",
+	"COLO_signal", NULL };
 
 static int notes_fd = -1;
 

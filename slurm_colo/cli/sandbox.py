@@ -28,14 +28,15 @@ def command() -> None:
 @click.option(
     "--mixed", is_flag=True, help="Run both kinds of job on every node (Slurm 24.11 or later)."
 )
-def up(folder: Path, nodes: int, gpus: int, slurm: str | None, mixed: bool) -> None:
+@click.option("--lend", is_flag=True, help="Lend the memory that running jobs do not use.")
+def up(folder: Path, nodes: int, gpus: int, slurm: str | None, mixed: bool, lend: bool) -> None:
     """Start the pool nodes and one ordinary node in DIR, or else mixed nodes.
 
     If the sandbox is up already, restart those of its daemons that have ended.
     """
     sandbox = Sandbox(folder)
     was_up = sandbox.is_up
-    sandbox.up(nodes, gpus, slurm=slurm, mixed=mixed)
+    sandbox.up(nodes, gpus, slurm=slurm, mixed=mixed, lend=lend)
     if was_up:
         click.echo(
             "The sandbox was up already, and keeps its nodes and Slurm. All its daemons run."

@@ -63,7 +63,12 @@ def duties(occupants: Sequence[Occupant]) -> dict[int, float]:
     yielding = [each for each in occupants if each.standing > best and each.load]
     theirs = sum(each.load for each in yielding)
     most = 1 + _SPENT * (min(e.slowdown for e in pressed if e.standing == best) - 1)
-    return {each.job_id: max((most - total + theirs) / theirs, _LEAST_DUTY) for each in yielding}
+    if not yielding or total - theirs >= most:
+        return dict.fromkeys((each.job_id for each in yielding), _LEAST_DUTY)
+    # The others run at 1/total while these do, and must average 1/most.
+    alone = 1 / max(total - theirs, 1)
+    duty = max((alone - 1 / most) / (alone - 1 / total), _LEAST_DUTY)
+    return dict.fromkeys((each.job_id for each in yielding), duty)
 
 
 def too_slow(occupants: Sequence[Occupant], patience_s: float) -> int | None:

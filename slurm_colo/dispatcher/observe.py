@@ -120,6 +120,9 @@ class Observer:
 
     def _read(self, job: Job) -> PoolJob:
         read, allowed = PoolJob.of(job), self._settings.access.slo_users
+        if job.holds_nodes and not job.pinned_gpus:
+            with suppress(ColoError):  # it has just ended
+                read.picked = self._cluster.allocation(job)[1]
         has_slo = read.request and read.request.options.slo
         if has_slo and allowed is not None and not _is_among(job, allowed):
             read.fault = (

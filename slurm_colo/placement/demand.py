@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Self
 
+from slurm_colo.model import SLOWDOWN_BESIDE_TRAINING as SLOWDOWN_BESIDE_TRAINING
 from slurm_colo.model import Options, Role, format_size
 from slurm_colo.placement.arrays import Floats
 from slurm_colo.placement.profile import Load, Profile
 
-SLOWDOWN_BESIDE_TRAINING = 1.25
 SLOWDOWN_BESIDE_INFERENCE = 2.0
 
 _UNKNOWN = Load.flat(1.0)
@@ -51,6 +51,7 @@ class Demand:
             durations_s=profile.durations_s if profile else None,
             note=_memory_note(options, profile),
             sure=options.mem_mib is not None or not profile or profile.sure,
+            may_borrow=options.mps and not inference,  # MPS keeps a borrower to its limit
             lends=not inference,
         )
 

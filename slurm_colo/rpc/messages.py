@@ -16,6 +16,7 @@ class JobStatus(Struct, kw_only=True):
     threads_pct: int = 100
     mps: bool = False
     reserved_mib: int | None = None
+    borrowed_mib: int | None = None  # a borrower's limit
     memory_mib: int | None = None
     util_pct: float | None = None
     paused_pct: float = 0.0

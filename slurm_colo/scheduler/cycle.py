@@ -19,6 +19,8 @@ from slurm_colo.scheduler.snapshot import Demands, PoolJob, Snapshot
 from slurm_colo.scheduler.waiter import Waiter
 from slurm_colo.slurm.records import ANY_NODE, TOP_PRIORITY
 
+_AFTER_SETBACK_S = 10  # the node must have let go of the job before Slurm starts it anew
+
 
 class Scheduler:
     """It remembers only what makes it quicker or fairer, so a new one can take over at any time."""
@@ -140,7 +142,10 @@ class Scheduler:
                 waiter = Waiter(job, request)
             elif waiter.job is not job:
                 waiter.update(job, request)
-            waiter.setbacks = each.binding.setbacks if each.binding else 0
+            if (last := each.binding) and last.setbacks > waiter.setbacks:
+                waiter.setbacks, waiter.since_s = last.setbacks, last.since_s or None
+                if (left_s := last.bound_s + _AFTER_SETBACK_S - now_s) > 0:
+                    self._backoff.add(job.job_id, left_s, f"it was requeued: {last.why}")
             self._waiters[job.job_id] = waiter
             if text := readiness.obstacle(waiter, now_s):
                 actions.append(Wait(job, Cause.NOT_READY, text))

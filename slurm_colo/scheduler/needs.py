@@ -20,13 +20,16 @@ def adapted(demand: Demand, job: Job, setbacks: int) -> Demand:
 def _adapted(demand: Demand, batch: bool, requeue: bool, task: bool, setbacks: int) -> Demand:
     if setbacks >= ALONE_AFTER:
         return replace(WHOLE_GPU, note="sharing has set it back twice, so it runs alone")
-    may_borrow = batch and requeue and not demand.inference and not setbacks
+    may_borrow = demand.may_borrow and batch and requeue and not setbacks
     demand = replace(
         demand,
         may_borrow=may_borrow,
+        lends=demand.lends and (requeue or not batch),  # or it would fail if it needed the room
         probes=task,
         holdable=batch,  # any other job may have a terminal, where a pause acts as Ctrl-Z
     )
+    if setbacks:  # what was known or said of it has proved wrong
+        demand = replace(demand, load=WHOLE_GPU.load, load_known=False)
     if setbacks and not demand.memory_declared:
         note = "sharing has set it back, so it starts on a GPU of its own"
         return replace(demand, memory_mib=None, note=note)

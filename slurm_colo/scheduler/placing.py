@@ -160,7 +160,11 @@ class Placing:
     def _bind_whole(self, waiter: Waiter, node: str, numbers: list[int], reason: str) -> Bind:
         partition = self.settings.slurm.partition
         why = explain.describe_whole(node, numbers, reason, waiter.request, partition)
-        return self._book(waiter, node, numbers, SHARDS_PER_GPU, why, None)
+        # Where Slurm must find the GPUs empty, or empty them, the job asks for all of their shards.
+        shards = SHARDS_PER_GPU
+        if node == ANY_NODE or any(self.pool.on((node, number)) for number in numbers):
+            shards = max(each.shards for each in self.nodes.listed)
+        return self._book(waiter, node, numbers, shards, why, None)
 
     def _book(
         self,
@@ -180,6 +184,7 @@ class Placing:
             limit_mib=choice.limit_mib if choice else 0,
             util_pct=round(100 * choice.demand.load.mean) if choice else 100,
             setbacks=waiter.setbacks,
+            since_s=int(waiter.since_s or 0),
         )
         self.pool.seat(PoolJob(job, request, binding), choice.demand if choice else WHOLE_GPU)
         self.nodes.take(job, node)

@@ -131,7 +131,7 @@ class Pool:
             return []
         if numbers := job.pinned_gpus:  # Slurm chose the node
             return [(job.node, number) for number in sorted(numbers)]
-        return self._seen.get(job.job_id, [])
+        return list(tenant.picked) or self._seen.get(job.job_id, [])
 
     def _enter(self, seat: Seat) -> None:
         """Tell the fleet."""

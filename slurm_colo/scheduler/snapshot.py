@@ -14,7 +14,7 @@ from slurm_colo.rpc.messages import GpuStatus
 from slurm_colo.slurm.accounting import Books
 from slurm_colo.slurm.ordinary_jobs import OrdinaryJobs
 from slurm_colo.slurm.priority import Weights
-from slurm_colo.slurm.records import Job, Node
+from slurm_colo.slurm.records import Gpu, Job, Node
 from slurm_colo.slurm.request import Binding, Request, is_restored, read_request
 from slurm_colo.slurm.reservations import Reservation
 from slurm_colo.slurm.tickets import Ticket
@@ -29,6 +29,7 @@ class PoolJob:
     binding: Binding | None = None
     restored: bool = False
     fault: str | None = None  # why it cannot be placed, whatever room there is
+    picked: Sequence[Gpu] = ()  # of a running job whose request names no GPU
 
     @classmethod
     def of(cls, job: Job) -> Self:

@@ -5,13 +5,22 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from slurm_colo.model import ColoError, ProfileKey
 from slurm_colo.slurm import accounting, hostlist, ordinary_jobs, records
 from slurm_colo.slurm.commands import listing, own_sbatch, raw_listing, read_config, run
 from slurm_colo.slurm.identity import profile_key
 from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu, Job, Node
-from slurm_colo.slurm.request import Binding, Request, as_restored, with_binding, with_reason
+from slurm_colo.slurm.request import (
+    Binding,
+    EarlyWarning,
+    Request,
+    as_restored,
+    with_binding,
+    with_reason,
+)
 from slurm_colo.slurm.reservations import Reservation, read_reservations
 
 
@@ -144,16 +153,22 @@ class Cluster:
         )
 
     def restore(
-        self, job: Job, request: Request, gpus: Collection[int], node: str | None = None
+        self,
+        job: Job,
+        request: Request,
+        gpus: Collection[int],
+        node: str | None = None,
+        *,
+        all_shards: int = SHARDS_PER_GPU,
     ) -> None:
         """Hand a parked job to Slurm with whole GPUs: these, or without any, one that Slurm picks.
 
         It asks for all their shards, since Slurm 22.05 gives a gres/gpu job a GPU with tenants.
         """
-        shards = [f"shard:g{gpu}:{SHARDS_PER_GPU}" for gpu in sorted(gpus)]
+        shards = [f"shard:g{gpu}:{all_shards}" for gpu in sorted(gpus)]
         self._update(
             job.job_id,
-            f"Gres={_gres_with(request, shards or [f'shard:{SHARDS_PER_GPU}'])}",
+            f"Gres={_gres_with(request, shards or [f'shard:{all_shards}'])}",
             *_leave_to_slurm(job, request, node),
             f"StartTime=now+{max(0, request.begin - int(time.time()))}",
             f"AdminComment={as_restored(job.comment)}",
@@ -163,6 +178,19 @@ class Cluster:
         """Park a bound job again. It keeps its comment, which is our pass through job_submit."""
         far = time.strftime("%Y-%m-%d", time.localtime(time.time() + records.PARKED_S))
         self._update(job.job_id, f"StartTime={far}", f"AdminComment={job.comment}")
+
+    def signal(self, job: Job, warning: EarlyWarning) -> None:
+        to_whom = ["--batch"] * warning.shell_only
+        run("scancel", "--quiet", f"--signal={warning.signal}", *to_whom, job.job_id)
+
+    def requeue(self, job: Job, comment: str, *, requeued: bool) -> None:
+        """Queue a job again, and park it at once: it must not start on its old GPU unasked."""
+        with suppress(ColoError):  # for a job that has ended, Slurm takes it and yet complains
+            self._update(job.job_id, f"AdminComment={comment}")
+        if not requeued:
+            run("scontrol", "requeue", job.job_id)
+        with suppress(ColoError):  # then the dispatcher does
+            self.park(replace(job, comment=comment))
 
     def tell(self, tasks: Sequence[Job], reason: str) -> None:
         """Show why a job waits, or all the tasks in one record of an array, which stays one."""

@@ -70,6 +70,7 @@ def _read(job: Any) -> Iterator[Job]:
         account=job.account or "",
         qos=job.qos or "",
         gres=",".join(f"{name}:{count}" for name, count in job.gres_per_node.items()),
+        output_pattern=job.standard_output or "",
         requeue=bool(job.is_requeueable),
         node=job.allocated_nodes or "",
         reservation=job.reservation or "",

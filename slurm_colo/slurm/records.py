@@ -60,6 +60,7 @@ class Job:
     licenses: str = ""
     time_min_min: int | None = None  # --time-min
     requeue: bool = False
+    output_pattern: str = ""
 
     @property
     def binding(self) -> Binding | None:
@@ -87,10 +88,17 @@ class Job:
 
     @property
     def log_path(self) -> str:
-        """Where a batch job's stderr goes. squeue leaves sbatch's % patterns as they are."""
+        """Where a batch job's stderr goes."""
+        return self._path(self.log_pattern)
+
+    @property
+    def output_path(self) -> str:
+        return self._path(self.output_pattern or self.log_pattern)
+
+    def _path(self, pattern: str) -> str:
+        """squeue leaves sbatch's % patterns as they are."""
         task = self.job_id.partition("_")[2]
         values = {"j": self.raw_id, "A": self.array_id, "a": task, "u": self.user, "x": self.name}
-        pattern = self.log_pattern
         if task and pattern in ("", f"{self.work_dir}/slurm-{self.raw_id}.out"):
             pattern = "slurm-%A_%a.out"
         path = re.sub(
@@ -186,6 +194,7 @@ def read_job(row: Mapping[str, str]) -> Job:
         reservation=row["Reservation"],
         licenses=row["Licenses"],
         time_min_min=_minutes(row["MinTime"]) or None,
+        output_pattern=row["StdOut"],
         requeue=_whole(row["Requeue"]) > 0,
     )
 

@@ -12,7 +12,7 @@ colo-restored/1 in place of the second. While the job waits, a last part in plai
 
 import re
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
 import msgspec
@@ -31,6 +31,14 @@ _CACHED = 32768  # every tick reads every job's comment again
 _ENDPOINT = re.compile(r"(\d{1,5})(/[\w.~/-]*)?(?:#([A-Za-z_:][\w:]*))?", re.ASCII)
 
 
+class EarlyWarning(NamedTuple):
+    """A job's --signal, on which it is taken to save its work."""
+
+    signal: str
+    lead_s: int
+    shell_only: bool
+
+
 class Request(Struct, frozen=True):
     """A --colo job's options, and the parts of its request that parking and binding overwrite."""
 
@@ -44,6 +52,12 @@ class Request(Struct, frozen=True):
     begin: int = 0  # Unix time
     throttle: int = 0  # an array's %limit; 0 for none
     partition: str | None = None  # the one it asked for, if not the pool
+    signal: str = ""  # as given to --signal
+
+    @property
+    def warning(self) -> EarlyWarning | None:
+        match = re.fullmatch(r"(?:([RB]+):)?(\w+)(?:@(\d{1,5}))?", self.signal, re.ASCII)
+        return match and EarlyWarning(match[2], int(match[3] or 60), "B" in (match[1] or ""))
 
 
 class Binding(Struct, frozen=True):
@@ -58,6 +72,7 @@ class Binding(Struct, frozen=True):
     limit_mib: int = 0  # only a borrower has one
     util_pct: int = 100  # the load that it was placed for
     setbacks: int = 0  # how often the job was requeued because it shared
+    since_s: int = 0  # when it first became ready, which is its place in the queue
 
 
 def _fields(comment: str, tag: str) -> dict[str, str] | None:

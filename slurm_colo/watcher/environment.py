@@ -41,7 +41,9 @@ def _task(
         "COLO_GPU_UUIDS": ",".join(job.uuids),
     }
     if daemon:
-        variables |= daemon.client_environment(record.threads_pct, options.mem_mib)
+        variables |= daemon.client_environment(
+            record.threads_pct, options.mem_mib or job.borrowed_mib
+        )
         variables["CUDA_MPS_CLIENT_PRIORITY"] = "1" if options.role is Role.TRAIN else "0"
     if names := record.naming.names(record.gpus, record.served if daemon else None):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)

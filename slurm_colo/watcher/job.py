@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.nvml import Device
-from slurm_colo.model import ProfileKey, Run
+from slurm_colo.model import ProfileKey, Role, Run
 from slurm_colo.slurm.records import SHARDS_PER_GPU, Job
 from slurm_colo.slurm.request import Request
 from slurm_colo.watcher.hold.holder import HeldTime
@@ -48,6 +48,9 @@ class Record(Struct):
     threads_pct: int = 100
     time_held: HeldTime = msgspec.field(default_factory=HeldTime)
     notices: list[str] = []
+    lent: bool = False  # whether it ever shared a GPU on which a job borrowed
+    lost_s: float = 0.0  # to its neighbours' load, as estimated
+    evicted: str | None = None  # why it is being made to leave
 
 
 @dataclass
@@ -106,7 +109,35 @@ class NodeJob:
     @property
     def reserved_mib(self) -> int | None:
         binding = self.record.slurm.binding
-        return self.gpu.total_mib * binding.shards // SHARDS_PER_GPU if binding else None
+        if not binding:
+            return None
+        share = min(binding.shards, SHARDS_PER_GPU)
+        return binding.mem_mib or self.gpu.total_mib * share // SHARDS_PER_GPU
+
+    @property
+    def raw_id(self) -> int:
+        return self.record.slurm.raw_id
+
+    @property
+    def borrowed_mib(self) -> int | None:
+        """A borrower's limit."""
+        return (binding.limit_mib or None) if (binding := self.record.slurm.binding) else None
+
+    @property
+    def borrows(self) -> bool:
+        return self.borrowed_mib is not None
+
+    @property
+    def placed_load(self) -> float:
+        return binding.util_pct / 100 if (binding := self.record.slurm.binding) else 1
+
+    @property
+    def serves(self) -> bool:
+        return bool(self.record.request and self.record.request.options.role is Role.INFER)
+
+    @property
+    def holdable(self) -> bool:
+        return not (self.on_terminal or self.ending or self.record.evicted or self.serves)
 
     def tenant(self, request: Request) -> Tenant:
         record = self.record
@@ -120,7 +151,7 @@ class NodeJob:
             gpu_pids=frozenset(self.gpu_pids),
             server=self.server,
             began_s=record.began_s,
-            holdable=not (self.on_terminal or self.ending),
+            holdable=self.holdable,
             time_held=record.time_held,
         )
 

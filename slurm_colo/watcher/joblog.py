@@ -15,6 +15,7 @@ OUT_OF_MEMORY = re.compile(
 NO_GPU = re.compile(
     rb"No CUDA GPUs are available|no CUDA-capable device|CUDA_ERROR_NO_DEVICE|CUDA error 100\b"
 )
+_COPY = "-exec", "cp", "--backup=numbered", "--", "{}"
 
 
 def _run(job: Job, *command: str, text: bytes = b"") -> bytes:
@@ -41,3 +42,9 @@ def append(job: Job, line: str) -> None:
         return
     text = f"colo: {printable(line)}\n".encode()
     _run(job, "dd", f"of={job.log_path}", "oflag=append", "conv=notrunc,nocreat", text=text)
+
+
+def keep(job: Job, run_number: int) -> None:
+    """Slurm empties a requeued job's logs when it starts again, so each gets a numbered copy."""
+    for path in {job.log_path, job.output_path}:
+        _run(job, "find", path, "-maxdepth", "0", "-type", "f", *_COPY, f"{path}.{run_number}", ";")

@@ -19,7 +19,7 @@ from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.commands import read_config
 from slurm_colo.slurm.request import read_request
 from slurm_colo.slurm.tickets import is_ticket
-from slurm_colo.watcher import environment, gres, joblog
+from slurm_colo.watcher import environment, gres, joblog, requeue
 from slurm_colo.watcher.job import NodeJob, Record
 from slurm_colo.watcher.jobdir import NodeDir
 from slurm_colo.watcher.mps_daemons import Daemons
@@ -138,6 +138,11 @@ class Roster:
         models = {device.model for device in devices}
         record.pci_order = record.naming is not Naming.UUIDS and len(models) > 1
         record.threads_pct = options.threads_pct or 100
+        if (binding := record.slurm.binding) and (count := binding.setbacks):
+            record.notices.append(
+                f"sharing had this job requeued; its earlier output, which says why, is in "
+                f"{record.slurm.log_path}.{count}"
+            )
         try:
             if options.mps:
                 await self.daemons.acquire(job)
@@ -165,13 +170,31 @@ class Roster:
             except ColoError as error:
                 log.warning("job %d goes unrecorded: %s", raw_id, error)
             await asyncio.to_thread(_explain_no_gpu, job)
-            room_mib = await asyncio.to_thread(_room_run_out_of, job)
+            room_mib = await asyncio.to_thread(self._room_run_out_of, job)
             if not is_ticket(job.record.slurm) and (run := job.run(self.node, ended_s, room_mib)):
                 self._on_run(run)
             if job.record.request and job.record.request.options.mps:
                 await self.daemons.release(job)
         with suppress(FileNotFoundError):
             shutil.rmtree(folder)
+
+    def _room_run_out_of(self, job: NodeJob) -> int | None:
+        """If sharing or its limit left the job short of memory, say so and return what it had."""
+        record, listed = job.record, job.record.slurm
+        declared_mib = record.request.options.mem_mib if record.request else None
+        limited = record.request and (declared_mib or record.shared or job.borrows)
+        if record.evicted or not (limited and joblog.ends_with(listed, joblog.OUT_OF_MEMORY)):
+            return None
+        peak_mib = record.recording.peak_mem_mib or 0
+        room_mib = declared_mib or job.borrowed_mib or max(job.reserved_mib or 0, peak_mib)
+        ours = record.lent or not declared_mib  # the guess was ours, or the room was lent
+        cause = "while sharing" if ours else "under its --colo-mem"
+        why = f"this job ran out of GPU memory {cause} ({format_size(room_mib)})"
+        again = self._settings.slurm.lend and ours and listed.requeue and listed.binding
+        if not (again and requeue.after_failure(job, self._cluster, why)):
+            remedy = "raise --colo-mem" if declared_mib else "its next run gets more room"
+            joblog.append(listed, f"{why}; {remedy}")
+        return room_mib
 
     def _write_task(self, job: NodeJob) -> None:
         if request := job.record.request:
@@ -239,20 +262,3 @@ def _explain_no_gpu(job: NodeJob) -> None:
             "under MPS this job's GPUs count from 0, so the numbers in SLURM_JOB_GPUS do not name "
             "them; leave CUDA_VISIBLE_DEVICES as it is, or set it to $COLO_GPU_UUIDS",
         )
-
-
-def _room_run_out_of(job: NodeJob) -> int | None:
-    """If sharing or its limit left the job short of memory, tell it so and return what it had."""
-    record = job.record
-    if not record.request:
-        return None
-    limit_mib = record.request.options.mem_mib
-    if not ((limit_mib or record.shared) and joblog.ends_with(record.slurm, joblog.OUT_OF_MEMORY)):
-        return None
-    room_mib = limit_mib or max(job.reserved_mib or 0, record.recording.peak_mem_mib or 0)
-    cause = "under its --colo-mem" if limit_mib else "while sharing"
-    remedy = "raise --colo-mem" if limit_mib else "its next run gets more room"
-    joblog.append(
-        record.slurm, f"this job ran out of GPU memory {cause} ({format_size(room_mib)}); {remedy}"
-    )
-    return room_mib

@@ -17,6 +17,7 @@ from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.rpc.messages import GpuStatus, NodeReport
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.watcher import exporter, status
+from slurm_colo.watcher.crowding import Crowding
 from slurm_colo.watcher.disk import write_fault
 from slurm_colo.watcher.endings import Endings
 from slurm_colo.watcher.lifecycle import Roster
@@ -40,6 +41,11 @@ class Watcher:
         self._keeper = SloKeeper(settings.control, self._roster, self._roster.folder.job_socket)
         self._sampler = Sampler(nvml, self._roster, self._keeper.paused_s)
         self._endings = Endings(self._roster, cluster)
+        self._crowding = None
+        if settings.slurm.lend:
+            self._crowding = Crowding(
+                settings, self._roster, self._sampler, self._keeper, self._start
+            )
         self._problems = Problems()
         self._metrics = exporter.exporting(settings.export, node, self._gpus, cluster.hides_jobs)
         try:
@@ -91,7 +97,7 @@ class Watcher:
         self._roster.restore()
         self._keeper.listen()
         await self._listen()
-        self._tasks.create_task(_guarded(self._check()))
+        self._start(self._check())
 
     def _changed(self) -> None:
         self._keeper.sync(self._roster.tenants())
@@ -127,9 +133,14 @@ class Watcher:
         for raw_id in self._roster.unsettled() - self._retry_s.keys():
             self._tasks.create_task(self._settle(raw_id))
         for raw_id in self._endings.due():
-            self._tasks.create_task(_guarded(self._endings.follow(raw_id)))
+            self._start(self._endings.follow(raw_id))
         self._keeper.allow_holds_for(self._settings.sample_s + _BLIND_S)
         self._keeper.sync(self._roster.tenants())
+        if self._crowding:
+            self._crowding.check()
+
+    def _start(self, work: Awaitable[None]) -> None:
+        self._tasks.create_task(_guarded(work))
 
     async def _check(self) -> None:
         await self._roster.daemons.check(only_broken=False)

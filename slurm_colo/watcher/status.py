@@ -47,6 +47,7 @@ def _job(job: NodeJob, keeper: SloKeeper) -> JobStatus:
         threads_pct=record.threads_pct if record.mps else 100,
         mps=record.mps,
         reserved_mib=job.reserved_mib,
+        borrowed_mib=job.borrowed_mib,
         memory_mib=job.memory_mib,
         util_pct=job.util_pct,
         paused_pct=round(keeper.paused_pct(listed.raw_id), 1),

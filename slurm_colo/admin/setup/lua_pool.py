@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 
 from slurm_colo.admin.setup.conffile import Conf, Pairs
 from slurm_colo.admin.setup.pool import Pool
-from slurm_colo.slurm.records import SHARDS_PER_GPU
 
 
 def fields(
@@ -21,7 +20,7 @@ def fields(
         "partition": partition,
         "gpu_mib": dict(sorted(pool.gpu_mib.items())),
         "gpus_per_node": max(map(len, pool.devices.values())),
-        "shards": SHARDS_PER_GPU,
+        "shards": pool.shards,
         "per_gpu": {name: defaults for name, defaults in per_gpu.items() if defaults},
         "mixed": mixed or None,
         "slo_users": slo_users,

@@ -116,7 +116,7 @@ class _Draft:
             require_mixed(self.host.release)
             self.notes += mixed_nodes.check(self.slurm, pool.models)
             self.hooks.add_mixed()
-        pool.write(partition, mixed)
+        pool.write(partition, mixed, self.settings.slurm.shards)
         self.notes += pool.notes
         self.slurm.add_to("PrologFlags", "Alloc")
         table = lua_pool.fields(self.slurm, pool, partition, self.settings.access.slo_users, mixed)

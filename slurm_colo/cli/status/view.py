@@ -165,6 +165,8 @@ def _explain_running(job: JobStatus, gpus: list[GpuStatus], screen: Screen) -> l
     memory = "unknown" if job.memory_mib is None else f"{format_size(job.memory_mib)} in use"
     if job.reserved_mib:
         memory += f"; {format_size(job.reserved_mib)} reserved"
+    if job.borrowed_mib:
+        memory += f"; may borrow up to {format_size(job.borrowed_mib)}"
     busy = "its own share is not known" if job.util_pct is None else _percent(job.util_pct)
     facts = [("State", f"running, {_ROLES[job.role]}")]
     for gpu in gpus:

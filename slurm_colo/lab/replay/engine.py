@@ -180,7 +180,10 @@ class _Replay:
             duty, evicted = crowding.for_load(gpu, total, patience_s, occupant)
             losers = dict.fromkeys(evicted, False) | losers
             if duty is not None:
-                speed = duty * self._cluster.speed(np.bincount(gpu, load * duty)[gpu], load * duty)
+                free, shares = duty == 1, np.ones(gpu.max() + 1)
+                np.minimum.at(shares, gpu, duty)
+                meanwhile = self._cluster.speed(np.bincount(gpu, load * free)[gpu], load)
+                speed = shares[gpu] * speed + (1 - shares[gpu]) * meanwhile * free
         if self._inference:
             speed = self._inference.step(number, gpu, speed)
         speed = _of_job(np.minimum, speed, firsts)  # a job keeps the pace of its slowest GPU

@@ -76,7 +76,11 @@ class Slurm:
         asked = colo.Request(options, math.ceil(request.gpus / parts), begin=int(begin_s))
         # Setbacks are read from the last binding, and after two a job runs alone.
         setbacks = setbacks if parts == 1 else colo.ALONE_AFTER
-        last = colo.Binding("", (), 0, 0, "", setbacks=setbacks) if setbacks else None
+        last = (
+            colo.Binding("", (), 0, 0, "", setbacks=setbacks, since_s=int(request.submit_s))
+            if setbacks
+            else None
+        )
         self._requests[number] = request
         for part in range(parts):
             job_id = f"{number}{'_' if '_' in request.job_id else '.'}{part}"

@@ -56,6 +56,7 @@ class Sandbox:
         *,
         slurm: str | None = None,
         mixed: bool = False,
+        lend: bool = False,
         hurried: bool = True,
         site: type[Site] = Site,
     ) -> None:
@@ -72,7 +73,7 @@ class Sandbox:
             self._claim()
             try:
                 root = self._short_path(f"n{pool_nodes}", gpus)
-                self._start(site(root, tools, pool_nodes, gpus, mixed, hurried))
+                self._start(site(root, tools, pool_nodes, gpus, mixed, hurried, lend))
                 wait_for(self._ready, f"the sandbox to start; see the logs in {self.folder}/log")
             except BaseException:
                 self.down()
@@ -229,6 +230,7 @@ def temporary_sandbox(
     *,
     slurm: str | None = None,
     mixed: bool = False,
+    lend: bool = False,
     hurried: bool = True,
     site: type[Site] = Site,
 ) -> Iterator[Sandbox]:
@@ -239,7 +241,9 @@ def temporary_sandbox(
     handlers = [signal.signal(number, signal.default_int_handler) for number in endings]
     keep = False
     try:
-        sandbox.up(pool_nodes, gpus, slurm=slurm, mixed=mixed, hurried=hurried, site=site)
+        sandbox.up(
+            pool_nodes, gpus, slurm=slurm, mixed=mixed, lend=lend, hurried=hurried, site=site
+        )
         yield sandbox
     except Exception:
         keep = True

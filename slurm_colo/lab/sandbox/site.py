@@ -44,6 +44,7 @@ lib_dir = "{root}/lib"
 unit_dir = "{root}/etc/systemd"
 include_dir = {headers}
 """
+_LENDING = "\n[slurm]\nlend = true\n\n[control]\nevict_after_s = 20\n"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Site:
     gpus: int
     mixed: bool = False
     hurried: bool = True  # else the scheduler has its default settings
+    lend: bool = False
 
     @property
     def nodes(self) -> list[str]:
@@ -114,7 +116,7 @@ class Site:
         slurm, etc = self.slurm, self.root / "etc"
         headers = json.dumps(str(slurm.headers), ensure_ascii=False)
         (etc / "colo.toml").write_text(
-            _COLO_TOML.format(root=self.root, port=port, headers=headers)
+            _COLO_TOML.format(root=self.root, port=port, headers=headers) + _LENDING * self.lend
         )
         host = Host(
             etc / "slurm.conf",

@@ -75,6 +75,10 @@ class SloKeeper:
         for job in self._jobs.values():
             job.report()
 
+    def holder(self, job_id: int) -> Holder | None:
+        job = self._jobs.get(job_id)
+        return job.holder if job else None
+
     def paused_s(self, job_id: int) -> float:
         job = self._jobs.get(job_id)
         return job.holder.held_s if job else 0.0

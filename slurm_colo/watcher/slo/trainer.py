@@ -33,7 +33,7 @@ class Trainer(Session):
         self._advised_pct: int | None = None
         self._supervisors: dict[Peer, _Supervised] = {}
         self._steppers: set[Peer] = set()
-        self._beside_slo = False
+        self._beside_slo = self._met_slo = False
         self._credit_at_s = -math.inf
         self._credit_retry_s = _CREDIT_RETRY_S
 
@@ -47,7 +47,7 @@ class Trainer(Session):
     def report(self) -> None:
         self._pass_on_threads()
         if self._beside_slo != any(gpu.slo_servers for gpu in self.gpus):
-            self._beside_slo = not self._beside_slo
+            self._beside_slo, self._met_slo = not self._beside_slo, True
             for peer in self._steppers:
                 peer.send(f"beside {self._beside_slo:d}")
         owed_s = self.holder.held_s - 60 * self.tenant.time_held.credited_min
@@ -60,7 +60,8 @@ class Trainer(Session):
         if not (paused_s := self.holder.held_s):
             return ""
         paused_pct = 100 * paused_s / (time.monotonic() - self.tenant.began_s)
-        text = f"paused for {paused_s:.1f} s ({paused_pct:.0f}% of the run) to hold an SLO"
+        cause = "to hold an SLO" if self._met_slo else "to keep its neighbours' pace"
+        text = f"paused for {paused_s:.1f} s ({paused_pct:.0f}% of the run) {cause}"
         if self.tenant.time_held.credited_min:
             text += f"; time limit raised by {self.tenant.time_held.credited_min} min"
         return text

@@ -79,7 +79,7 @@ def test_placements_keep_ids_as_text(folder):
     ("options", "finding"),
     [
         (["--gpu-price", 1000], "<b>2 GPUs</b> at their peak, against 3 without sharing"),
-        (["--gpus", 2], "against 20 min without sharing"),
+        (["--gpus", 2], "2 give without sharing, 20 min"),
         (["--policy", "exclusive"], "<b>3 GPUs</b> at their peak."),
     ],
 )

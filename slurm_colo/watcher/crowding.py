@@ -1,0 +1,182 @@
+"""Keeps the promises made to the jobs of a shared GPU while they run.
+
+NVML cannot split a GPU's load among MPS clients. So when a shared GPU is saturated, each job is
+measured while the others are held for a moment. `control/giving_way.py` says who gives way.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from slurm_colo.config import Settings
+from slurm_colo.control.giving_way import Occupant, duties, short_of_memory, too_slow
+from slurm_colo.model import SLOWDOWN_BESIDE_TRAINING
+from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.watcher import eviction
+from slurm_colo.watcher.job import NodeJob
+from slurm_colo.watcher.lifecycle import Roster
+from slurm_colo.watcher.sampler import Sampler
+from slurm_colo.watcher.slo.manager import SloKeeper
+
+log = logging.getLogger(__name__)
+
+_SATURATED_PCT = 95
+_WINDOW_S = 1.0  # how far back a utilization reading may reach
+_PERIOD_S = 1.0  # of running and being held
+_PROBE_GAP_S, _LONGEST_GAP_S = 60, 600  # a probe costs each neighbour a second or two
+
+
+@dataclass
+class _Gpu:
+    loads: dict[int, float] = field(default_factory=dict)  # by job, as last measured
+    probe_at_s: float = 0.0
+    gap_s: float = _PROBE_GAP_S
+    busy: bool = False
+
+
+class Crowding:
+    def __init__(
+        self,
+        settings: Settings,
+        roster: Roster,
+        sampler: Sampler,
+        keeper: SloKeeper,
+        start: Callable[[Awaitable[None]], object],
+    ) -> None:
+        self._roster, self._sampler, self._keeper, self._start = roster, sampler, keeper, start
+        self._sample_s, self._patience_s = settings.watcher.sample_s, settings.control.evict_after_s
+        self._cluster = Cluster()
+        self._gpus: dict[str, _Gpu] = {}
+        self._leaving: set[int] = set()
+
+    def check(self) -> None:
+        """Call it after each sample."""
+        self._leaving &= self._roster.jobs.keys()
+        for raw_id, job in self._roster.jobs.items():
+            if job.record.evicted and not job.ending:  # by the watcher before this one
+                self._evict(raw_id, job.record.evicted)
+        for uuid, reading in self._sampler.readings.items():
+            jobs = self._jobs_on(uuid)
+            if len(jobs) < 2:
+                self._gpus.pop(uuid, None)
+                continue
+            gpu = self._gpus.setdefault(uuid, _Gpu())
+            if any(job.borrows for job in jobs):
+                for job in jobs:
+                    job.record.lent = True
+            for raw_id in short_of_memory(self._occupants(jobs, gpu), jobs[0].gpu.total_mib):
+                self._evict(raw_id, "the owner of the GPU memory that it borrowed needs it")
+            # Beside an SLO, that controller alone decides when training runs.
+            serves = any(job.record.request and job.record.request.options.slo for job in jobs)
+            saturated = (reading.util_pct or 0) >= _SATURATED_PCT
+            if saturated and not (serves or gpu.busy) and sum(bool(j.gpu_pids) for j in jobs) > 1:
+                gpu.busy = True
+                self._start(self._relieve(uuid, gpu))
+
+    def _jobs_on(self, uuid: str) -> list[NodeJob]:
+        return [
+            job
+            for job in self._roster.jobs.values()
+            if uuid in job.uuids and job.record.slurm.binding and not job.record.evicted
+        ]
+
+    async def _relieve(self, uuid: str, gpu: _Gpu) -> None:
+        """Hold back whoever must give way, for as long as the others need it."""
+        try:
+            counted_s = time.monotonic()
+            while len(jobs := [job for job in self._jobs_on(uuid) if job.gpu_pids]) > 1:
+                if gpu.loads.keys() != {job.raw_id for job in jobs}:
+                    gpu.probe_at_s, gpu.gap_s = 0, _PROBE_GAP_S
+                if time.monotonic() >= gpu.probe_at_s:
+                    await self._probe(uuid, gpu, jobs)
+                occupants = self._occupants(jobs, gpu)
+                if (raw_id := too_slow(occupants, self._patience_s)) is not None:
+                    self._evict(raw_id, "it and its neighbours slowed each other for too long")
+                held = duties(occupants)
+                duty = min(held.values(), default=1)
+                await asyncio.sleep(duty * _PERIOD_S)
+                if held:
+                    with self._holding(uuid, list(held)):
+                        await asyncio.sleep((1 - duty) * _PERIOD_S)
+                passed_s, counted_s = time.monotonic() - counted_s, time.monotonic()
+                self._count_losses(jobs, gpu, held, passed_s)
+                if not held and (self._sampler.readings[uuid].util_pct or 0) < _SATURATED_PCT:
+                    return
+        finally:
+            gpu.busy = False
+
+    async def _probe(self, uuid: str, gpu: _Gpu, jobs: Sequence[NodeJob]) -> None:
+        loads = {}
+        for job in jobs:
+            others = [other for other in jobs if other is not job]
+            loads[job.raw_id] = job.placed_load
+            if all(other.holdable for other in others):
+                with self._holding(uuid, [other.raw_id for other in others]):
+                    await asyncio.sleep(_WINDOW_S + self._sample_s)
+                if (util_pct := self._sampler.readings[uuid].util_pct) is not None:
+                    # A reading ends at 100%, where each of its processes may want that much.
+                    full = util_pct >= _SATURATED_PCT
+                    loads[job.raw_id] = len(job.gpu_pids) if full else util_pct / 100
+        gpu.loads = loads
+        gpu.gap_s = _PROBE_GAP_S if sum(loads.values()) > 1 else min(2 * gpu.gap_s, _LONGEST_GAP_S)
+        gpu.probe_at_s = time.monotonic() + gpu.gap_s
+        log.info("GPU %s is saturated; its jobs' own loads are %s", uuid, loads)
+
+    @contextmanager
+    def _holding(self, uuid: str, raw_ids: Sequence[int]) -> Iterator[None]:
+        reason = f"slowdown on {uuid}"
+        holders = [holder for raw_id in raw_ids if (holder := self._keeper.holder(raw_id))]
+        try:
+            for holder in holders:
+                holder.hold(reason)
+            yield
+        finally:
+            for holder in holders:
+                holder.release(reason)
+
+    @staticmethod
+    def _count_losses(
+        jobs: Sequence[NodeJob], gpu: _Gpu, held: dict[int, float], passed_s: float
+    ) -> None:
+        duty, total = min(held.values(), default=1), sum(gpu.loads.values())
+        rest = total - sum(gpu.loads[raw_id] for raw_id in held)
+        for job in jobs:
+            speed = duty / max(total, 1) + (job.raw_id not in held) * (1 - duty) / max(rest, 1)
+            job.record.lost_s += (1 - speed) * passed_s
+
+    @staticmethod
+    def _occupants(jobs: Sequence[NodeJob], gpu: _Gpu) -> list[Occupant]:
+        now_s = time.monotonic()
+        return [
+            Occupant(
+                job.raw_id,
+                record.began_s,
+                job.borrows,
+                evictable=record.slurm.batch and record.slurm.requeue and not job.serves,
+                memory_mib=job.memory_mib or 0,
+                load=gpu.loads.get(job.raw_id, 0),
+                placed_load=job.placed_load,
+                slowdown=(record.request and record.request.options.slowdown)
+                or SLOWDOWN_BESIDE_TRAINING,
+                done_s=now_s - record.began_s - record.lost_s,
+                lost_s=record.lost_s,
+            )
+            for job in jobs
+            for record in [job.record]
+        ]
+
+    def _evict(self, raw_id: int, why: str) -> None:
+        if raw_id not in self._leaving:
+            self._leaving.add(raw_id)
+            self._start(self._try_to_evict(raw_id, self._roster.jobs[raw_id], why))
+
+    async def _try_to_evict(self, raw_id: int, job: NodeJob, why: str) -> None:
+        """If slurmctld is away, the next sample tries again."""
+        try:
+            await eviction.evict(self._roster, job, self._cluster, why)
+        except BaseException:
+            self._leaving.discard(raw_id)
+            raise

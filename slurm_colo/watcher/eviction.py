@@ -1,0 +1,41 @@
+"""Making a job leave its GPU for a neighbour's sake, without losing it."""
+
+import asyncio
+import logging
+import time
+
+from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.watcher.job import NodeJob
+from slurm_colo.watcher.lifecycle import Roster
+from slurm_colo.watcher.requeue import FAILED_BY_ITSELF, requeue
+
+log = logging.getLogger(__name__)
+
+_LONGEST_WARNING_S = 60  # somebody is waiting for the room
+_EPILOG_S = 60
+
+
+async def evict(roster: Roster, job: NodeJob, cluster: Cluster, why: str) -> None:
+    """The job's own checkpoint signal, a safe end under MPS, and then back to the queue."""
+    record, raw_id = job.record, job.record.slurm.raw_id
+    record.evicted = why
+    job.save()
+    roster.on_change()
+    log.info("job %d must give way: %s", raw_id, why)
+    if record.request and (warning := record.request.warning):
+        await asyncio.to_thread(cluster.signal, record.slurm, warning)
+        until_s = time.monotonic() + min(warning.lead_s, _LONGEST_WARNING_S)
+        while job.gpu_pids and roster.jobs.get(raw_id) is job and time.monotonic() < until_s:
+            await asyncio.sleep(0.2)
+    if roster.jobs.get(raw_id) is job:
+        await roster.end_clients(raw_id)
+    until_s = time.monotonic() + _EPILOG_S
+    # Until its epilog has run, Slurm does not tell a job that has exited from a cancelled one.
+    while (listed := await asyncio.to_thread(cluster.job, raw_id)) and time.monotonic() < until_s:
+        failed = listed.reason.startswith(FAILED_BY_ITSELF)
+        if failed or listed.state in ("RUNNING", "COMPLETED", "PENDING"):
+            return await asyncio.to_thread(requeue, job, cluster, why, listed.state == "PENDING")
+        if listed.state != "COMPLETING":
+            return None
+        await asyncio.sleep(0.2)
+    return None

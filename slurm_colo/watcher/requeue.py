@@ -1,0 +1,34 @@
+"""Running a job again that sharing has set back: one that is evicted, or ran out of memory."""
+
+import time
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from slurm_colo.model import ColoError
+from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.request import with_binding
+from slurm_colo.watcher import joblog
+from slurm_colo.watcher.job import NodeJob
+
+FAILED_BY_ITSELF = ("NonZeroExitCode", "RaisedSignal", "JobLaunchFailure")
+
+
+def after_failure(job: NodeJob, cluster: Cluster, why: str) -> bool:
+    """Call it in the epilog, so that no dependent job sees the failure. Says whether it did."""
+    with suppress(ColoError):
+        listed = cluster.job(job.record.slurm.raw_id)
+        if listed and listed.reason.startswith(FAILED_BY_ITSELF):
+            requeue(job, cluster, why, False)
+            return True
+    return False
+
+
+def requeue(job: NodeJob, cluster: Cluster, why: str, requeued: bool) -> None:
+    """`requeued`: it has done so itself, as submitit does on its signal."""
+    listed, binding = job.record.slurm, job.record.slurm.binding
+    assert binding
+    again = replace(binding, why=why, bound_s=int(time.time()), setbacks=binding.setbacks + 1)
+    joblog.append(listed, f"{why}, so it is requeued")
+    joblog.keep(listed, again.setbacks)
+    cluster.requeue(listed, with_binding(listed.comment, again), requeued=requeued)

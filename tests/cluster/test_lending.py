@@ -1,0 +1,95 @@
+"""Memory that a running job does not use is lent, and whoever came on a guess gives way.
+
+Each test has a node with one GPU to itself, so their jobs run side by side and must meet.
+"""
+
+import os
+import re
+from types import SimpleNamespace
+
+import pytest
+from cluster.conftest import Cluster
+
+from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+
+TRAIN = "colo emulate train --util {} --mem {}G --seconds {}"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with temporary_sandbox(3, 1, slurm=os.environ.get("COLO_TEST_SLURM"), lend=True) as sandbox:
+        cluster = Cluster(sandbox, tmp_path_factory.mktemp("lending"))
+        wakes = f"until [ -e wake ]; do sleep 0.2; done; exec {TRAIN.format(10, 39, 300)}"
+        yield SimpleNamespace(
+            cluster=cluster,
+            sleeper=cluster.submit("--colo -w n1", wakes),
+            small=cluster.submit("--colo -w n2", f"exec {TRAIN.format(10, 10, 300)}"),
+            steady=cluster.submit(
+                "--colo --colo-mem=5G --colo-util=60 --colo-slowdown=1.1 -w n3",
+                f"exec {TRAIN.format(60, 4, 300)}",
+            ),
+        )
+        cluster.drain()
+
+
+@pytest.fixture
+def cluster(site):
+    return site.cluster
+
+
+def earlier_log(job):
+    path = job.cluster.work / f"slurm-{job.id}.out.1"
+    return job.cluster.wait(lambda: path.exists() and path.read_text(), "its earlier output")
+
+
+def test_a_job_that_uses_more_than_it_declared_is_held_and_then_evicted(cluster, site):
+    site.steady.wait_log("training on")
+    greedy = cluster.submit("--colo --colo-mem=5G --colo-util=5 -w n3", TRAIN.format(100, 4, 300))
+    cluster.wait(lambda: greedy.status().get("paused_pct", 0) > 40, "it to be held")
+    assert site.steady.status()["paused_pct"] < 40
+    assert "slowed each other for too long, so it is requeued" in earlier_log(greedy)
+    greedy.wait_reason("counts as 100% busy")
+    assert site.steady.field("Restarts") == "0"
+
+
+def test_a_borrower_is_warned_and_requeued_when_the_owner_wakes(cluster, site):
+    unwilling = cluster.submit("--colo --no-requeue -w n1", "true")
+    borrower = cluster.submit(
+        "--colo --signal=B:USR1@2 -w n1",
+        f"trap 'echo saved' USR1; {TRAIN.format(10, 40, 300)} & wait; wait",
+    )
+    borrower.wait_log("training on")
+    assert cluster.wait(lambda: borrower.status().get("borrowed_mib"), "its limit") > 75 * 1024
+    assert unwilling.field("JobState") == "PENDING"
+    unwilling.cancel()
+    with cluster.without("dispatcher"):
+        (cluster.work / "wake").touch()
+        assert re.search(r"saved\n.*the owner .* needs it", earlier_log(borrower), re.S)
+        borrower.wait_state("PENDING")
+    borrower.wait_reason("starts on a GPU of its own")
+    assert (site.sleeper.field("JobState"), site.sleeper.field("Restarts")) == ("RUNNING", "0")
+    site.sleeper.cancel()
+    borrower.wait_log("its earlier output, which says why, is in")
+
+
+def test_a_borrower_that_does_not_fit_runs_again_alone_and_nobody_sees_it_fail(cluster, site):
+    large = cluster.submit("--colo -w n2", TRAIN.format(10, 75, 1))
+    after = cluster.submit(f"-d afterok:{large.id} --kill-on-invalid-dep=yes", "true")
+    assert "ran out of GPU memory while sharing" in earlier_log(large)
+    large.wait_reason("starts on a GPU of its own")
+    site.small.cancel()
+    assert (large.wait_ended(), after.wait_ended()) == ("COMPLETED", "COMPLETED")
+
+    too_large = cluster.submit("--colo -w n2", TRAIN.format(10, 90, 1))
+    assert (too_large.wait_ended(), too_large.field("Restarts")) == ("FAILED", "0")
+
+
+def test_a_restored_job_still_has_its_gpu_to_itself(cluster):
+    cluster.drain()
+    tenant = cluster.submit("--colo --colo-mem=1G -w n1", "sleep 300").wait_running()
+    with cluster.without("dispatcher"):
+        job = cluster.submit("--colo -w n1", "true")
+        cluster.out("colo", "restore")
+        cluster.wait(lambda: job.field("Reason") == "Resources", "it to wait for the tenant")
+        tenant.cancel()
+        assert job.wait_ended() == "COMPLETED"

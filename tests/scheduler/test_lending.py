@@ -1,0 +1,97 @@
+"""Who owns, who borrows, and who must not."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import settings as examples
+from hypothesis import strategies as st
+from placement.placing import GIB, run
+from scheduler.queueing import NOW_S, Site, bound, gpu, job, node, running, settings
+
+from slurm_colo.control.giving_way import Occupant, duties, short_of_memory, too_slow
+from slurm_colo.scheduler.snapshot import NodeState
+from slurm_colo.slurm.request import Binding
+
+
+def beside(tenant, newcomer, *, used_gib=4, samples=40, shards=400, gpus=1, config=None):
+    """The newcomer's binding, if it gets one. The tenant holds a whole GPU's shards."""
+    nodes = [node("n1", gpus, shards=shards)]
+    site = Site(nodes, [running(tenant, "n1", 0, shards=100), newcomer], config)
+    so_far = {"1": run([10] * samples, peak_mem_mib=used_gib * GIB)}
+    site.states["n1"] = NodeState([gpu("n1", index) for index in range(gpus)], so_far)
+    placed = site.tick().placed
+    return placed["2"].binding if placed else None
+
+
+def test_a_job_of_unknown_size_borrows_what_an_observed_job_leaves():
+    binding = beside(job(1, ""), job(2, ""), used_gib=10)
+    assert (binding.limit_mib, binding.shards) == (68 * GIB, 25)
+
+
+@pytest.mark.parametrize(
+    ("tenant", "newcomer", "facts"),
+    [
+        (job(1, ""), job(2, ""), {"samples": 19}),
+        (job(1, ""), job(2, ""), {"used_gib": 30}),
+        (job(1, ""), job(2, ""), {"shards": 100}),
+        (job(1, ""), job(2, "", requeue=False), {}),
+        (job(1, ""), job(2, "mem=8G", batch=False), {}),
+        (job(1, ""), job(2, "mps=no"), {}),
+        (job(1, ""), job(2, "mem=8G&role=infer"), {}),
+        (job(1, "mem=80G&role=infer"), job(2, "mem=8G"), {}),
+        (job(1, "", requeue=False), job(2, "mem=8G"), {}),
+    ],
+)
+def test_when_nothing_is_lent(tenant, newcomer, facts):
+    assert beside(tenant, newcomer, **facts) is None
+
+
+def test_declared_memory_is_lent_only_to_a_job_that_would_otherwise_wait():
+    tenant, newcomer = job(1, "mem=80G"), job(2, "mem=8G")
+    assert beside(tenant, newcomer).limit_mib == 8 * GIB
+    assert beside(tenant, newcomer, gpus=2).gpus == (1,)
+    assert beside(job(1, ""), newcomer, gpus=2).gpus == (0,)
+
+
+def test_a_site_may_spread_jobs_while_gpus_are_free():
+    config = settings(placement={"spread": True})
+    assert beside(job(1, "mem=8G"), job(2, "mem=8G"), gpus=2).gpus == (0,)
+    assert beside(job(1, "mem=8G"), job(2, "mem=8G"), gpus=2, config=config).gpus == (1,)
+
+
+@pytest.mark.parametrize(("setbacks", "lends"), [(1, True), (2, False)])
+def test_a_job_that_was_set_back_never_borrows_again_and_at_last_runs_alone(setbacks, lends):
+    last = Binding("n1", (0,), 25, NOW_S - 60, "", setbacks=setbacks)
+    again = replace(bound(job(2, ""), last), eligible_s=job(2).eligible_s)
+    assert beside(job(1, ""), again) is None
+    site = Site([node("n1", 1, shards=400)], [again])
+    assert site.tick().placed["2"].binding.setbacks == setbacks
+    site.states["n1"] = NodeState([gpu("n1", 0)], {"2": run([0] * 40, peak_mem_mib=0)})
+    site.submit(job(3, ""))
+    assert bool(site.tick().placed) == lends
+
+
+def test_the_youngest_borrowers_leave_until_the_owner_has_headroom():
+    owner = Occupant(1, 0, False, True, memory_mib=40)
+    borrowers = [Occupant(n, n, True, True, memory_mib=mib) for n, mib in [(2, 30), (3, 9), (4, 0)]]
+    assert short_of_memory([owner, *borrowers], 80) == [3]
+    assert short_of_memory([owner, *borrowers], 82) == []
+    assert short_of_memory(borrowers, 39) == []
+
+
+def test_nobody_is_held_while_the_others_can_afford_a_burst():
+    owner = Occupant(1, 0, False, True, load=0.6, placed_load=0.6, done_s=1000)
+    borrower = Occupant(2, 5, True, True, load=1, done_s=1000)
+    assert duties([owner, borrower]) == {}
+    assert set(duties([owner._replace(lost_s=200), borrower])) == {2}
+    assert too_slow([owner, borrower._replace(lost_s=369)], 120) is None
+    assert too_slow([owner, borrower._replace(lost_s=371)], 120) == 2
+
+
+@examples(derandomize=True)
+@given(st.floats(0.05, 1), st.floats(0.2, 4), st.floats(1.1, 2))
+def test_holding_keeps_the_owner_within_the_slowdown_that_it_accepts(load, theirs, slowdown):
+    owner = Occupant(1, 0, False, True, load=load, placed_load=load, slowdown=slowdown)
+    duty = duties([owner, Occupant(2, 5, True, True, load=theirs)]).get(2, 1)
+    assert 1 - duty + duty / max(load + theirs, 1) >= 1 / slowdown - 1e-9
