@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-_TEXT = (Path(__file__).parents[2] / "docs/admin-guide.md").read_text()
+_TEXT = (Path(__file__).parents[2] / "docs/guides/install.md").read_text()
 _BLOCKS = re.findall(r"^```sh\n(.*?)^```", _TEXT, re.M | re.S)
 
 

@@ -1,4 +1,4 @@
-"""The default law. docs/slo-control.md describes it."""
+"""The default law. docs/concepts/slo-control.md describes it."""
 
 import math
 

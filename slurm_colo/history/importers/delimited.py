@@ -90,7 +90,8 @@ def read(source: Source, hints: Hints) -> Table:
     if not start.data or (not header and any("NVIDIA-SMI" in line for line in source.head)):
         raise ColoError(
             "it has no table of samples; log with `nvidia-smi --query-gpu=timestamp,index,"
-            "utilization.gpu,memory.used --format=csv -l 5`; docs/history.md has the other formats"
+            "utilization.gpu,memory.used --format=csv -l 5`; "
+            "docs/guides/import-a-log.md has the other formats"
         )
     if hints.columns:
         table.names = given_names(hints.columns, max(width, len(header[1]) if header else 0))

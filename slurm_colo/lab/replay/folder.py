@@ -31,7 +31,7 @@ def read_folder(folder: Path, gpu_mem_mib: int) -> Workload:
     if not (runs and jobs):
         raise ColoError(
             f"{folder} has no {'jobs' if runs else 'runs'}.csv; "
-            "a workload folder holds runs.csv and jobs.csv (see docs/plan.md)"
+            "a workload folder holds runs.csv and jobs.csv (see docs/reference/plan.md)"
         )
     step_s, traces, peaks_mib = _read_runs(runs)
     read, names_arguments = _read_jobs(jobs, traces, gpu_mem_mib)

@@ -9,7 +9,7 @@ from slurm_colo.config import Settings, load_settings
 from slurm_colo.config.faults import keys
 from slurm_colo.model import ColoError
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[3] / "docs/reference"
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_every_setting_is_documented(setting):
     section, _, key = setting.partition(".")
     text = sections()[section]
     if "| Key |" not in text:
-        text = "".join((DOCS / page).read_text() for page in re.findall(r"\(([\w-]+\.md)", text))
+        text = "".join((DOCS / page).read_text() for page in re.findall(r"\(([\w./-]+\.md)", text))
     assert re.search(rf"`(\w+\.)?{key}[` ]", text)
 
 
