@@ -54,7 +54,7 @@ class Observer:
     ) -> Snapshot:
         cluster, partition = self._cluster, self._settings.slurm.partition
         mixed, uptime_s = self._settings.slurm.mixed, time.monotonic() - self._started_s
-        if uptime_s > self._site_s + _SITE_S or self._must_notice_a_restart():
+        if uptime_s > self._site_s + _SITE_S or self._has_restarted():
             self._read_site()
             self._site_s = uptime_s
         now_s = time.time()
@@ -90,12 +90,14 @@ class Observer:
             failures=failures,
         )
 
-    def _must_notice_a_restart(self) -> bool:
-        """A Slurm that forgets its tenants then must not be left to pick a job's node."""
-        bindings = (
-            each.binding for each in self._jobs.values() if each.binding and each.job.pending
-        )
-        return not self.site.rebinds and any(binding.node == ANY_NODE for binding in bindings)
+    def _has_restarted(self) -> bool:
+        """Asked only where it matters at once: old Slurm then miscounts as it picks or preempts."""
+        if self.site.rebinds:
+            return False
+        waiting = (each.binding for each in self._jobs.values() if each.job.pending)
+        if not (self.site.preempts or any(b and b.node == ANY_NODE for b in waiting)):
+            return False
+        return forgotten_before_s(self._cluster.config()) != self.site.forgotten_before_s
 
     def _read_site(self) -> None:
         config, partition = self._cluster.config(), self._settings.slurm.partition

@@ -108,10 +108,8 @@ class Scheduler:
     def _miscounts(self, snapshot: Snapshot) -> bool:
         """Whether Slurm has forgotten the shards of any job that still runs."""
         before_s = snapshot.site.forgotten_before_s
-        return bool(before_s) and any(
-            (each.binding.bound_s if each.binding else each.job.eligible_s) <= before_s
-            for each in self._started
-        )
+        seats = (seat for seat in self.pool.seats.values() if not seat.tenant.job.pending)
+        return bool(before_s) and any(seat.began_s <= before_s for seat in seats)
 
     @staticmethod
     def _left_to_slurm(bound: Sequence[PoolJob]) -> Iterator[Wait]:

@@ -85,17 +85,17 @@ class Placing:
         bar = self.quotas.bar(job, request)
         if bar and not bar.gpus:
             return Wait(job, Cause.LIMIT, bar.reason)
+        won = self.sharing.has_won(waiter)
+        if not (won or self.search.allows(waiter) or self._has_opening(waiter, bar)):
+            if (last := waiter.refusal) and last.job is job:
+                return last
+            return last._replace(job=job) if last else Wait(job, Cause.NO_ROOM, "others come first")
         # Jobs at a limit count as alike, or many of them would use up the search.
         program = bar or self.demands.kind(job)
         kind = program, request.options, waiter.terms, job.gres, waiter.setbacks
-        if not self.sharing.has_won(waiter):
-            if refusal := self._alike.get(kind):
-                self.search.note(waiter, refusal)
-                return Wait(job, refusal.cause, refusal.text)
-            if not (self.search.allows(waiter) or self._has_opening(waiter, bar)):
-                if refusal := waiter.refusal:
-                    return Wait(job, refusal.cause, refusal.text)
-                return Wait(job, Cause.NO_ROOM, "others come first")
+        if not won and (refusal := self._alike.get(kind)):
+            self.search.note(waiter, refusal := refusal._replace(job=job))
+            return refusal
         self.search.begin()
         result = self._place(waiter, bar)
         if isinstance(result, Wait):

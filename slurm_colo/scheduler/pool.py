@@ -30,11 +30,14 @@ class Seat:
     handles: Sequence[int] = ()  # in the fleet
 
     @property
+    def began_s(self) -> float:
+        binding = self.tenant.binding
+        return binding.bound_s if binding else self.tenant.job.eligible_s
+
+    @property
     def end_s(self) -> float:
         """When its time limit runs out."""
-        job, binding = self.tenant.job, self.tenant.binding
-        began_s = binding.bound_s if binding else job.eligible_s
-        return began_s + 60 * (job.time_limit_min or math.inf)
+        return self.began_s + 60 * (self.tenant.job.time_limit_min or math.inf)
 
 
 class Pool:

@@ -11,7 +11,7 @@ from slurm_colo.placement.arrays import Mask
 from slurm_colo.placement.ledger import RESERVED
 from slurm_colo.scheduler.mixed import Sharing
 from slurm_colo.scheduler.nodes import Nodes
-from slurm_colo.scheduler.pool import Pool
+from slurm_colo.scheduler.pool import Pool, Seat
 from slurm_colo.scheduler.snapshot import Snapshot
 from slurm_colo.scheduler.waiter import Waiter
 from slurm_colo.slurm.records import Gpu, Node
@@ -134,6 +134,10 @@ class Room:
     def _pinned(self, waiter: Waiter) -> frozenset[int]:
         return frozenset() if self._site.rebinds else waiter.job.pinned_gpus
 
+    def _yields(self, seat: Seat, preempts: Collection[str]) -> bool:
+        """Slurm would not preempt a job whose shards it has forgotten, but start another beside."""
+        return seat.tenant.job.qos in preempts and seat.began_s > self._site.forgotten_before_s
+
     def _vacancies(
         self,
         waiter: Waiter,
@@ -150,6 +154,6 @@ class Room:
                 if (among is None or (node.name, number) in among)
                 and number not in self._sharing.held_whole(node.name)
             }
-            free = [n for n, on in tenants.items() if all(s.tenant.job.qos in preempts for s in on)]
+            free = [n for n, on in tenants.items() if all(self._yields(s, preempts) for s in on)]
             if len(free) >= waiter.request.gpus:
                 yield node, sorted(free, key=lambda number: len(tenants[number]))

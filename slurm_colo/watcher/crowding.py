@@ -23,7 +23,8 @@ from slurm_colo.watcher.slo.manager import SloKeeper
 
 log = logging.getLogger(__name__)
 
-_SATURATED_PCT = 95
+_SATURATED_PCT = 90
+_CALM_S = 4.0  # a reading stays low for a while after a hold
 _WINDOW_S = 1.0  # how far back a utilization reading may reach
 _PERIOD_S = 1.0  # of running and being held
 _PROBE_GAP_S, _LONGEST_GAP_S = 60, 600  # a probe costs each neighbour a second or two
@@ -86,7 +87,7 @@ class Crowding:
     async def _relieve(self, uuid: str, gpu: _Gpu) -> None:
         """Hold back whoever must give way, for as long as the others need it."""
         try:
-            counted_s = time.monotonic()
+            counted_s = crowded_s = time.monotonic()
             while len(jobs := [job for job in self._jobs_on(uuid) if job.gpu_pids]) > 1:
                 if gpu.loads.keys() != {job.raw_id for job in jobs}:
                     gpu.probe_at_s, gpu.gap_s = 0, _PROBE_GAP_S
@@ -103,7 +104,9 @@ class Crowding:
                         await asyncio.sleep((1 - duty) * _PERIOD_S)
                 passed_s, counted_s = time.monotonic() - counted_s, time.monotonic()
                 self._count_losses(jobs, gpu, held, passed_s)
-                if not held and (self._sampler.readings[uuid].util_pct or 0) < _SATURATED_PCT:
+                if held or (self._sampler.readings[uuid].util_pct or 0) >= _SATURATED_PCT:
+                    crowded_s = counted_s
+                elif counted_s > crowded_s + _CALM_S:
                     return
         finally:
             gpu.busy = False

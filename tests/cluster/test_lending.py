@@ -1,6 +1,6 @@
 """Memory that a running job does not use is lent, and whoever came on a guess gives way.
 
-Each test has a node with one GPU to itself, so their jobs run side by side and must meet.
+Each test has a node with one GPU to itself, so its jobs must meet there.
 """
 
 import os
@@ -50,6 +50,8 @@ def test_a_job_that_uses_more_than_it_declared_is_held_and_then_evicted(cluster,
     assert "slowed each other for too long, so it is requeued" in earlier_log(greedy)
     greedy.wait_reason("counts as 100% busy")
     assert site.steady.field("Restarts") == "0"
+    greedy.cancel()
+    site.steady.cancel()
 
 
 def test_a_borrower_is_warned_and_requeued_when_the_owner_wakes(cluster, site):

@@ -62,7 +62,7 @@ def test_a_site_may_spread_jobs_while_gpus_are_free():
 
 @pytest.mark.parametrize(("setbacks", "lends"), [(1, True), (2, False)])
 def test_a_job_that_was_set_back_never_borrows_again_and_at_last_runs_alone(setbacks, lends):
-    last = Binding("n1", (0,), 25, NOW_S - 60, "", setbacks=setbacks)
+    last = Binding("n1", (0,), 25, NOW_S - 60, "evicted", setbacks=setbacks)
     again = replace(bound(job(2, ""), last), eligible_s=job(2).eligible_s)
     assert beside(job(1, ""), again) is None
     site = Site([node("n1", 1, shards=400)], [again])

@@ -66,6 +66,12 @@ def test_a_job_takes_the_gpu_of_jobs_that_its_qos_preempts():
     assert {key: each.binding.node for key, each in site.tick().placed.items()} == {"4": "n2"}
 
 
+def test_no_job_preempts_one_that_slurm_has_forgotten():
+    site = Site([node("n1", 1)], [running(job(1, qos="low"), "n1", 0), job(2, qos="high")])
+    site.facts["site"] = snapshot.Site(preempts={"high": ["low"]}, forgotten_before_s=NOW_S + 1)
+    assert not site.tick(2).placed
+
+
 def test_a_job_refused_on_one_node_goes_to_another_and_still_shares():
     site = two_nodes(job(1))
     site.refuses = lambda job, node: "ReqNodeNotAvail" if node == "n1" else None

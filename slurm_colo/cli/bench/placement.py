@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from slurm_colo.lab.bench import inference_mix, placement
+from slurm_colo.lab.bench import campus, inference_mix, placement
 from slurm_colo.lab.replay.folder import read_folder
 from slurm_colo.lab.replay.plan import format_table
 from slurm_colo.lab.replay.workload import Workload
@@ -19,6 +19,8 @@ _PARTS: dict[str, Callable[[Workload], Iterator[placement.Row]]] = {
     "mixes": placement.mixes,
     "optimum": placement.optimum,
     "inference": inference_mix.inference,
+    "learned": campus.learned,
+    "queued": campus.queued,
 }
 
 

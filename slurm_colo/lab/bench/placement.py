@@ -66,7 +66,6 @@ def guards(workload: Workload) -> Iterator[Row]:
         ("no history at first", replace(workload, history=[]), _CLUSTER),
         ("blind while sharing", workload, replace(_CLUSTER, blind_while_sharing=True)),
         ("memory in whole percent", workload, replace(_CLUSTER, shards=100)),
-        ("memory learned", workload, replace(_CLUSTER, memory="learned")),
     ]:
         for policy in "corrgpu", "joint":
             yield {"guard": name, "policy": policy} | _score(case, _SETTINGS[policy], cluster)

@@ -17,7 +17,7 @@ from slurm_colo.lab.replay.outcome import Outcome
 from slurm_colo.lab.replay.slurm import REQUEUE_DELAY_S, Slurm
 from slurm_colo.lab.replay.traces import Traces
 from slurm_colo.lab.replay.workload import Program, Workload
-from slurm_colo.model import QUIET_PCT
+from slurm_colo.model import QUIET_PCT, SHARDS_PER_GPU
 from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.placement.demand import SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING
 from slurm_colo.placement.profile import Digest
@@ -67,7 +67,8 @@ class _Replay:
         self._jobs, self._step_s, self._cluster = workload.jobs, workload.step_s, cluster
         self._min_run_s = cluster.history.min_run_s
         self._requests = [cluster.as_told(job.request, settings) for job in self._jobs]
-        self._watched = settings.policy != SHARDS  # Slurm's own neither lend nor intervene
+        shards = 0 if settings.policy == SHARDS else cluster.shards  # its eighths need no count
+        self._lends = shards > SHARDS_PER_GPU
         self._traces = Traces(workload, cluster)
         self._history = History(self._so_far)
         for program, trace in workload.history:
@@ -79,7 +80,7 @@ class _Replay:
             cluster.gpu_mem_mib,
             cluster.gpus,
             cluster.node_gpus,
-            cluster.shards if self._watched else 0,
+            shards,
         )
         self._pool = self._slurm.scheduler.pool
         self._running = _Running()
@@ -168,7 +169,7 @@ class _Replay:
         memory_mib = traces.memory_mib[at] if self._cluster.learns_memory else None
         losers: dict[int, bool] = {}  # by job: True if it ran out of memory, False if evicted
         speed = self._cluster.speed(total, load)
-        if memory_mib is not None and self._watched:
+        if memory_mib is not None:
 
             def occupant(row: int) -> Occupant:
                 return self._occupant(row, step, float(load[row]), float(memory_mib[row]))
@@ -177,8 +178,10 @@ class _Replay:
             losers = dict.fromkeys(number[memory_mib > limit_mib].tolist(), True)
             size_mib, patience_s = self._cluster.gpu_mem_mib, self._cluster.control.evict_after_s
             losers |= crowding.for_memory(gpu, memory_mib, growth_mib, size_mib, occupant, losers)
-            duty, evicted = crowding.for_load(gpu, total, patience_s, occupant)
-            losers = dict.fromkeys(evicted, False) | losers
+            duty = None
+            if self._lends:  # otherwise the watcher neither holds nor evicts
+                duty, evicted = crowding.for_load(gpu, total, patience_s, occupant)
+                losers = dict.fromkeys(evicted, False) | losers
             if duty is not None:
                 free, shares = duty == 1, np.ones(gpu.max() + 1)
                 np.minimum.at(shares, gpu, duty)
@@ -253,7 +256,7 @@ class _Replay:
             room_mib = (binding.limit_mib or binding.mem_mib) if out_of_memory else None
             digest = self._traces.digest(number, position, started_s, ran_s, room_mib)
             self._history.record(request.program, started_s, digest)
-        if complete or request.interactive:
+        if complete or request.interactive or not self._lends:
             self._end[number], self._failed[number] = step, not complete
             return True
         self._restarts[number] += 1

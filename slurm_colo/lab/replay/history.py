@@ -51,9 +51,8 @@ class History:
             runs.get(program) or runs.get(program.name, [])
             for runs in (self._recent, self._measured)
         )
-        entries = sorted(
-            {entry[:2]: entry for tier in tiers for entry in tier}.values(), reverse=True
-        )
+        unique = {entry[1]: entry for tier in tiers for entry in tier}
+        entries = sorted(unique.values(), key=lambda entry: (-entry[0], entry[1]))
         if not entries:
             return None
         similar = any(entry[2] != program for entry in entries)
