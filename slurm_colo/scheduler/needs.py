@@ -8,7 +8,7 @@ from slurm_colo.placement import Demand
 from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import ALONE_AFTER
 
-WHOLE_GPU = replace(Demand.of(Options()), lends=False)
+WHOLE_GPU = replace(Demand.of(Options()), lends=False, may_borrow=False)
 
 
 def adapted(demand: Demand, job: Job, setbacks: int) -> Demand:
