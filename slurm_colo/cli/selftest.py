@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from slurm_colo.admin.selftest.choice import choose, refuse_emulated
-from slurm_colo.admin.selftest.client import CUDA_WORKER
+from slurm_colo.admin.selftest.client import CUDA_WORKER, share_import_path
 from slurm_colo.admin.selftest.fixtures import Setting
 from slurm_colo.admin.selftest.probe import describe, probe
 from slurm_colo.admin.selftest.run import TRIAL_S, Report, Result, run_checks
@@ -35,12 +35,13 @@ _COLOURS = {"pass": "green", "fail": "red", "not run": "yellow"}
 def command(gpu: str | None, path: Path | None, only_probe: bool) -> None:
     """Measure on a real GPU what sharing relies on.
 
-    It needs one idle GPU and no Slurm, takes under five minutes, and changes no GPU setting.
+    It needs one idle GPU and no Slurm, takes under eight minutes, and changes no GPU setting.
     Exit status: 0 if every check passed, 1 if some could not run, 2 if one failed or none ran.
     """
     if only_probe and (gpu or path):
         raise click.UsageError("--probe tests this job's own GPU, and takes no other option")
     path = path or Path(time.strftime("colo-selftest-%Y%m%d-%H%M%S.json"))
+    share_import_path()
     try:
         status = _probe() if only_probe else _test(gpu, path)
     except ColoError as error:
@@ -69,7 +70,7 @@ def _test(gpu: str | None, path: Path) -> int:
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-    click.echo(f"Testing GPU {device.index}, {device.model}. This takes about three minutes.")
+    click.echo(f"Testing GPU {device.index}, {device.model}. This takes three to six minutes.")
     for result in run_checks(setting):
         report.checks.append(result)
         _save(report, path)

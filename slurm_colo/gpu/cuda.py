@@ -1,32 +1,30 @@
-"""The CUDA driver, through cuda-bindings: one context and one kernel, for `colo selftest`.
+"""The CUDA driver, with nothing else installed: one context and one kernel, for `colo selftest`.
 
 Any call can hang, and a context lasts until exit, so use this only in a process of its own.
 """
 
 import ctypes
 import uuid
-from collections.abc import Callable
+from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cached_property
-from typing import Any
 
-from cuda.bindings import driver, nvrtc
-
+from slurm_colo.gpu.cuda_kernel import kernel_image
 from slurm_colo.gpu.cuda_types import Attachment
 from slurm_colo.model import ColoError
 
 # The grid fills any GPU and does not depend on the SMs on offer, so fewer SMs take longer.
 _BLOCKS, _THREADS = 2048, 256
-_SOURCE = b"""
-extern "C" __global__ void work(unsigned rounds, unsigned *blocks_done) {
-    float x = threadIdx.x;
-    for (unsigned round = 0; round < rounds; round++) x = x * 0.999f + 0.5f;
-    // x is never negative, but the compiler can't tell, so every thread keeps its loop.
-    if (threadIdx.x == 0 || x < 0) atomicAdd(blocks_done, 1u);
-}
-"""
+
+# From cuda.h.
+_SMS, _MAJOR, _MINOR, _MPS_ENABLED = 16, 75, 76, 133
+_BLOCKING_SYNC = 1  # by default a wait spins
+_OUT_OF_MEMORY = 2
+_CHECKPOINT_ARGUMENTS_BYTES = 64
+
 _NEXT_STEPS = {
     46: "check that the GPU's compute mode is Default, with nvidia-smi -q -d COMPUTE",
     100: "check CUDA_VISIBLE_DEVICES, and that this user may open /dev/nvidia*",
+    221: "install the driver's libnvidia-ptxjitcompiler, or the cuda extra",
     803: "the driver's library and kernel module differ; check LD_LIBRARY_PATH, or reboot",
     805: "MPS could not start a server; see its control.log and server.log",
 }
@@ -36,109 +34,101 @@ class _OutOfMemoryError(ColoError):
     pass
 
 
-def _call(function: Callable[..., Any], *arguments: object) -> Any:
-    """Every binding returns its status, then its result if it has one."""
-    try:
-        status, *results = function(*arguments)
-    except RuntimeError as error:  # a library, or a function in it, is missing
-        cause = str(error).partition("\n")[0]
-        raise ColoError(
-            f"{function.__name__} cannot be called ({cause}); check the driver with nvidia-smi, "
-            "and that the cuda extra is installed"
-        ) from error
-    if code := int(status):
-        next_step = f"; {_NEXT_STEPS[code]}" if code in _NEXT_STEPS else ""
-        kind = _OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else ColoError
-        raise kind(f"{function.__name__} gave {status.name} ({code}){next_step}")
-    return results[0] if len(results) == 1 else results
-
-
-def compile_kernel(arch: int, driver_cuda_major: int) -> bytes:
-    """A cubin, which a driver older than NVRTC loads if their major versions match; PTX would not.
-
-    Only a GPU newer than NVRTC gets PTX, and its driver is then newer too.
-    """
-    major, minor = _call(nvrtc.nvrtcVersion)
-    older = [known for known in _call(nvrtc.nvrtcGetSupportedArchs) if known <= arch]
-    if major > driver_cuda_major or not older:
-        raise ColoError(
-            f"NVRTC {major}.{minor} is too new for an sm_{arch} GPU whose driver has CUDA "
-            f"{driver_cuda_major}; run `pip uninstall nvidia-cuda-nvrtc`, then "
-            "`pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`"
-        )
-    target, get_size, get_image = (
-        (f"sm_{arch}", nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-        if arch in older
-        else (f"compute_{max(older)}", nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
-    )
-    program = _call(nvrtc.nvrtcCreateProgram, _SOURCE, b"work.cu", 0, [], [])
-    _call(nvrtc.nvrtcCompileProgram, program, 1, [f"--gpu-architecture={target}".encode()])
-    image = b" " * int(_call(get_size, program))  # the bindings write into it
-    _call(get_image, program, image)
-    _call(nvrtc.nvrtcDestroyProgram, program)
-    return image
-
-
 class Cuda:
-    """A cuda_words.Gpu on the first visible GPU. Use it from one thread."""
+    """A cuda_types.Gpu on the first visible GPU. Use it from one thread."""
 
     def __init__(self) -> None:
-        _call(driver.cuInit, 0)
-        self._version = _call(driver.cuDriverGetVersion)  # 12030 for 12.3
-        self._device = _call(driver.cuDeviceGet, 0)
-        _call(driver.cuCtxSetCurrent, _call(driver.cuDevicePrimaryCtxRetain, self._device))
-        sleeping = int(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC)  # by default a wait spins
-        self._began, self._ended = (_call(driver.cuEventCreate, sleeping) for _ in range(2))
-        self._stream = driver.CUstream(0)
+        try:
+            self._driver = ctypes.CDLL("libcuda.so.1")
+        except OSError as error:
+            raise ColoError(
+                f"the CUDA driver cannot be loaded ({error}); check it with nvidia-smi"
+            ) from error
+        version, self._device, context = c_int(), c_int(), c_void_p()
+        self._call("cuInit", 0)
+        self._call("cuDriverGetVersion", byref(version))
+        self._version = version.value  # 12030 for 12.3
+        self._call("cuDeviceGet", byref(self._device), 0)
+        self._call("cuDevicePrimaryCtxRetain", byref(context), self._device)
+        self._call("cuCtxSetCurrent", context)
+        self._began, self._ended = c_void_p(), c_void_p()
+        for event in self._began, self._ended:
+            self._call("cuEventCreate", byref(event), _BLOCKING_SYNC)
         self._blocks_due = 0
 
     def attachment(self) -> Attachment:
-        name = _call(driver.cuDeviceGetName, 256, self._device)
+        name, identity = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+        self._call("cuDeviceGetName", name, len(name), self._device)
+        self._call("cuDeviceGetUuid", identity, self._device)
         return Attachment(
-            model=name.partition(b"\0")[0].decode(errors="replace"),
-            uuid=f"GPU-{uuid.UUID(bytes=_call(driver.cuDeviceGetUuid, self._device).bytes)}",
+            model=name.value.decode(errors="replace"),
+            uuid=f"GPU-{uuid.UUID(bytes=identity.raw)}",
             driver_cuda=f"{self._version // 1000}.{self._version % 1000 // 10}",
-            sms=self._attribute("MULTIPROCESSOR_COUNT"),
-            mps=bool(self._attribute("MPS_ENABLED")) if self._version >= 12030 else None,
+            sms=self._attribute(_SMS),
+            mps=bool(self._attribute(_MPS_ENABLED)) if self._version >= 12030 else None,
         )
 
     def allocate(self, mib: int) -> bool:
         try:
-            _call(driver.cuMemAlloc, mib * 2**20)
+            self._allocate(mib * 2**20)
         except _OutOfMemoryError:
             return False
         return True
 
     def start(self, rounds: int, kernels: int) -> None:
-        kernel, counter = self._kernel, self._counter
-        arguments = (rounds, int(counter)), (ctypes.c_uint, ctypes.c_void_p)
+        kernel, values = self._kernel, (c_uint(rounds), self._counter)
+        arguments = (c_void_p * len(values))(*map(ctypes.addressof, values))
         shape = _BLOCKS, 1, 1, _THREADS, 1, 1
-        _call(driver.cuEventRecord, self._began, self._stream)
+        self._call("cuEventRecord", self._began, None)
         for _ in range(kernels):
-            _call(driver.cuLaunchKernel, kernel, *shape, 0, self._stream, arguments, 0)
-        _call(driver.cuEventRecord, self._ended, self._stream)
+            self._call("cuLaunchKernel", kernel, *shape, 0, None, arguments, None)
+        self._call("cuEventRecord", self._ended, None)
         self._blocks_due += kernels * _BLOCKS
 
     def finish(self) -> float:
-        _call(driver.cuEventSynchronize, self._ended)
-        done = ctypes.c_uint()
-        _call(driver.cuMemcpyDtoH, ctypes.addressof(done), self._counter, ctypes.sizeof(done))
+        done, took_ms = c_uint(), c_float()
+        self._call("cuEventSynchronize", self._ended)
+        self._call("cuMemcpyDtoH_v2", byref(done), self._counter, c_size_t(ctypes.sizeof(done)))
         if done.value != self._blocks_due % 2**32:
             raise ColoError(f"the GPU ran {done.value} blocks of the {self._blocks_due} launched")
-        return float(_call(driver.cuEventElapsedTime, self._began, self._ended)) / 1000
+        self._call("cuEventElapsedTime", byref(took_ms), self._began, self._ended)
+        return took_ms.value / 1000
+
+    def checkpoint(self, step: str, pid: int) -> None:
+        defaults = ctypes.create_string_buffer(_CHECKPOINT_ARGUMENTS_BYTES)
+        self._call(f"cuCheckpointProcess{step}", pid, defaults)
 
     @cached_property
-    def _kernel(self) -> Any:
-        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{end}") for end in ("MAJOR", "MINOR"))
-        image = compile_kernel(10 * major + minor, self._version // 1000)
-        return _call(driver.cuModuleGetFunction, _call(driver.cuModuleLoadData, image), b"work")
+    def _kernel(self) -> c_void_p:
+        arch = 10 * self._attribute(_MAJOR) + self._attribute(_MINOR)
+        module, kernel = c_void_p(), c_void_p()
+        self._call("cuModuleLoadData", byref(module), kernel_image(arch, self._version // 1000))
+        self._call("cuModuleGetFunction", byref(kernel), module, b"work")
+        return kernel
 
     @cached_property
-    def _counter(self) -> Any:
-        counter = _call(driver.cuMemAlloc, 4)
-        _call(driver.cuMemsetD32, counter, 0, 1)
+    def _counter(self) -> c_uint64:
+        counter = self._allocate(ctypes.sizeof(c_uint))
+        self._call("cuMemsetD32_v2", counter, 0, c_size_t(1))
         return counter
 
-    def _attribute(self, name: str) -> int:
-        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_call(driver.cuDeviceGetAttribute, attribute, self._device))
+    def _allocate(self, size_bytes: int) -> c_uint64:
+        pointer = c_uint64()
+        self._call("cuMemAlloc_v2", byref(pointer), c_size_t(size_bytes))
+        return pointer
+
+    def _attribute(self, number: int) -> int:
+        value = c_int()
+        self._call("cuDeviceGetAttribute", byref(value), number, self._device)
+        return value.value
+
+    def _call(self, function: str, *arguments: object) -> None:
+        """A Python int is passed as a C int, so a wider argument needs its type."""
+        if not hasattr(self._driver, function):
+            raise ColoError(f"this driver has no {function}")
+        if code := getattr(self._driver, function)(*arguments):
+            name = c_char_p()
+            self._driver.cuGetErrorName(code, byref(name))
+            next_step = f"; {_NEXT_STEPS[code]}" if code in _NEXT_STEPS else ""
+            kind = _OutOfMemoryError if code == _OUT_OF_MEMORY else ColoError
+            raise kind(f"{function} gave {(name.value or b'error').decode()} ({code}){next_step}")

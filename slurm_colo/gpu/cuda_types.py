@@ -1,4 +1,4 @@
-"""What `colo selftest` asks of CUDA. This imports without the `cuda` extra."""
+"""What `colo selftest` asks of CUDA."""
 
 from typing import Protocol
 
@@ -28,3 +28,6 @@ class Gpu(Protocol):
 
     def finish(self) -> float:
         """Wait for them. Returns the seconds from their start to their end, by the GPU's clock."""
+
+    def checkpoint(self, step: str, pid: int) -> None:
+        """Do to another process what cuda-checkpoint does: Lock, Checkpoint, Restore or Unlock."""

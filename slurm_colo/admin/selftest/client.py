@@ -18,7 +18,13 @@ from slurm_colo.gpu.mps import as_user
 from slurm_colo.model import ColoError
 
 CUDA_WORKER = sys.executable, "-m", "slurm_colo.admin.selftest.worker"
+PYTORCH_WORKER = sys.executable, "-m", "slurm_colo.admin.selftest.pytorch_worker"
 _EXIT_S = 2.0
+
+
+def share_import_path() -> None:
+    """Let the processes that we start import what we can, although they start in another folder."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
 
 
 class Client:
@@ -61,7 +67,7 @@ class Client:
         self._answers.close()
         self._stderr.close()
 
-    def ask(self, order: str, *arguments: int) -> Any:
+    def ask(self, order: str, *arguments: int | str) -> Any:
         with suppress(BrokenPipeError):  # its last words are waiting to be read
             self._orders.write(json.dumps([order, *arguments]).encode() + b"\n")
         return self._answer(f"carry out {order!r}")

@@ -1,5 +1,6 @@
 """What a check works with: the GPU, private MPS daemons and CUDA processes, all undone after it."""
 
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_colo.admin.selftest.client import Client
+from slurm_colo.admin.selftest.client import PYTORCH_WORKER, Client
 from slurm_colo.gpu.mps import MpsDaemon
 from slurm_colo.gpu.nvml import Device, Nvml
 from slurm_colo.model import ColoError, printable
@@ -31,6 +32,7 @@ class Setting:
     trial_s: float  # of load, under each controller
     no_mps: str | None = None  # why MPS can't be used
     rounds: int = 0  # for a kernel of KERNEL_S; the first check finds it
+    pytorch_worker: Sequence[str] = PYTORCH_WORKER
 
 
 class Lab(ExitStack):
@@ -39,6 +41,7 @@ class Lab(ExitStack):
     def __init__(self, setting: Setting, folder: Path, seconds: float) -> None:
         super().__init__()
         self.setting = setting
+        self.worker = setting.worker
         self.deadline_s = time.monotonic() + seconds
         self.figures: dict[str, float | None] = {}
         self._folder = folder
@@ -59,15 +62,25 @@ class Lab(ExitStack):
         return self._daemons[uid]
 
     def mps_client(
-        self, threads_pct: int = 100, limit_mib: int | None = None, uid: int | None = None
+        self,
+        threads_pct: int = 100,
+        limit_mib: int | None = None,
+        uid: int | None = None,
+        *,
+        priority: int | None = None,
+        prefix: Sequence[str] = (),
+        patience_s: float = math.inf,
     ) -> Client:
-        """A process with the environment that the watcher gives a job."""
-        return self._client(self.daemon(uid).client_environment(threads_pct, limit_mib), uid)
+        """A process with the environment that the watcher gives a job, run under `prefix`."""
+        variables = self.daemon(uid).client_environment(threads_pct, limit_mib)
+        if priority is not None:
+            variables["CUDA_MPS_CLIENT_PRIORITY"] = str(priority)
+        return self._client(prefix, variables, uid, patience_s)
 
-    def plain_client(self) -> Client:
+    def plain_client(self, prefix: Sequence[str] = ()) -> Client:
         # With no directory named, it would join a site's own daemon in /tmp/nvidia-mps.
         nowhere = {"CUDA_MPS_PIPE_DIRECTORY": str(self._folder / "none")}
-        return self._client({"CUDA_VISIBLE_DEVICES": self.setting.device.uuid, **nowhere}, None)
+        return self._client(prefix, {"CUDA_VISIBLE_DEVICES": self.setting.device.uuid, **nowhere})
 
     def any_client(self) -> Client:
         return self.plain_client() if self.setting.no_mps else self.mps_client()
@@ -86,7 +99,13 @@ class Lab(ExitStack):
                 lines += [f"{path.parent.name}/{path.name}: {printable(line)}" for line in last]
         return lines
 
-    def _client(self, variables: Mapping[str, str], uid: int | None) -> Client:
+    def _client(
+        self,
+        prefix: Sequence[str],
+        variables: Mapping[str, str],
+        uid: int | None = None,
+        patience_s: float = math.inf,
+    ) -> Client:
         # CUDA_LAUNCH_BLOCKING, CUDA_MPS_* and the like would change what is measured.
         kept = {
             name: value
@@ -94,7 +113,8 @@ class Lab(ExitStack):
             if not name.startswith("CUDA_") or name in ("CUDA_HOME", "CUDA_PATH")
         }
         uid = os.geteuid() if uid is None else uid
-        client = Client(self.setting.worker, {**kept, **variables}, uid, self.deadline_s)
+        deadline_s = min(self.deadline_s, time.monotonic() + patience_s)
+        client = Client([*prefix, *self.worker], {**kept, **variables}, uid, deadline_s)
         self.enter_context(client)
         if client.attachment.uuid != self.setting.device.uuid:
             raise ColoError(f"CUDA opened {client.attachment.uuid}, which is not the chosen GPU")

@@ -13,22 +13,23 @@ from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
 
-from slurm_colo.admin.selftest import checks
+from slurm_colo.admin.selftest import checks, surveys
 from slurm_colo.admin.selftest.fixtures import Lab, NotRunError, Setting
 from slurm_colo.admin.selftest.janitor import private_folder
-from slurm_colo.admin.selftest.slo import slo
+from slurm_colo.admin.selftest.slo import slo, slo_pytorch
 from slurm_colo.model import ColoError, printable
 
 TRIAL_S = 25.0
-_ALL_S = 270.0  # leaves time to start and to clean up, within five minutes
+_ALL_S = 440.0  # leaves time to start and to clean up, within eight minutes
 _LEAVING_S = 10.0  # NVML may list our own processes for a moment after they end
-_PACKAGES = "slurm-colo", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"
+_PACKAGES = "slurm-colo", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "torch"
 
 
 class Check(NamedTuple):
     name: str
     run: Callable[[Lab], str]
     deadline_s: float
+    optional: bool = False  # a sound node may lack what it needs
 
 
 CHECKS = (
@@ -38,9 +39,14 @@ CHECKS = (
     Check("memory", checks.memory, 30),
     Check("pause", checks.pause, 30),
     Check("slo", slo, 4 * TRIAL_S + 50),
-    # These two are the likeliest to hang MPS, so they come last.
+    Check("slo-pytorch", slo_pytorch, 4 * TRIAL_S + 80, optional=True),
+    Check("priority", surveys.priority, 30, optional=True),
+    Check("utilization", surveys.utilization, 30, optional=True),
+    # These are the likeliest to hang MPS, so they come last.
     Check("two-users", checks.two_users, 40),
     Check("termination", checks.termination, 40),
+    Check("private-shm", surveys.private_shm, 40, optional=True),
+    Check("checkpoint", surveys.checkpoint, 45, optional=True),
 )
 
 
@@ -76,7 +82,8 @@ class Report(Struct):
         verdicts = {result.verdict for result in self.checks}
         if "fail" in verdicts or "pass" not in verdicts:
             return 2
-        return 1 if "not run" in verdicts else 0
+        not_run = {result.name for result in self.checks if result.verdict == "not run"}
+        return 1 if not_run - {check.name for check in CHECKS if check.optional} else 0
 
 
 def run_checks(setting: Setting, chosen: Sequence[Check] = CHECKS) -> Iterator[Result]:

@@ -1,10 +1,12 @@
 """A server beside training on the real GPU, through `colo proxy` and the watcher's own loop."""
 
 import asyncio
+import sys
 import time
+from importlib.util import find_spec
 
 from slurm_colo.admin.selftest.client import Client
-from slurm_colo.admin.selftest.fixtures import Lab
+from slurm_colo.admin.selftest.fixtures import Lab, NotRunError
 from slurm_colo.admin.selftest.load import offer, poisson, statistic, warm_up
 from slurm_colo.admin.selftest.rig import running_node
 from slurm_colo.config.control import ControlSettings
@@ -19,9 +21,8 @@ _LEAST_TRAINING_SPEED = 0.05
 class _Trials:
     """Each offers the same requests to the same server."""
 
-    def __init__(self, lab: Lab) -> None:
-        self._lab = lab
-        self._server, self._trainer = lab.any_client(), lab.any_client()
+    def __init__(self, lab: Lab, server: Client, trainer: Client) -> None:
+        self._lab, self._server, self._trainer = lab, server, trainer
         self._port = self._server.ask("serve", *lab.work(_SERVICE_S))
         self._arrivals_s = poisson(_RATE_PER_S, lab.setting.trial_s, seed=1)
         lab.figures["requests"] = len(self._arrivals_s)
@@ -67,7 +68,22 @@ def _steps_per_s(trainer: Client, began_s: float, ended_s: float) -> float:
 
 
 def slo(lab: Lab) -> str:
-    trials = _Trials(lab)
+    return _judge(lab, _Trials(lab, lab.any_client(), lab.any_client()))
+
+
+def slo_pytorch(lab: Lab) -> str:
+    if not find_spec("torch"):
+        raise NotRunError(f"{sys.executable} has no PyTorch; run it with a Python that has")
+    lab.worker = lab.setting.pytorch_worker
+    server, trainer = lab.any_client(), lab.any_client()
+    try:
+        version, _ = server.ask("load"), trainer.ask("load")
+    except ColoError as error:
+        raise NotRunError(f"this PyTorch does not run on the GPU: {error}") from error
+    return f"with PyTorch {version}, {_judge(lab, _Trials(lab, server, trainer))}"
+
+
+def _judge(lab: Lab, trials: _Trials) -> str:
     alone_ms = trials.p99_alone_ms()
     target = Slo(_HEADROOM * alone_ms, 99)
     lab.figures.update(alone_p99_ms=alone_ms, target_ms=target.target_ms)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from slurm_colo.gpu.cuda import Cuda
 from slurm_colo.gpu.cuda_types import Gpu
 from slurm_colo.model import ColoError
 
@@ -26,7 +27,9 @@ def _order_waits(timeout_s: float | None, *other_fds: int) -> bool:
     return 0 in select.select([0, *other_fds], [], [], timeout_s)[0]
 
 
-class _Orders:
+class Orders:
+    """An order is the name of a method, which says the answer."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._step_ends_s: list[float] = []
@@ -49,12 +52,13 @@ class _Orders:
 
     def train(self, rounds: int, kernels: int) -> None:
         """Answers after the first step, and goes on until the next order."""
-        self._work(rounds, kernels)
+        self._step(rounds, kernels)
         self._step_ends_s = []
         _say(answer=None)
         while not _order_waits(0):
-            self._work(rounds, kernels)
+            self._step(rounds, kernels)
             self._step_ends_s.append(time.monotonic())
+        self._drain()
 
     def steps(self) -> None:
         _say(answer=self._step_ends_s)
@@ -68,21 +72,41 @@ class _Orders:
                     connection.settimeout(5)
                     try:
                         if connection.recv(4096):
-                            self._work(rounds, kernels)
+                            self._request(rounds, kernels)
                             connection.sendall(b"HTTP/1.1 204 OK\r\nConnection: close\r\n\r\n")
                     except OSError:
                         continue  # the caller has gone
+
+    def checkpoint(self, step: str, pid: int) -> None:
+        self._gpu.checkpoint(step, pid)
+        _say(answer=None)
+
+    def load(self) -> None:
+        _say(answer=self._load())
+
+    def _load(self) -> str | None:
+        """Prepare the steps and requests. Returns the version of the library that makes them."""
+        return None
+
+    def _step(self, rounds: int, kernels: int) -> None:
+        self._work(rounds, kernels)
+
+    def _drain(self) -> None:
+        """Wait for what steps have left queued."""
+
+    def _request(self, rounds: int, kernels: int) -> None:
+        self._work(rounds, kernels)
 
     def _work(self, rounds: int, kernels: int) -> float:
         self._gpu.start(rounds, kernels)
         return self._gpu.finish()
 
 
-def main(open_gpu: Callable[[], Gpu]) -> None:
+def main(open_gpu: Callable[[], Gpu], kind: type[Orders] = Orders) -> None:
     try:
         gpu = open_gpu()
         _say(answer=gpu.attachment())
-        orders = _Orders(gpu)
+        orders = kind(gpu)
         for line in os.fdopen(0, "rb", buffering=0):  # select can't see into a buffer
             name, *arguments = json.loads(line)
             getattr(orders, name)(*arguments)
@@ -91,15 +115,5 @@ def main(open_gpu: Callable[[], Gpu]) -> None:
         sys.exit(1)
 
 
-def _open_cuda() -> Gpu:
-    try:
-        from slurm_colo.gpu.cuda import Cuda
-    except ImportError as error:
-        raise ColoError(
-            f"cuda-bindings cannot be imported ({error}); install the cuda extra"
-        ) from error
-    return Cuda()
-
-
 if __name__ == "__main__":
-    main(_open_cuda)
+    main(Cuda)

@@ -50,8 +50,9 @@ class EmulatedGpu:
     def attachment(self):
         text = str(self.context)
         mps = None if "old-driver" in FLAWS else "attached to MPS" in text
+        version = "12.0" if "old-driver" in FLAWS else "13.0"
         return Attachment(
-            NAME, re.search(r"GPU-[\w-]+", text)[0], "0.0", int(108 * self.share), mps
+            NAME, re.search(r"GPU-[\w-]+", text)[0], version, int(108 * self.share), mps
         )
 
     def allocate(self, mib):
@@ -71,5 +72,10 @@ class EmulatedGpu:
             self.context.collect(1)
         return self.work_s / self.share  # a clock that the machine's load can't disturb
 
+    def checkpoint(self, step, pid):
+        if "pretends-to-checkpoint" not in FLAWS or step in FLAWS:
+            raise ColoError(f"the emulated GPU has no {step}")
 
-main(EmulatedGpu)
+
+if __name__ == "__main__":
+    main(EmulatedGpu)

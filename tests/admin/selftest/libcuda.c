@@ -1,4 +1,4 @@
-/* A double of libcuda, with cuda.h's signatures, for the real cuda-bindings to load. It runs no
+/* A double of libcuda, with cuda.h's signatures, under the names that it exports. It runs no
  * kernel. It refuses arguments and orders of calls that the driver would refuse. */
 #include <stdlib.h>
 #include <string.h>
@@ -18,30 +18,30 @@ static int setting(const char *name, int otherwise) {
 #define NEED(condition, error) if (!(condition)) return error
 #define IN_CONTEXT NEED(current == &context, INVALID_CONTEXT)
 
-static int cuInit(unsigned flags) {
+int cuInit(unsigned flags) {
     NEED(!flags, INVALID_VALUE);
     initialized = 1;
     return setting("DOUBLE_INIT_ERROR", OK);
 }
-static int cuDriverGetVersion(int *version) {
+int cuDriverGetVersion(int *version) {
     *version = setting("DOUBLE_VERSION", 13000);
     return OK;
 }
-static int cuDeviceGet(int *device, int ordinal) {
+int cuDeviceGet(int *device, int ordinal) {
     NEED(initialized, NOT_INITIALIZED);
     *device = ordinal;
     return OK;
 }
-static int cuDeviceGetName(char *name, int length, int device) {
+int cuDeviceGetName(char *name, int length, int device) {
     NEED(length > 32 && !device, INVALID_VALUE);
     strcpy(name, "libcuda double (emulated)");
     return OK;
 }
-static int cuDeviceGetUuid(unsigned char *uuid, int device) {
+int cuDeviceGetUuid(unsigned char *uuid, int device) {
     for (int i = 0; i < 16; i++) uuid[i] = 17 * i;
     return device ? INVALID_VALUE : OK;
 }
-static int cuDeviceGetAttribute(int *value, int attribute, int device) {
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
     NEED(!device, INVALID_VALUE);
     switch (attribute) {
     case 16: *value = 108; return OK;
@@ -54,45 +54,45 @@ static int cuDeviceGetAttribute(int *value, int attribute, int device) {
     }
     return INVALID_VALUE;
 }
-static int cuDevicePrimaryCtxRetain(void **handle, int device) {
+int cuDevicePrimaryCtxRetain(void **handle, int device) {
     *handle = &context;
     return device ? INVALID_VALUE : OK;
 }
-static int cuCtxSetCurrent(void *handle) {
+int cuCtxSetCurrent(void *handle) {
     current = handle;
     return OK;
 }
-static int cuModuleLoadData(void **handle, const char *image) {
+int cuModuleLoadData(void **handle, const char *image) {
     IN_CONTEXT;
-    NEED(!memcmp(image, "\177ELF", 4), INVALID_IMAGE);
+    NEED(!memcmp(image, "\177ELF", 4) || strstr(image, ".entry work("), INVALID_IMAGE);
     *handle = &module;
     return OK;
 }
-static int cuModuleGetFunction(void **handle, void *from, const char *name) {
+int cuModuleGetFunction(void **handle, void *from, const char *name) {
     NEED(from == &module, INVALID_HANDLE);
     NEED(!strcmp(name, "work"), NOT_FOUND);
     *handle = &function;
     return OK;
 }
-static int cuMemAlloc(pointer_t *pointer, size_t bytes) {
+int cuMemAlloc_v2(pointer_t *pointer, size_t bytes) {
     IN_CONTEXT;
     NEED(bytes <= 1 << 30, OUT_OF_MEMORY);
     *pointer = bytes == sizeof counter ? (pointer_t)&counter : 1;
     return OK;
 }
-static int cuMemsetD32(pointer_t pointer, unsigned value, size_t count) {
+int cuMemsetD32_v2(pointer_t pointer, unsigned value, size_t count) {
     NEED(pointer == (pointer_t)&counter && count == 1, INVALID_VALUE);
     counter = value;
     return OK;
 }
-static int cuMemcpyDtoH(void *host, pointer_t pointer, size_t bytes) {
+int cuMemcpyDtoH_v2(void *host, pointer_t pointer, size_t bytes) {
     NEED(pointer == (pointer_t)&counter && bytes == sizeof counter, INVALID_VALUE);
     memcpy(host, &counter, bytes);
     return OK;
 }
-static int cuLaunchKernel(void *handle, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
-                          unsigned by, unsigned bz, unsigned shared, void *stream,
-                          void **arguments, void **extra) {
+int cuLaunchKernel(void *handle, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                   unsigned by, unsigned bz, unsigned shared, void *stream,
+                   void **arguments, void **extra) {
     IN_CONTEXT;
     NEED(handle == &function && !stream, INVALID_HANDLE);
     NEED(bx * by * bz > 0 && bx * by * bz <= 1024 && !shared && !extra, INVALID_VALUE);
@@ -101,34 +101,27 @@ static int cuLaunchKernel(void *handle, unsigned gx, unsigned gy, unsigned gz, u
     counter += gx * gy * gz - setting("DOUBLE_LOST_BLOCKS", 0);
     return OK;
 }
-static int cuEventCreate(float **event, unsigned flags) {
+int cuEventCreate(float **event, unsigned flags) {
     IN_CONTEXT;
     NEED(flags <= 1, INVALID_VALUE); /* 2 would disable timing */
     *event = &events[events_made++];
     return OK;
 }
-static int cuEventRecord(float *event, void *stream) {
+int cuEventRecord(float *event, void *stream) {
     *event = now_ms;
     return stream ? INVALID_HANDLE : OK;
 }
-static int cuEventSynchronize(float *event) { return event ? OK : INVALID_HANDLE; }
-static int cuEventElapsedTime(float *ms, float *start, float *end) {
+int cuEventSynchronize(float *event) { return event ? OK : INVALID_HANDLE; }
+int cuEventElapsedTime(float *ms, float *start, float *end) {
     *ms = *end - *start;
     return OK;
 }
-
-#define OFFER(name) if (!strcmp(symbol, #name)) *found = (void *)name
-int cuGetProcAddress_v2(const char *symbol, void **found, int version, pointer_t flags, int *why) {
-    (void)flags;
-    *found = NULL;
-    if (version <= setting("DOUBLE_VERSION", 13000)) {
-        OFFER(cuInit); OFFER(cuDriverGetVersion); OFFER(cuDeviceGet); OFFER(cuDeviceGetName);
-        OFFER(cuDeviceGetUuid); OFFER(cuDeviceGetAttribute); OFFER(cuDevicePrimaryCtxRetain);
-        OFFER(cuCtxSetCurrent); OFFER(cuModuleLoadData); OFFER(cuModuleGetFunction);
-        OFFER(cuMemAlloc); OFFER(cuMemsetD32); OFFER(cuMemcpyDtoH); OFFER(cuLaunchKernel);
-        OFFER(cuEventCreate); OFFER(cuEventRecord); OFFER(cuEventSynchronize);
-        OFFER(cuEventElapsedTime);
-    }
-    if (why) *why = !*found;
-    return OK;
+int cuGetErrorName(int error, const char **name) {
+    *name = error == 805 ? "CUDA_ERROR_MPS_CONNECTION_FAILED" : NULL;
+    return *name ? OK : INVALID_VALUE;
 }
+int cuCheckpointProcessLock(int pid, const char *arguments) {
+    static const char defaults[64];
+    return pid == 77 && !memcmp(arguments, defaults, sizeof defaults) ? OK : INVALID_VALUE;
+}
+int cuGetExportTable(void) { return NOT_FOUND; } /* NVRTC asks for the driver's cache */

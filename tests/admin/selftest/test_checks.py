@@ -38,6 +38,28 @@ def test_without_mps_the_rest_is_measured(machine):
         assert slo["figures"][f"{trial}_training_speed"] >= 0
 
 
+def test_the_surveys_measure_or_say_why_not(machine):
+    results = machine.check("priority utilization private-shm checkpoint")
+    assert all(slowdown > 0 for slowdown in results["priority"]["figures"].values())
+    assert "of lower priority" in results["priority"]["reason"]
+    shares = results["utilization"]["figures"]
+    assert shares["server_pct"] > 0 and shares["busy_pct"] is shares["idle_pct"] is None
+    shm, checkpoint = results["private-shm"], results["checkpoint"]
+    assert shm["verdict"] == "pass" or "`unshare` cannot" in shm["reason"], shm
+    assert checkpoint["verdict"] == "not run" and "no Lock" in checkpoint["reason"]
+
+
+def test_an_old_driver_is_not_asked_for_priorities_or_checkpoints(machine):
+    for result in machine.check("priority checkpoint", "old-driver").values():
+        assert result["verdict"] == "not run" and "this has 12.0" in result["reason"]
+
+
+@pytest.mark.parametrize(("broken", "verdict"), [("", "pass"), ("Restore", "fail")])
+def test_a_checkpoint_must_be_restored(machine, broken, verdict):
+    result = machine.check("checkpoint", f"pretends-to-checkpoint {broken}")["checkpoint"]
+    assert (result["verdict"], result["figures"]["freed_mib"]) == (verdict, 0)
+
+
 def test_two_users(machine):
     result = machine.check("two-users")["two-users"]
     if os.geteuid():

@@ -11,7 +11,7 @@ from lab.emulator.rig import UUIDS
 
 from slurm_colo.admin.selftest.choice import choose
 from slurm_colo.admin.selftest.probe import probe
-from slurm_colo.admin.selftest.run import Result
+from slurm_colo.admin.selftest.run import Report, Result
 from slurm_colo.cli import selftest as cli
 from slurm_colo.gpu.cuda_types import Attachment
 from slurm_colo.gpu.nvml import Device, Reading
@@ -67,6 +67,7 @@ def test_an_emulated_or_missing_gpu_never_passes(machine, node, words):
 def invoke(monkeypatch):
     """The command, with results given to it."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(cli, "share_import_path", lambda: None)
     monkeypatch.setattr(cli, "Nvml", lambda: nvml(IDLE))
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
 
@@ -89,6 +90,12 @@ def test_the_report_and_the_exit_status(invoke, tmp_path, verdicts, status):
     assert [check["verdict"] for check in report["checks"]] == verdicts
     assert report["gpu_uuid"] == "GPU-0abc" and "cuda-bindings" in report["versions"]
     assert max(map(len, done.stdout.splitlines()[:-1])) <= 80
+
+
+@pytest.mark.parametrize(("verdict", "status"), [("not run", 0), ("fail", 2)])
+def test_an_optional_check_counts_only_if_it_fails(verdict, status):
+    results = [Result("kernels", "pass", ""), Result("slo-pytorch", verdict, "")]
+    assert Report("", "", "", "", {}, results).exit_status() == status
 
 
 def test_a_report_that_cannot_be_written_is_refused_before_any_check(invoke, tmp_path):
@@ -116,6 +123,7 @@ def test_the_probe_tells_whether_the_daemon_is_reached(machine, monkeypatch, fla
     [(True, 0, "attached"), (None, 1, "cannot tell"), (False, 2, "not attached")],
 )
 def test_the_probe_exits_with_its_answer(monkeypatch, attached, status, start):
+    monkeypatch.setattr(cli, "share_import_path", lambda: None)
     seen = Attachment("X", "GPU-0", "12.2", 54, attached)
     monkeypatch.setattr(cli, "probe", lambda *_: (seen, attached))
     done = CliRunner().invoke(cli.command, ["--probe"])

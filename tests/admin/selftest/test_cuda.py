@@ -1,6 +1,7 @@
-"""gpu/cuda.py on the real cuda-bindings and NVRTC, over a double of the driver's library."""
+"""gpu/cuda.py over a double of the driver's library, and its kernel in the real NVRTC."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from slurm_colo.admin.selftest.client import CUDA_WORKER, Client
-from slurm_colo.gpu.cuda import compile_kernel
+from slurm_colo.gpu.cuda_kernel import PTX, kernel_image
 from slurm_colo.gpu.cuda_types import Attachment
 from slurm_colo.lab.sandbox.tools import build_library
 from slurm_colo.model import ColoError
@@ -30,19 +31,35 @@ def client(env, **settings):
 
 @pytest.mark.parametrize("arch", [75, 80, 86, 89, 90, 100, 120])
 def test_the_kernel_compiles_to_a_cubin(arch):
-    image = compile_kernel(arch, 13)
+    image = kernel_image(arch, 13)
     assert image.startswith(b"\x7fELF") and b".text.work\0" in image
 
 
-def test_a_gpu_newer_than_nvrtc_gets_ptx_that_keeps_the_loop():
-    ptx = compile_kernel(990, 99)
-    assert b".entry work(" in ptx and b"fma.rn.f32" in ptx and ptx.endswith(b"\0")
+@pytest.mark.parametrize(("arch", "driver_major"), [(80, 12), (70, 13), (990, 99)])
+def test_a_driver_or_gpu_that_nvrtc_does_not_suit_gets_ptx(arch, driver_major):
+    assert kernel_image(arch, driver_major) == PTX
 
 
-@pytest.mark.parametrize(("arch", "driver_major"), [(80, 11), (35, 13)])
-def test_a_driver_or_gpu_too_old_for_nvrtc_is_told_what_to_install(arch, driver_major):
-    with pytest.raises(ColoError, match=r"too new.*pip install 'cuda-bindings<13'"):
-        compile_kernel(arch, driver_major)
+@pytest.mark.parametrize("arch", [80, 90])
+def test_nvidias_assembler_takes_the_ptx(tmp_path, arch):
+    if not shutil.which("ptxas"):
+        pytest.skip("ptxas, from the CUDA toolkit, is not on PATH")
+    (tmp_path / "work.ptx").write_bytes(PTX)
+    subprocess.run(["ptxas", f"-arch=sm_{arch}", "work.ptx"], cwd=tmp_path, check=True)
+    assert b".text.work\0" in (tmp_path / "elf.o").read_bytes()
+
+
+def test_a_kernel_runs_without_the_bindings(env, tmp_path):
+    (tmp_path / "cuda.py").write_text("raise ImportError")
+    with client(env | {"PYTHONPATH": str(tmp_path)}) as gpu:
+        assert gpu.ask("run", 2000, 5)[0] == pytest.approx(0.010)
+
+
+def test_a_checkpoint_reaches_the_driver_if_that_has_the_call(env):
+    with client(env) as gpu:
+        gpu.ask("checkpoint", "Lock", 77)
+        with pytest.raises(ColoError, match="has no cuCheckpointProcessRestore"):
+            gpu.ask("checkpoint", "Restore", 77)
 
 
 def test_every_call_reaches_the_driver_with_the_right_arguments(env):

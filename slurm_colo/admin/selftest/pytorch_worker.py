@@ -1,0 +1,70 @@
+"""A worker whose work is a PyTorch transformer. Its trainer queues as far ahead as CUDA lets it."""
+
+import time
+from typing import Any
+
+from slurm_colo.admin.selftest.worker import Orders, main
+from slurm_colo.gpu.cuda import Cuda
+from slurm_colo.gpu.cuda_types import Gpu
+from slurm_colo.model import ColoError
+
+_REQUEST_S = 0.02
+_LOGGING_STEPS = 20  # between looks at the loss, which wait for the GPU
+
+
+class PyTorchOrders(Orders):
+    """`serve` and `train` ignore the size of work that they are given."""
+
+    device = "cuda"
+    width, layers, tokens, batch = 768, 4, 256, 16
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(gpu)
+        self._steps, self._passes = 0, 1
+
+    def _load(self) -> str:
+        try:
+            self._build()
+            self._step(0, 0)
+            passes_s = []
+            for _ in range(10):
+                began_s = time.monotonic()
+                self._request(0, 0)
+                passes_s.append(time.monotonic() - began_s)
+        except (ImportError, OSError, RuntimeError, AssertionError) as error:
+            raise ColoError(str(error).strip().partition("\n")[0]) from error
+        self._passes = max(1, round(_REQUEST_S / min(passes_s)))
+        return str(self._torch.__version__)
+
+    def _build(self) -> None:
+        import torch
+
+        self._torch: Any = torch
+        torch.set_num_threads(1)
+        heads, inner = self.width // 64, 4 * self.width
+        layer = torch.nn.TransformerEncoderLayer(self.width, heads, inner, batch_first=True)
+        self._model = torch.nn.TransformerEncoder(layer, self.layers).to(self.device)
+        self._inputs = torch.randn(self.batch, self.tokens, self.width, device=self.device)
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=1e-5)
+
+    def _step(self, rounds: int, kernels: int) -> None:
+        self._optimizer.zero_grad()
+        loss = (self._model.train()(self._inputs) - self._inputs).square().mean()
+        loss.backward()
+        self._optimizer.step()
+        self._steps += 1
+        if self._steps % _LOGGING_STEPS == 0:
+            loss.item()
+
+    def _drain(self) -> None:
+        self._inputs.sum().item()
+
+    def _request(self, rounds: int, kernels: int) -> None:
+        with self._torch.no_grad():
+            for _ in range(self._passes):
+                self._model.eval()(self._inputs[:4])
+        self._drain()
+
+
+if __name__ == "__main__":
+    main(Cuda, PyTorchOrders)
