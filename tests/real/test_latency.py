@@ -22,7 +22,7 @@ TRAIN = Path(__file__).with_name("train.py")
 MODEL = f"{os.environ.get('COLO_TEST_REAL')}/SmolLM2-135M-Instruct"
 TRIAL_S = float(os.environ.get("COLO_TEST_TRIAL_S", 40))
 LOAD, HEADROOM = 0.3, 1.5
-PROXY_PORT, SERVER_PORT = 25010, 25011
+PROXY_PORT, SERVER_PORT = 21010, 21011
 *OTHER_CORES, CORE = sorted(os.sched_getaffinity(0))
 QUESTION = {
     "model": MODEL,
