@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from slurm_colo import config
+from slurm_colo.cli.columns import format_table
 from slurm_colo.cli.common import size_mib
 from slurm_colo.config import PlacementSettings, Settings
 from slurm_colo.history.export import is_export, read_export
@@ -24,7 +25,7 @@ from slurm_colo.lab.replay.engine import replay
 from slurm_colo.lab.replay.folder import find_files, read_folder
 from slurm_colo.lab.replay.order_figures import Orders
 from slurm_colo.lab.replay.outcome import Outcome
-from slurm_colo.lab.replay.plan import Plan, format_table
+from slurm_colo.lab.replay.plan import Plan
 from slurm_colo.lab.replay.recorded import from_runs
 from slurm_colo.lab.replay.report import render
 from slurm_colo.lab.replay.sizing import Sizing, size

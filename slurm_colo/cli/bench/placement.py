@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
+from slurm_colo.cli.columns import format_table
 from slurm_colo.lab.bench import campus, inference_mix, placement
 from slurm_colo.lab.replay.folder import read_folder
-from slurm_colo.lab.replay.plan import format_table
 from slurm_colo.lab.replay.workload import Workload
 
 _PARTS: dict[str, Callable[[Workload], Iterator[placement.Row]]] = {

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from itertools import groupby
 
+from slurm_colo.cli.columns import format_table
 from slurm_colo.history.remote import Summary
 from slurm_colo.history.series import known_mean, shorten
 from slurm_colo.model import ProfileKey, Run, format_size, printable
@@ -37,7 +38,7 @@ def summary_table(summaries: list[Summary], with_user: bool) -> str:
         ]
         for each in summaries
     ]
-    return align([row if with_user else row[1:] for row in rows])
+    return format_table([row if with_user else row[1:] for row in rows], figures=False)
 
 
 def run_tables(runs: list[Run], ascii_only: bool) -> str:
@@ -48,14 +49,8 @@ def run_tables(runs: list[Run], ascii_only: bool) -> str:
         rows = [["RUN", "STARTED", "LENGTH", "UTIL", "MEMORY", "OVER TIME", ""]]
         rows += [_run_row(run, ascii_only) for run in group]
         title = f"{_name(key)} ({_user_name(key.uid)}, on {key.gpu_model or 'any GPU'})"
-        tables.append(f"{printable(title)}\n{align(rows)}")
+        tables.append(f"{printable(title)}\n{format_table(rows, figures=False)}")
     return "\n\n".join(tables)
-
-
-def align(rows: list[list[str]]) -> str:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def percent(value: float | None) -> str:

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from slurm_colo.cli.columns import format_table
 from slurm_colo.cli.common import size_mib, user_id
 from slurm_colo.cli.history import display
 from slurm_colo.config import load_settings
@@ -187,7 +188,7 @@ def _report(result: _Import, profile: str | None, new: int | None) -> None:
         if f.gpu is not None
     ]
     if rows:
-        click.echo(display.align([["GPU", "SAMPLES", "UTIL", "MEMORY"], *rows]))
+        click.echo(format_table([["GPU", "SAMPLES", "UTIL", "MEMORY"], *rows], figures=False))
     count = len(result.runs)
     if new is None:
         click.echo(f"Dry run: {count} run(s) would be stored.")

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from datetime import UTC, datetime
 
+import dateutil.parser
 import numpy as np
 
 from slurm_colo.history.importers.cells import TIME_UNITS, BadCell, is_unknown, split_unit, to_float
@@ -18,13 +19,7 @@ _STAMP = re.compile(
     r" ?(Z|UTC|GMT|[A-Z]{3,4})? ?(?:([-+])(\d\d):?(\d\d)?)?( \d{4})?"
 )
 _SECONDS = re.compile(r"\d\d(?:\.\d+)?")
-_YEAR_FIRST = ("%Y %m %d", "%Y%m%d", "%Y %b %d")
-_WORDY = [f"{day}{date}" for day in ("", "%a ") for date in ("%b %d %Y", "%d %b %Y")]
-_DATE_FORMATS = (
-    *_YEAR_FIRST,
-    *_WORDY,
-    *("%B %d %Y", "%d %B %Y", "%d %b %y", "%m %d %Y", "%d %m %Y", "%m %d %y", "%d %m %y"),
-)
+_NO_DATE = datetime(1, 1, 1)  # else dateutil takes what a date lacks from today
 _MAX_DAYS = 5000
 _WAY_OUT = "it is not a time; if samples are evenly spaced, add --interval SECONDS"
 
@@ -143,11 +138,20 @@ class Clock:
 
 
 def _midnights(date: str) -> dict[str, float]:
-    """The date's start in UTC, by each format that can read it."""
-    words = " ".join(re.findall(r"\d+|[A-Za-z]{3,}", date))
+    """The date's start in UTC, for each field that its first number can be.
+
+    dateutil is too slow for every row, so it is given each distinct date, without the time.
+    """
+    words = re.findall(r"\d+|[A-Za-z]{3,}", date)
+    first = re.search(r"\d{1,4}", date)
+    if not first or (len(words) < 3 and not re.search(r"\d{8}", date)):
+        return {}
     found = {}
-    for form in _DATE_FORMATS:
-        with suppress(ValueError):
-            if 1970 < (day := datetime.strptime(words, form)).year < 2100:
-                found[form] = day.replace(tzinfo=UTC).timestamp()
+    for field in "year", "month", "day":
+        with suppress(ValueError, OverflowError):
+            day = dateutil.parser.parse(
+                " ".join(words), _NO_DATE, dayfirst=field == "day", ignoretz=True
+            )
+            if 1970 < day.year < 2100 and getattr(day, field) == int(first[0]):
+                found[field] = day.replace(tzinfo=UTC).timestamp()
     return found

@@ -1,21 +1,17 @@
 """A file's text, whatever its compression, encoding and line ends."""
 
-import codecs
-import gzip
 import hashlib
 import io
 import re
 import sys
 import time
-import zlib
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import IO
 
 from slurm_colo.model import ColoError
+from slurm_colo.tables.text import READ_ERRORS, encoding_of, unpacked
 
 MAX_MIB = 128
 _MAX_BYTES = MAX_MIB << 20
@@ -38,7 +34,8 @@ class Source:
                 raise ColoError(advice)
         self.modified_s = modified_s
         self._data = data
-        self._encoding = _encoding(data[:65536])
+        # Names and numbers are ASCII in every legacy code page, so any one of them will do.
+        self._encoding = encoding_of(data, otherwise="cp1252")
 
     @classmethod
     def load(cls, path: Path) -> "Source":
@@ -46,14 +43,13 @@ class Source:
         try:
             stat = None if str(path) == "-" else path.stat()
             _check_size(stat.st_size if stat else 0)
-            with path.open("rb") if stat else nullcontext(sys.stdin.buffer) as file:
-                data = _read(file)
-            if data.startswith(b"\x1f\x8b"):
-                data = _read(gzip.GzipFile(fileobj=io.BytesIO(data)))
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            with path.open("rb") if stat else io.BufferedReader(sys.stdin.buffer) as file:
+                data = unpacked(file).read(_MAX_BYTES + 1)
+        except READ_ERRORS as error:
+            if cause := getattr(error, "strerror", None):
+                raise ColoError(f"cannot read it ({cause}); name a log file") from error
             raise ColoError("its gzip data is damaged; unpack what is left with zcat") from error
-        except OSError as error:
-            raise ColoError(f"cannot read it ({error.strerror}); name a log file") from error
+        _check_size(len(data))
         return cls(data, stat.st_mtime if stat else time.time())
 
     def lines(self, limit: int = _MAX_BYTES) -> Iterator[str]:
@@ -76,31 +72,9 @@ class Source:
         return hashlib.sha256(self._data).hexdigest()
 
 
-def _read(file: IO[bytes] | gzip.GzipFile) -> bytes:
-    data = file.read(_MAX_BYTES + 1)
-    _check_size(len(data))
-    return data
-
-
 def _check_size(size: int) -> None:
     if size > _MAX_BYTES:
         raise ColoError(
             f"it is larger than {MAX_MIB} MiB; import a part, such as "
             f"`head -c {MAX_MIB}M FILE | colo history import - --profile NAME`"
         )
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if re.match(rb"(?:[^\0]\0){4}", start):
-        return "utf-16-le"
-    if re.match(rb"(?:\0[^\0]){4}", start):
-        return "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return "cp1252"  # names and numbers are ASCII in every legacy code page
-    return "utf-8"

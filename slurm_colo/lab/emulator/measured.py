@@ -1,20 +1,17 @@
 """Reads the pairs of jobs that KACE and Tally measured on real GPUs."""
 
-import csv
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from slurm_colo.lab.textfile import open_text
 from slurm_colo.model import ColoError
+from slurm_colo.tables.table import UNKNOWN, Table
 
 SHARING = "mps", "time_slicing"
-_SPLIT = re.compile(r"\(ls([1-9][0-9]?|100), *be([1-9][0-9]?|100)\)")
+_SPLIT = re.compile(r"\(ls([1-9][0-9]?|100),_*be([1-9][0-9]?|100)\)")
 _LOAD = re.compile(r"_load_(0\.[0-9]*[1-9])")
-_HELP = "see `colo bench emulator --help`"
-_MISSING = {"", "none", "nan", "na", "n/a", "null"}
 
 
 class KaceRun(NamedTuple):
@@ -47,7 +44,7 @@ class _Row(NamedTuple):
         return self.cells[column]
 
     def parse(self, text: str) -> float | None:
-        if text.strip().lower() in _MISSING:
+        if text.strip().lower() in UNKNOWN:
             return None
         try:
             value = float(text)
@@ -65,25 +62,15 @@ class _Row(NamedTuple):
 
 def _rows(path: Path, key: str) -> Iterator[_Row]:
     """The rows below the header, which is the first line with the column `key`."""
-    try:
-        with open_text(path, _HELP) as file:
-            lines = file.read().splitlines()
-        for start, line in enumerate(lines):
-            for delimiter in ",;\t|":
-                if key in (header := [name.lower() for name in _cells(line, delimiter)]):
-                    for number, text in enumerate(lines[start + 1 :], start + 2):
-                        cells = _cells(text, delimiter) + [""] * len(header)
-                        row = _Row(f"{path} line {number}", dict(zip(header, cells, strict=False)))
-                        if row.text(key).lower() not in ("", key):
-                            yield row
-                    return
-    except csv.Error as error:
-        raise ColoError(f"cannot read {path} ({error}); {_HELP}") from error
-    raise ColoError(f"{path} has no header with the column {key}; restore the published file")
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [c.strip() for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    table = Table(path, [key])
+    rows = table.rows(title_lines=1000)
+    if not (header := next(rows)):
+        raise ColoError(f"{path} has no header with the column {key}; restore the published file")
+    for cells in rows:
+        padded = [cell.strip() for cell in cells] + [""] * len(header)
+        row = _Row(f"{path} line {table.line}", dict(zip(header, padded, strict=False)))
+        if row.text(key).lower() not in ("", key):
+            yield row
 
 
 def kace_curves(folder: Path) -> dict[str, dict[int, float]]:

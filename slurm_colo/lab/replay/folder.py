@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from slurm_colo.lab.replay import serving_columns
-from slurm_colo.lab.replay.table import Table
 from slurm_colo.lab.replay.workload import (
     MOST_JOB_GPUS,
     Job,
@@ -18,6 +17,7 @@ from slurm_colo.lab.replay.workload import (
     resample,
 )
 from slurm_colo.model import ColoError, Options, format_size
+from slurm_colo.tables.table import Table
 
 _DEFAULT_STEP_S = 15.0
 _LATEST_S = 1e10  # Unix times in seconds are fine; in milliseconds they are a mistake

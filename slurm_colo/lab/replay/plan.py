@@ -161,12 +161,3 @@ def format_wait(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
-
-
-def format_table(rows: list[list[str]]) -> str:
-    """Plain columns, which unlike a fitted table lose no digits in a narrow terminal or a pipe."""
-    name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]).rstrip()
-        for name, *cells in rows
-    )

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from slurm_colo.lab.replay.serving import read_arrivals
-from slurm_colo.lab.replay.table import Table
 from slurm_colo.lab.replay.workload import Arrivals, Service, Trace
 from slurm_colo.model import ColoError, Role, Slo
+from slurm_colo.tables.table import Table
 
 COLUMNS = "role", "slo", "service_ms", "arrivals"
 

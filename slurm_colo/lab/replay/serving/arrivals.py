@@ -1,15 +1,14 @@
 """When requests arrive: from a trace file, or from a seed."""
 
-import csv
 import math
 import random
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from slurm_colo.lab.textfile import open_text
 from slurm_colo.model import ColoError
+from slurm_colo.tables.table import Table
 
 _TIME_COLUMNS = ("timestamp", "time_s", "arrival_s", "time")
 _FORMAT = "give a CSV with a TIMESTAMP column of seconds or ISO 8601 times, one request a line"
@@ -18,11 +17,7 @@ _FEWEST_IN_WINDOW = 100  # fewer have no p99
 
 def read_arrivals(path: Path) -> list[float]:
     """Sorted seconds from the first request."""
-    try:
-        with open_text(path, _FORMAT) as file:
-            times_s = sorted(_times_s(file.readlines()))
-    except (ValueError, csv.Error) as error:
-        raise ColoError(f"{path}: {error}; {_FORMAT}") from error
+    times_s = sorted(_times_s(Table(path, [], _TIME_COLUMNS)))
     if not times_s:
         raise ColoError(f"{path} holds no requests; {_FORMAT}")
     return [time_s - times_s[0] for time_s in times_s]
@@ -42,29 +37,19 @@ def window(arrivals_s: Sequence[float], duration_s: float, seed: int) -> tuple[f
     return fullest[0], [at_s - fullest[0] for at_s in fullest[1]]
 
 
-def _times_s(lines: Sequence[str]) -> list[float]:
-    header, delimiter, column = _layout(lines)
-    rows, times_s = csv.reader(lines[header + 1 :], delimiter=delimiter), []
+def _times_s(table: Table) -> Iterator[float]:
+    """Without a header, the times are in the first column."""
+    rows = table.rows()
+    header = next(rows)
+    column = next((header.index(name) for name in _TIME_COLUMNS if name in header), 0)
     for row in rows:
         cell = row[column].strip() if column < len(row) else ""
-        if not "".join(row).strip() or row[0].startswith("#") or cell.lower() in _TIME_COLUMNS:
+        if row[0].startswith("#") or cell.lower() in _TIME_COLUMNS:
             continue
         try:
-            times_s.append(_seconds(cell))
+            yield _seconds(cell)
         except (ValueError, OverflowError):
-            line = header + 1 + rows.line_num
-            raise ValueError(f"line {line}: {cell[:40]!r} is not a time") from None
-    return times_s
-
-
-def _layout(lines: Sequence[str]) -> tuple[int, str, int]:
-    """The header's line, below any title, the delimiter and the column. Else the first column."""
-    for index, line in enumerate(lines[:20]):
-        for delimiter in ",;\t|":
-            names = [cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter))]
-            if name := next((name for name in _TIME_COLUMNS if name in names), None):
-                return index, delimiter if len(names) > 1 else "\t", names.index(name)
-    return -1, ",", 0
+            raise table.fault(f"{cell[:40]!r} is not a time", _FORMAT) from None
 
 
 def _seconds(cell: str) -> float:

@@ -1,0 +1,25 @@
+"""From a file's bytes to its text."""
+
+import gzip
+import io
+import zlib
+
+READ_ERRORS = OSError, EOFError, zlib.error
+_UNICODE = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
+_START_BYTES = 65536
+
+
+def unpacked(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
+    return gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+
+
+def encoding_of(data: bytes, otherwise: str) -> str:
+    """The form of Unicode that the data starts in. No code page is guessed: the caller names it."""
+    import chardet  # takes 40 ms, which commands that read no file should not pay
+
+    # A crash or a log rotation leaves runs of zeros, which would make the text look binary.
+    start = data[:_START_BYTES].replace(bytes(4), b"")
+    found = chardet.detect(
+        start, include_encodings=[*_UNICODE, otherwise], no_match_encoding=otherwise
+    )
+    return found["encoding"] or "utf-8"
