@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-_TEXT = (Path(__file__).parents[2] / "docs/guides/install.md").read_text()
+_GUIDES = Path(__file__).parents[2] / "docs/guides"
+_TEXT = "".join((_GUIDES / page).read_text() for page in ("install.md", "uninstall.md"))
 _BLOCKS = re.findall(r"^```sh\n(.*?)^```", _TEXT, re.M | re.S)
 
 

@@ -51,12 +51,8 @@ def sections():
 
 @pytest.mark.parametrize("setting", keys(Settings))
 def test_every_setting_is_documented(setting):
-    """In its section of settings.md, or on a page that the section links to."""
     section, _, key = setting.partition(".")
-    text = sections()[section]
-    if "| Key |" not in text:
-        text = "".join((DOCS / page).read_text() for page in re.findall(r"\(([\w./-]+\.md)", text))
-    assert re.search(rf"`(\w+\.)?{key}[` ]", text)
+    assert f"| `{key}` |" in sections()[section]
 
 
 def test_every_documented_setting_exists():
