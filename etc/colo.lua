@@ -259,7 +259,7 @@ end
 
 -- As `colo restore` does: all the shards of a GPU that Slurm picks.
 local function give_whole_gpu(pool, job, model)
-    local others, shards = job.tres_per_node or "", "gres/shard:" .. (pool.shards or 100)
+    local others, shards = job.tres_per_node or "", "gres/shard:100"
     job.tres_per_node = others == "" and shards or others .. "," .. shards
     if model then
         job.features = ((job.features or "") == "" and "" or "(" .. job.features .. ")&") .. model

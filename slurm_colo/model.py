@@ -11,7 +11,6 @@ Positive = Annotated[float, Meta(gt=0)]
 Signal = Literal["latency", "ttft", "itl"]
 
 SHARDS_PER_GPU = 100  # a job holds one for each percent of a GPU's memory
-LENDING_SHARDS = 400  # what a GPU offers where its memory may be lent
 SLOWDOWN_BESIDE_TRAINING = 1.25  # what a job accepts unless it says otherwise
 QUIET_PCT = 5  # a shared GPU's load up to this counts as each of its jobs' own
 

@@ -13,7 +13,7 @@ from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.constraint import allows
 from slurm_colo.slurm.lost_shards import forgotten_before_s
-from slurm_colo.slurm.records import SHARDS_PER_GPU, Gpu, Job, Node
+from slurm_colo.slurm.records import Gpu, Job, Node
 from slurm_colo.slurm.request import Request, read_request
 from slurm_colo.slurm.tickets import is_ticket
 
@@ -67,7 +67,6 @@ def restore(settings: Settings) -> Restoration:
         return result
     nodes, jobs = cluster.nodes(partition), cluster.jobs(partition)
     turns = itertools.cycle(sorted({gpu for node in nodes for gpu in node.pool_gpus}))
-    all_shards = max((node.shards for node in nodes), default=SHARDS_PER_GPU)
     forgotten = _forgotten_gpus(cluster, jobs)
     detour = _Detour(nodes, jobs, forgotten) if forgotten else None
     with suppress(ColoError):  # they end by themselves too
@@ -81,12 +80,10 @@ def restore(settings: Settings) -> Restoration:
                 raise ColoError("its --colo request is gone from AdminComment")
             cluster.demote(job)
             if detour:
-                cluster.restore(job, request, *detour.choose(job, request), all_shards=all_shards)
+                cluster.restore(job, request, *detour.choose(job, request))
             else:  # Slurm picks, but a request that names no GPU cannot span several
                 spanning = itertools.islice(turns, request.gpus if request.gpus > 1 else 0)
-                cluster.restore(
-                    job, request, job.pinned_gpus or set(spanning), all_shards=all_shards
-                )
+                cluster.restore(job, request, job.pinned_gpus or set(spanning))
             result.restored.append(job.job_id)
         except ColoError as error:
             result.failed[job.job_id] = str(error)

@@ -28,7 +28,9 @@ def command() -> None:
 @click.option(
     "--mixed", is_flag=True, help="Run both kinds of job on every node (Slurm 24.11 or later)."
 )
-@click.option("--lend", is_flag=True, help="Lend the memory that running jobs do not use.")
+@click.option(
+    "--lend/--no-lend", default=True, help="Lend the memory that running jobs do not use."
+)
 def up(folder: Path, nodes: int, gpus: int, slurm: str | None, mixed: bool, lend: bool) -> None:
     """Start the pool nodes and one ordinary node in DIR, or else mixed nodes.
 

@@ -13,7 +13,7 @@ from slurm_colo.config.export import ExportSettings as ExportSettings
 from slurm_colo.config.fairness import FairnessSettings as FairnessSettings
 from slurm_colo.config.history import HistorySettings as HistorySettings
 from slurm_colo.config.placement import PlacementSettings as PlacementSettings
-from slurm_colo.model import LENDING_SHARDS, SHARDS_PER_GPU, ColoError, Positive
+from slurm_colo.model import ColoError, Positive
 
 DEFAULT_PATH = Path("/etc/slurm/colo.toml")
 
@@ -29,11 +29,6 @@ class SlurmSettings(_Section, frozen=True):
     munge_socket: str | None = None
     mixed: bool = False
     lend: bool = False
-
-    @property
-    def shards(self) -> int:
-        """That each GPU of the pool offers."""
-        return LENDING_SHARDS if self.lend else SHARDS_PER_GPU
 
 
 class DispatcherSettings(_Section, frozen=True):

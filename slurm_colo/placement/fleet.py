@@ -27,8 +27,9 @@ Eligible = Collection[int] | Mask | None
 _INFERENCE_COST, _OPENING_COST, _LAST_RESORT_COST = 1e4, 1e5, 1e6
 _NEARLY_ALL = 0.95
 _TRIAL_ROOM = 0.7  # of a GPU: what a job of unknown size needs in order to try
-# Slurm cannot shrink a running job's shards, so a job that holds a guess holds no more than these.
-_GUESS_SHARDS = 25
+_PROBE_SHARDS = 25  # where nothing is lent: what an array's first tasks hold, to leave some over
+# Slurm cannot shrink a running job's shards, so one is left over for each of a GPU's first tenants.
+_SEATS = 9
 _SHARING_POLICIES: dict[str, Policy] = {
     "peak": published.peak,
     "first": published.first,
@@ -77,10 +78,10 @@ class _Offer:
 
 
 class Fleet:
-    """`shards`: how many Slurm offers of each GPU, each standing for 1% of its memory. Memory is
-    lent only where there are more than 100. By default there is no such count.
+    """`shards`: into how many equal parts Slurm divides a GPU. By default there is no such count.
 
     `min_run_s`: how long a job must run before its samples count.
+    `lends`: the ledger alone decides what fits, and shards only say who pays for the GPU.
     `crowded`: an empty GPU is never to be had unless all else fails, as in a full cluster.
     """
 
@@ -91,28 +92,28 @@ class Fleet:
         *,
         shards: int | None = None,
         min_run_s: float = 300.0,
+        lends: bool = False,
         crowded: bool = False,
     ) -> None:
-        self._settings = settings
+        self._settings, self._shards, self._lends = settings, shards, lends
         self._last_resort_cost = _OPENING_COST / 2 if crowded else _LAST_RESORT_COST
         self._opening_cost = -_OPENING_COST if settings.spread and not crowded else _OPENING_COST
         self._free_shards = np.zeros(0)
-        self._empty, self._closed, self._lends = np.zeros((3, 0), bool)
+        self._empty, self._closed = np.zeros((2, 0), bool)
         self._jobs: list[dict[str, tuple[int, int]]] = []  # each tenant's row and shards
         self._rows: dict[str, set[int]] = {}  # by job
         self._tenants = Tenants(min_run_s)
         self.ledger = Ledger(min_run_s)
-        self.extend(memory_mib, [shards] * len(memory_mib))
+        self.extend(memory_mib)
 
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def extend(self, memory_mib: Sequence[int], shards: Sequence[int | None]) -> None:
+    def extend(self, memory_mib: Sequence[int]) -> None:
         """Add empty GPUs."""
-        offered = np.array([count or np.inf for count in shards])
+        offered = np.full(len(memory_mib), self._shards or np.inf)
         self.ledger.extend(np.array(memory_mib, float))
         self._free_shards = np.append(self._free_shards, offered)
-        self._lends = np.append(self._lends, (offered > SHARDS_PER_GPU) & np.isfinite(offered))
         self._empty = np.append(self._empty, np.ones(offered.size, bool))
         self._closed = np.append(self._closed, np.zeros(offered.size, bool))
         self._jobs += [{} for _ in memory_mib]
@@ -208,7 +209,18 @@ class Fleet:
         return bool(np.bincount(node_of[roomy], minlength=1).max() >= count)
 
     def _shards_of(self, memory_mib: float, gpu: int) -> int:
-        return math.ceil(SHARDS_PER_GPU * min(memory_mib / self.ledger.size_mib[gpu], 1) - 1e-9)
+        share = min(memory_mib / self.ledger.size_mib[gpu], 1)
+        return math.ceil((self._shards or SHARDS_PER_GPU) * share - 1e-9)
+
+    def _shards_to_hold(self, demand: Demand, memory_mib: int, gpu: int) -> int:
+        """A job pays for its memory, as far as nobody else does. So no GPU is billed twice."""
+        shards = self._shards_of(memory_mib, gpu)
+        if not self._lends:
+            return _PROBE_SHARDS if demand.memory_mib is None and demand.probes else shards
+        if not demand.lends and memory_mib >= self.ledger.size_mib[gpu]:
+            return shards
+        left_over = max(_SEATS - len(self._jobs[gpu]) - 1, 0)
+        return int(max(min(shards, self._free_shards[gpu] - left_over), 1))
 
     def _mask(self, eligible: Eligible) -> Mask:
         if isinstance(eligible, np.ndarray) and eligible.dtype == bool:
@@ -258,16 +270,15 @@ class Fleet:
         """Where its memory fits. It also notes in the offer on what terms."""
         free_mib, size_mib = self.ledger.free_mib, self.ledger.size_mib
         known, need_mib = demand.memory_mib is not None, offer.memory_mib
-        shards = np.ceil(SHARDS_PER_GPU * need_mib / size_mib - 1e-9)
-        reserved = (need_mib <= free_mib[RESERVED]) & known
-        owns: Mask = reserved & (shards <= self._free_shards)
-        if not self._lends.any():
-            return owns
-        owns &= ~self._lends | ((need_mib <= free_mib[CLAIMED]) & demand.sure)
+        reserved: Mask = (need_mib <= free_mib[RESERVED]) & known
+        if not self._lends:
+            shards = np.ceil((self._shards or 0) * need_mib / size_mib - 1e-9)
+            return reserved & (shards <= self._free_shards)
+        seated = self._free_shards >= 1
+        owns = seated & reserved & (need_mib <= free_mib[CLAIMED]) & demand.sure
         if demand.may_borrow:
             fits = (need_mib if known else _TRIAL_ROOM * size_mib) <= free_mib[USED]
-            fits &= np.minimum(shards, _GUESS_SHARDS) <= self._free_shards
-            offer.borrows = fits & self._lends & ~owns
+            offer.borrows = seated & fits & ~owns
             offer.last_resort = offer.borrows & ~reserved
         result: Mask = owns | offer.borrows
         return result
@@ -315,13 +326,11 @@ class Fleet:
 
     def _decision(self, gpu: int, demand: Demand, offer: _Offer) -> Decision:
         memory_mib, limit_mib = int(offer.memory_mib[gpu]), 0
-        shards = self._shards_of(memory_mib, gpu)
         if offer.borrows[gpu]:
             room_mib = int(self.ledger.free_mib[USED, gpu])
             limit_mib = memory_mib if demand.memory_declared else room_mib
-            memory_mib, shards = min(memory_mib, room_mib), min(shards, _GUESS_SHARDS)
-        elif demand.memory_mib is None and demand.probes and not self._lends[gpu]:
-            shards = _GUESS_SHARDS
+            memory_mib = min(memory_mib, room_mib)
+        shards = self._shards_to_hold(demand, memory_mib, gpu)
         for group, verdict in offer.verdicts:
             if (chosen := group.gpus == gpu).any():
                 correlation = float(group.only(chosen).correlation(demand.load)[0])

@@ -151,7 +151,7 @@ class Placing:
 
     def _bind_chosen(self, waiter: Waiter, choice: Choice) -> Bind:
         decisions, partition = choice.decisions, self.settings.slurm.partition
-        shards = min(each.shards for each in decisions if each.limit_mib or not choice.limit_mib)
+        shards = min(each.shards for each in decisions)
         name_others = not self.snapshot.site.hides_jobs
         why = explain.describe(choice, waiter.request, partition, name_others=name_others)
         numbers = [gpu.index for gpu in choice.gpus]
@@ -160,11 +160,7 @@ class Placing:
     def _bind_whole(self, waiter: Waiter, node: str, numbers: list[int], reason: str) -> Bind:
         partition = self.settings.slurm.partition
         why = explain.describe_whole(node, numbers, reason, waiter.request, partition)
-        # Where Slurm must find the GPUs empty, or empty them, the job asks for all of their shards.
-        shards = SHARDS_PER_GPU
-        if node == ANY_NODE or any(self.pool.on((node, number)) for number in numbers):
-            shards = max(each.shards for each in self.nodes.listed)
-        return self._book(waiter, node, numbers, shards, why, None)
+        return self._book(waiter, node, numbers, SHARDS_PER_GPU, why, None)
 
     def _book(
         self,

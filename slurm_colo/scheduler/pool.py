@@ -184,8 +184,15 @@ class Pool:
 
     def _new_fleet(self) -> Fleet:
         self._owners = np.zeros(0, np.intp)
-        min_run_s = self._settings.history.min_run_s
-        return Fleet([], self._settings.placement, min_run_s=min_run_s, crowded=self._crowded)
+        settings = self._settings
+        return Fleet(
+            [],
+            settings.placement,
+            shards=None if str(settings.placement.policy) == "shards" else SHARDS_PER_GPU,
+            min_run_s=settings.history.min_run_s,
+            lends=settings.slurm.lend,
+            crowded=self._crowded,
+        )
 
     def _lay_out(self, nodes: Sequence[Node]) -> bool:
         """True if the fleet had to be made anew, which it need not be for GPUs added at its end."""
@@ -198,15 +205,13 @@ class Pool:
         ]
         self.gpus = [gpu for _, gpu in placed]
         before = self._layout
-        self._layout = [
-            (n, gpu.node, gpu.index, gpu.uuid, gpu.total_mib, nodes[n].shards) for n, gpu in placed
-        ]
+        self._layout = [(n, gpu.node, gpu.index, gpu.uuid, gpu.total_mib) for n, gpu in placed]
         if before and self._layout == before:
             return False
         if rebuilt := self._layout[: len(before)] != before:
             self.fleet = self._new_fleet()
         added = placed[len(self.fleet) :]
-        self.fleet.extend([gpu.total_mib for _, gpu in added], [nodes[n].shards for n, _ in added])
+        self.fleet.extend([gpu.total_mib for _, gpu in added])
         self._owners = np.append(self._owners, np.full(len(added), _NOBODY))
         self.slots = {(gpu.node, gpu.index): slot for slot, gpu in enumerate(self.gpus)}
         self.node_of = np.array([number for number, _ in placed], np.intp)

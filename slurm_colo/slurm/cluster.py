@@ -153,22 +153,16 @@ class Cluster:
         )
 
     def restore(
-        self,
-        job: Job,
-        request: Request,
-        gpus: Collection[int],
-        node: str | None = None,
-        *,
-        all_shards: int = SHARDS_PER_GPU,
+        self, job: Job, request: Request, gpus: Collection[int], node: str | None = None
     ) -> None:
         """Hand a parked job to Slurm with whole GPUs: these, or without any, one that Slurm picks.
 
         It asks for all their shards, since Slurm 22.05 gives a gres/gpu job a GPU with tenants.
         """
-        shards = [f"shard:g{gpu}:{all_shards}" for gpu in sorted(gpus)]
+        shards = [f"shard:g{gpu}:{SHARDS_PER_GPU}" for gpu in sorted(gpus)]
         self._update(
             job.job_id,
-            f"Gres={_gres_with(request, shards or [f'shard:{all_shards}'])}",
+            f"Gres={_gres_with(request, shards or [f'shard:{SHARDS_PER_GPU}'])}",
             *_leave_to_slurm(job, request, node),
             f"StartTime=now+{max(0, request.begin - int(time.time()))}",
             f"AdminComment={as_restored(job.comment)}",

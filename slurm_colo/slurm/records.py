@@ -119,7 +119,6 @@ class Node:
     pool_gpus: frozenset[int]  # N for each shard type gN
     cpus: int
     mem_mib: int
-    shards: int = SHARDS_PER_GPU  # of each GPU
 
     @property
     def usable(self) -> bool:
@@ -206,16 +205,13 @@ def whole_gpus(gres: str) -> frozenset[int]:
 
 def read_node(row: Mapping[str, str]) -> Node:
     _, idle, _, total = map(int, row["CPUsState"].split("/"))  # allocated/idle/other/total
-    offered = re.findall(r"shard:g(\d+):(\d+)", row["Gres"])
-    shards = {int(gpu): int(count) for gpu, count in offered if int(count) >= SHARDS_PER_GPU}
     return Node(
         name=row["NodeList"],
         state=row["StateLong"],
         free_cpus=idle,
         free_mem_mib=_whole(row["Memory"]) - _whole(row["AllocMem"]),
         features=frozenset(row["Features"].split(",")),
-        pool_gpus=frozenset(shards),
+        pool_gpus=frozenset(map(int, re.findall(rf"shard:g(\d+):{SHARDS_PER_GPU}\b", row["Gres"]))),
         cpus=total,
         mem_mib=_whole(row["Memory"]),
-        shards=min(shards.values(), default=SHARDS_PER_GPU),
     )

@@ -111,8 +111,7 @@ class NodeJob:
         binding = self.record.slurm.binding
         if not binding:
             return None
-        share = min(binding.shards, SHARDS_PER_GPU)
-        return binding.mem_mib or self.gpu.total_mib * share // SHARDS_PER_GPU
+        return binding.mem_mib or self.gpu.total_mib * binding.shards // SHARDS_PER_GPU
 
     @property
     def raw_id(self) -> int:

@@ -17,7 +17,7 @@ TRAIN = "colo emulate train --util {} --mem {}G --seconds {}"
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    with temporary_sandbox(3, 1, slurm=os.environ.get("COLO_TEST_SLURM"), lend=True) as sandbox:
+    with temporary_sandbox(3, 1, slurm=os.environ.get("COLO_TEST_SLURM")) as sandbox:
         cluster = Cluster(sandbox, tmp_path_factory.mktemp("lending"))
         wakes = f"until [ -e wake ]; do sleep 0.2; done; exec {TRAIN.format(10, 39, 300)}"
         yield SimpleNamespace(

@@ -51,11 +51,9 @@ def running(parked, node, *gpus, shards=75, bound_s=NOW_S, **more):
     return replace(bound(parked, binding), state="RUNNING", node=node)
 
 
-def node(name, gpus=4, state="idle", model="a100", free_cpus=64, shards=100):
+def node(name, gpus=4, state="idle", model="a100", free_cpus=64):
     numbers = frozenset(range(gpus))
-    return records.Node(
-        name, state, free_cpus, 2**20, frozenset([model]), numbers, 64, 2**20, shards
-    )
+    return records.Node(name, state, free_cpus, 2**20, frozenset([model]), numbers, 64, 2**20)
 
 
 def settings(**sections):

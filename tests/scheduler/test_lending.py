@@ -13,11 +13,13 @@ from slurm_colo.control.giving_way import Occupant, duties, short_of_memory, too
 from slurm_colo.scheduler.snapshot import NodeState
 from slurm_colo.slurm.request import Binding
 
+LENDING = settings(slurm={"lend": True})
 
-def beside(tenant, newcomer, *, used_gib=4, samples=40, shards=400, gpus=1, config=None):
+
+def beside(tenant, newcomer, *, used_gib=4, samples=40, shards=92, gpus=1, config=LENDING):
     """The newcomer's binding, if it gets one. The tenant holds a whole GPU's shards."""
-    nodes = [node("n1", gpus, shards=shards)]
-    site = Site(nodes, [running(tenant, "n1", 0, shards=100), newcomer], config)
+    nodes = [node("n1", gpus)]
+    site = Site(nodes, [running(tenant, "n1", 0, shards=shards), newcomer], config)
     so_far = {"1": run([10] * samples, peak_mem_mib=used_gib * GIB)}
     site.states["n1"] = NodeState([gpu("n1", index) for index in range(gpus)], so_far)
     placed = site.tick().placed
@@ -26,7 +28,7 @@ def beside(tenant, newcomer, *, used_gib=4, samples=40, shards=400, gpus=1, conf
 
 def test_a_job_of_unknown_size_borrows_what_an_observed_job_leaves():
     binding = beside(job(1, ""), job(2, ""), used_gib=10)
-    assert (binding.limit_mib, binding.shards) == (68 * GIB, 25)
+    assert (binding.limit_mib, binding.shards) == (68 * GIB, 1)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,7 @@ def test_a_job_of_unknown_size_borrows_what_an_observed_job_leaves():
         (job(1, ""), job(2, ""), {"samples": 19}),
         (job(1, ""), job(2, ""), {"used_gib": 30}),
         (job(1, ""), job(2, ""), {"shards": 100}),
+        (job(1, ""), job(2, ""), {"config": settings()}),
         (job(1, ""), job(2, "", requeue=False), {}),
         (job(1, ""), job(2, "mem=8G", batch=False), {}),
         (job(1, ""), job(2, "mps=no"), {}),
@@ -47,6 +50,16 @@ def test_when_nothing_is_lent(tenant, newcomer, facts):
     assert beside(tenant, newcomer, **facts) is None
 
 
+def test_a_gpu_is_billed_once_however_much_of_it_is_lent():
+    site, seen = Site([node("n1", 1)], [], LENDING), {}
+    for number in range(1, 11):
+        site.submit(job(number, ""))
+        for job_id in site.tick().placed:
+            seen[job_id] = run([0] * 40, peak_mem_mib=0)
+        site.states["n1"] = NodeState([gpu("n1", 0)], dict(seen))
+    assert [site.jobs[job_id].binding.shards for job_id in seen] == [92] + [1] * 8
+
+
 def test_declared_memory_is_lent_only_to_a_job_that_would_otherwise_wait():
     tenant, newcomer = job(1, "mem=80G"), job(2, "mem=8G")
     assert beside(tenant, newcomer).limit_mib == 8 * GIB
@@ -55,7 +68,7 @@ def test_declared_memory_is_lent_only_to_a_job_that_would_otherwise_wait():
 
 
 def test_a_site_may_spread_jobs_while_gpus_are_free():
-    config = settings(placement={"spread": True})
+    config = settings(slurm={"lend": True}, placement={"spread": True})
     assert beside(job(1, "mem=8G"), job(2, "mem=8G"), gpus=2).gpus == (0,)
     assert beside(job(1, "mem=8G"), job(2, "mem=8G"), gpus=2, config=config).gpus == (1,)
 
@@ -65,7 +78,7 @@ def test_a_job_that_was_set_back_never_borrows_again_and_at_last_runs_alone(setb
     last = Binding("n1", (0,), 25, NOW_S - 60, "evicted", setbacks=setbacks)
     again = replace(bound(job(2, ""), last), eligible_s=job(2).eligible_s)
     assert beside(job(1, ""), again) is None
-    site = Site([node("n1", 1, shards=400)], [again])
+    site = Site([node("n1", 1)], [again], LENDING)
     assert site.tick().placed["2"].binding.setbacks == setbacks
     site.states["n1"] = NodeState([gpu("n1", 0)], {"2": run([0] * 40, peak_mem_mib=0)})
     site.submit(job(3, ""))

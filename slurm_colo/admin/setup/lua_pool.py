@@ -20,7 +20,6 @@ def fields(
         "partition": partition,
         "gpu_mib": dict(sorted(pool.gpu_mib.items())),
         "gpus_per_node": max(map(len, pool.devices.values())),
-        "shards": pool.shards,
         "per_gpu": {name: defaults for name, defaults in per_gpu.items() if defaults},
         "mixed": mixed or None,
         "slo_users": slo_users,

@@ -116,7 +116,7 @@ class _Draft:
             require_mixed(self.host.release)
             self.notes += mixed_nodes.check(self.slurm, pool.models)
             self.hooks.add_mixed()
-        pool.write(partition, mixed, self.settings.slurm.shards)
+        pool.write(partition, mixed)
         self.notes += pool.notes
         self.slurm.add_to("PrologFlags", "Alloc")
         table = lua_pool.fields(self.slurm, pool, partition, self.settings.access.slo_users, mixed)
@@ -191,6 +191,11 @@ def install(
     draft.add_observing(only=not pool)
     if pool:
         draft.add_sharing(partition, pool, mixed)
+        if draft.settings.slurm.lend and not host.settings().slurm.lend:
+            draft.notes.append(
+                "Memory that a --colo job does not use is lent to other --colo jobs, which are "
+                f"requeued if it is needed. To turn that off, set lend = false in {path}."
+            )
     else:
         draft.drop_sharing()
     draft.notes += hazards.site_notes(slurm)

@@ -70,8 +70,7 @@ class Pool:
     def models(self) -> dict[str, set[str]]:
         return {name: {d.model for d in devices} for name, devices in self.devices.items()}
 
-    def write(self, partition: str, mixed: bool, shards: int = SHARDS_PER_GPU) -> None:
-        self.shards = shards  # of each GPU
+    def write(self, partition: str, mixed: bool) -> None:
         self._slurm.add_to("GresTypes", "gpu", "shard")
         if "slurmdbd" in self._slurm["AccountingStorageType"]:  # without it, slurmctld would stop
             self._slurm.add_to("AccountingStorageTRES", "gres/shard")
@@ -122,7 +121,7 @@ class Pool:
                 line.follow_with(_only(line.pairs, group).changed({"Gres": gres, key: features}))
 
     def _retyped(self, name: str) -> str:
-        gres = [f"gpu:g{n}:1,shard:g{n}:{self.shards}" for n in range(len(self.devices[name]))]
+        gres = [f"gpu:g{n}:1,shard:g{n}:{SHARDS_PER_GPU}" for n in range(len(self.devices[name]))]
         others = self.nodes[name].items("Gres")
         return ",".join(gres + [item for item in others if item.partition(":")[0] not in _GPU_GRES])
 
@@ -141,7 +140,7 @@ class Pool:
         for name, devices in self.devices.items():
             for n, device in enumerate(devices):
                 alike[f"Name=gpu Type=g{n} File={device.file} {device.details}"].append(name)
-                shards = f"Name=shard Type=g{n} Count={self.shards} File={device.file}"
+                shards = f"Name=shard Type=g{n} Count={SHARDS_PER_GPU} File={device.file}"
                 alike[shards].append(name)
         # Slurm numbers a node's GPUs in the order of their lines.
         for text in sorted(alike, key=lambda text: int(Pairs(text)["Type"][1:])):

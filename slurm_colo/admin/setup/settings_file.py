@@ -27,13 +27,14 @@ def _controller(slurm: Conf) -> str:
 
 
 def updated(text: str | None, path: Path, slurm: Conf, partition: str, mixed: bool) -> str:
-    """Sets the partition and `mixed`, and what slurm.conf tells unless the file says it already."""
+    """Sets the partition and `mixed`, and a few more keys unless the file has them already."""
     parse_settings(text or "", path)  # for its errors
     text = _with(_NEW if text is None else text or _HEADER, path, "slurm", "partition", partition)
     if mixed != _table(text)["slurm"].get("mixed", False):
         text = _with(text, path, "slurm", "mixed", mixed)
     munge = re.search(r"(?:^|,)(?:socket=|(?=/))([^,]+)", slurm["AuthInfo"])
     for section, key, value in [
+        ("slurm", "lend", bool(partition)),
         ("slurm", "munge_socket", munge and munge[1]),
         ("dispatcher", "user", slurm["SlurmUser"] or "root"),
         ("dispatcher", "host", _controller(slurm)),

@@ -9,7 +9,6 @@ from slurm_colo.lab.bench.placement import GPU_MEM_MIB, Row
 from slurm_colo.lab.replay.cluster import SHARDS, Cluster
 from slurm_colo.lab.replay.engine import replay
 from slurm_colo.lab.replay.workload import Workload
-from slurm_colo.model import LENDING_SHARDS, SHARDS_PER_GPU
 
 _NODE_GPUS = 4
 _LOAD = 1.05
@@ -19,7 +18,7 @@ def learned(workload: Workload) -> Iterator[Row]:
     """On a cluster that is always full. The second row is a site that does not lend."""
     for name, policy, cluster in [
         ("joint", "joint", _cluster(None)),
-        ("joint, not lending", "joint", _cluster(None, shards=SHARDS_PER_GPU)),
+        ("joint, not lending", "joint", _cluster(None, lend=False)),
         (SHARDS, SHARDS, _cluster(None)),
     ]:
         yield {"policy": name} | _score(workload, policy, cluster)
@@ -30,11 +29,11 @@ def queued(workload: Workload) -> Iterator[Row]:
     span_h = (workload.jobs[-1].request.submit_s - workload.jobs[0].request.submit_s) / 3600
     gpus = _NODE_GPUS * max(round(workload.gpu_hours_alone / span_h / _LOAD / _NODE_GPUS), 1)
     for policy in "joint", SHARDS:
-        yield {"policy": policy, "gpus": gpus} | _score(workload, policy, _cluster(gpus))
+        yield {"policy": policy, "gpus": gpus, **_score(workload, policy, _cluster(gpus))}
 
 
-def _cluster(gpus: int | None, shards: int = LENDING_SHARDS) -> Cluster:
-    return Cluster(GPU_MEM_MIB, gpus, node_gpus=_NODE_GPUS, memory="learned", shards=shards)
+def _cluster(gpus: int | None, *, lend: bool = True) -> Cluster:
+    return Cluster(GPU_MEM_MIB, gpus, node_gpus=_NODE_GPUS, memory="learned", lend=lend)
 
 
 def _score(workload: Workload, policy: str, cluster: Cluster) -> Row:

@@ -65,7 +65,7 @@ def guards(workload: Workload) -> Iterator[Row]:
         ("history by name only", _by_name_only(workload), _CLUSTER),
         ("no history at first", replace(workload, history=[]), _CLUSTER),
         ("blind while sharing", workload, replace(_CLUSTER, blind_while_sharing=True)),
-        ("memory in whole percent", workload, replace(_CLUSTER, shards=100)),
+        ("not lending", workload, replace(_CLUSTER, lend=False)),
     ]:
         for policy in "corrgpu", "joint":
             yield {"guard": name, "policy": policy} | _score(case, _SETTINGS[policy], cluster)

@@ -15,7 +15,7 @@ from slurm_colo.config import (
 from slurm_colo.config.placement import POLICY_NAMES
 from slurm_colo.lab.replay import interference
 from slurm_colo.lab.replay.workload import Request, Workload
-from slurm_colo.model import LENDING_SHARDS, ColoError, printable
+from slurm_colo.model import ColoError, printable
 
 Memory = Literal["learned", "declared"]
 
@@ -38,7 +38,7 @@ class Cluster:
     fairness: FairnessSettings = field(default_factory=FairnessSettings)
     control: ControlSettings = field(default_factory=ControlSettings)
     history: HistorySettings = field(default_factory=HistorySettings)
-    shards: int = LENDING_SHARDS
+    lend: bool = True
     speed: interference.Speed = interference.proportional
     shift_seed: int | None = None  # show policies every earlier run rotated at random
     blind_while_sharing: bool = False  # as when memory is learned

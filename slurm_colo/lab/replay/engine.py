@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from slurm_colo.config import PlacementSettings, Settings
+from slurm_colo.config import PlacementSettings, Settings, SlurmSettings
 from slurm_colo.control.giving_way import Occupant
 from slurm_colo.lab.replay import crowding
 from slurm_colo.lab.replay.cluster import SHARDS, Cluster
@@ -17,7 +17,7 @@ from slurm_colo.lab.replay.outcome import Outcome
 from slurm_colo.lab.replay.slurm import REQUEUE_DELAY_S, Slurm
 from slurm_colo.lab.replay.traces import Traces
 from slurm_colo.lab.replay.workload import Program, Workload
-from slurm_colo.model import QUIET_PCT, SHARDS_PER_GPU
+from slurm_colo.model import QUIET_PCT
 from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.placement.demand import SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING
 from slurm_colo.placement.profile import Digest
@@ -67,20 +67,19 @@ class _Replay:
         self._jobs, self._step_s, self._cluster = workload.jobs, workload.step_s, cluster
         self._min_run_s = cluster.history.min_run_s
         self._requests = [cluster.as_told(job.request, settings) for job in self._jobs]
-        shards = 0 if settings.policy == SHARDS else cluster.shards  # its eighths need no count
-        self._lends = shards > SHARDS_PER_GPU
+        self._lends = cluster.lend and settings.policy != SHARDS
         self._traces = Traces(workload, cluster)
         self._history = History(self._so_far)
         for program, trace in workload.history:
             self._history.record(program, -math.inf, self._traces.digest_of_earlier(trace))
-        site = Settings(placement=settings, fairness=cluster.fairness, history=cluster.history)
+        site = Settings(
+            SlurmSettings(lend=self._lends),
+            placement=settings,
+            fairness=cluster.fairness,
+            history=cluster.history,
+        )
         self._slurm = Slurm(
-            site,
-            self._history,
-            cluster.gpu_mem_mib,
-            cluster.gpus,
-            cluster.node_gpus,
-            shards,
+            site, self._history, cluster.gpu_mem_mib, cluster.gpus, cluster.node_gpus
         )
         self._pool = self._slurm.scheduler.pool
         self._running = _Running()

@@ -12,7 +12,7 @@ from itertools import count
 from slurm_colo.config import Settings
 from slurm_colo.lab.replay.history import History
 from slurm_colo.lab.replay.workload import Request
-from slurm_colo.model import LENDING_SHARDS, Options, SloStatus
+from slurm_colo.model import Options, SloStatus
 from slurm_colo.placement import Demand
 from slurm_colo.rpc.messages import GpuStatus, JobStatus
 from slurm_colo.scheduler.actions import Bind, Wait
@@ -45,9 +45,8 @@ class Slurm:
         gpu_mem_mib: int,
         gpus: int | None,
         node_gpus: int | None,
-        shards: int = LENDING_SHARDS,
     ) -> None:
-        self._history, self._gpu_mem_mib, self._shards = history, gpu_mem_mib, shards
+        self._history, self._gpu_mem_mib = history, gpu_mem_mib
         self._node_gpus, self._elastic = node_gpus, gpus is None
         self.scheduler = Scheduler(settings, crowded=self._elastic)
         self._jobs: dict[str, PoolJob] = {}
@@ -152,7 +151,7 @@ class Slurm:
                 name,
                 "idle",
                 *(_PLENTY, _PLENTY, frozenset(), frozenset(range(len(state.gpus)))),
-                *(_PLENTY, _PLENTY, self._shards),
+                *(_PLENTY, _PLENTY),
             )
             for name, state in self._states.items()
         ]

@@ -56,7 +56,7 @@ class Sandbox:
         *,
         slurm: str | None = None,
         mixed: bool = False,
-        lend: bool = False,
+        lend: bool = True,
         hurried: bool = True,
         site: type[Site] = Site,
     ) -> None:
@@ -230,7 +230,7 @@ def temporary_sandbox(
     *,
     slurm: str | None = None,
     mixed: bool = False,
-    lend: bool = False,
+    lend: bool = True,
     hurried: bool = True,
     site: type[Site] = Site,
 ) -> Iterator[Sandbox]:

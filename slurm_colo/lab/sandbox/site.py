@@ -20,6 +20,9 @@ from slurm_colo.lab.sandbox.tools import Slurm, build_library, unpacked_compiler
 from slurm_colo.lab.sandbox.traffic import free_ports
 
 _COLO_TOML = """\
+[slurm]
+lend = {lend}
+
 [dispatcher]
 port = {port}
 
@@ -39,12 +42,14 @@ path = "{root}/state/history.db"
 interval_s = 2
 min_run_s = 10
 
+[control]
+evict_after_s = 20
+
 [setup]
 lib_dir = "{root}/lib"
 unit_dir = "{root}/etc/systemd"
 include_dir = {headers}
 """
-_LENDING = "\n[slurm]\nlend = true\n\n[control]\nevict_after_s = 20\n"
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Site:
     gpus: int
     mixed: bool = False
     hurried: bool = True  # else the scheduler has its default settings
-    lend: bool = False
+    lend: bool = True
 
     @property
     def nodes(self) -> list[str]:
@@ -116,7 +121,9 @@ class Site:
         slurm, etc = self.slurm, self.root / "etc"
         headers = json.dumps(str(slurm.headers), ensure_ascii=False)
         (etc / "colo.toml").write_text(
-            _COLO_TOML.format(root=self.root, port=port, headers=headers) + _LENDING * self.lend
+            _COLO_TOML.format(
+                root=self.root, port=port, headers=headers, lend=json.dumps(self.lend)
+            )
         )
         host = Host(
             etc / "slurm.conf",

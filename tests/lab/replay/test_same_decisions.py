@@ -51,7 +51,7 @@ class Dispatcher:
         self.history = History(config.history, Problems())
         self.demands = Demands(self, self.history, config.history.min_run_s)
         self.scheduler = Scheduler(config)
-        self.nodes = [node(str(number), NODE_GPUS, shards=400) for number in range(NODES)]
+        self.nodes = [node(str(number), NODE_GPUS) for number in range(NODES)]
         self.listed, self.samples, self.placed = {}, {}, {}
 
     def profile_key(self, listed, *_):
