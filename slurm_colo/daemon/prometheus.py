@@ -10,10 +10,11 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from aiohttp import web
 from prometheus_client import Metric, generate_latest
 
 from slurm_colo.config.export import ExportSettings
@@ -27,7 +28,7 @@ _FRESH_S = 1.0
 _RETRY_S = 10.0
 _REQUEST_S = 5.0
 _MOST_CALLERS = 16
-_MOST_HEADER_BYTES = 8192
+_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def gauge(name: str, meaning: str, samples: Iterable[tuple[Labels, float | None]]) -> Metric:
@@ -60,12 +61,19 @@ class _One:
         return [self.metric]
 
 
-class _Page:
+class _Page(web.Server):
     def __init__(self, collect: Collect) -> None:
+        unheard = logging.Logger(__name__, logging.CRITICAL)  # else any user could fill the log
+        super().__init__(self._answer, logger=unheard, access_log=None, auto_decompress=False)
         self._collect = collect
         self._body, self._built_s = b"", -math.inf
         self._building = asyncio.Lock()
-        self._callers: list[asyncio.StreamWriter] = []
+
+    def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
+        super().connection_made(handler, transport)
+        asyncio.get_running_loop().call_later(_REQUEST_S, transport.abort)
+        for oldest in self.connections[:-_MOST_CALLERS]:  # so that idlers cannot keep others out
+            oldest.force_close()
 
     async def serve(self, settings: ExportSettings, port: int, name: str) -> None:
         if not settings.enabled:
@@ -80,45 +88,26 @@ class _Page:
             await asyncio.Future()
         finally:
             server.close()
-            for caller in self._callers:
-                caller.transport.abort()
+            for caller in self.connections:
+                caller.force_close()
 
     async def _listen(self, host: str, port: int) -> asyncio.Server:
-        level = logging.WARNING
+        loop, level = asyncio.get_running_loop(), logging.WARNING
         while True:
             try:
-                return await asyncio.start_server(
-                    self._answer, host, port, limit=_MOST_HEADER_BYTES, backlog=_MOST_CALLERS
-                )
+                return await loop.create_server(self, host, port, backlog=_MOST_CALLERS)
             except (OSError, UnicodeError) as error:
                 advice = "free the port, or change [export] in colo.toml"
                 log.log(level, "no metrics on %s:%d for now (%s); %s", host, port, error, advice)
                 level = logging.DEBUG
             await asyncio.sleep(_RETRY_S)
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._callers.append(writer)
-        if len(self._callers) > _MOST_CALLERS:  # the oldest goes, so idlers cannot keep others out
-            self._callers.pop(0).transport.abort()
-        try:
-            with suppress(OSError, EOFError, asyncio.LimitOverrunError):
-                async with asyncio.timeout(_REQUEST_S):
-                    writer.write(await self._response(await reader.readuntil(b"\r\n\r\n")))
-                    writer.close()
-                    await writer.wait_closed()
-        finally:
-            writer.transport.abort()
-            with suppress(ValueError):
-                self._callers.remove(writer)
-
-    async def _response(self, request: bytes) -> bytes:
-        status, body = b"404 Not Found", b"Ask for GET /metrics.\n"
-        if request.startswith((b"GET /metrics ", b"GET /metrics?")):
-            status, body = b"200 OK", await self._current()
-        return (
-            b"HTTP/1.1 %b\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-            b"Content-Length: %d\r\nConnection: close\r\n\r\n%b" % (status, len(body), body)
-        )
+    async def _answer(self, request: web.BaseRequest) -> web.Response:
+        response = web.Response(status=404, text="Ask for GET /metrics.\n")
+        if (request.method, request.path) == ("GET", "/metrics"):
+            response = web.Response(body=await self._current(), headers={"Content-Type": _TYPE})
+        response.force_close()
+        return response
 
     async def _current(self) -> bytes:
         async with self._building:

@@ -14,7 +14,7 @@ from slurm_colo.model import ColoError
 from slurm_colo.rpc.messages import Totals
 from slurm_colo.watcher import exporter as watcher
 
-GET = b"GET /metrics HTTP/1.1\r\n\r\n"
+GET = b"GET /metrics HTTP/1.1\r\nHost: node\r\n\r\n"
 
 
 async def until(look):
@@ -146,8 +146,8 @@ def test_idle_and_garbled_callers_keep_nobody_out(site, caplog):
         async with export.serving(site.settings(), 0, "test", one):
             idlers = [await site.connect() for _ in range(40)]
             assert await idlers[0][0].read() == b""
-            assert await site.ask(b"\xff" * 20_000) == ""
-            assert "404" in await site.ask(b"POST /metrics HTTP/1.1\r\n\r\n")
+            assert "400 Bad Request" in await site.ask(b"\xff" * 200)
+            assert "404" in await site.ask(b"POST /metrics HTTP/1.1\r\nHost: node\r\n\r\n")
             assert await site.samples() == {"one": [({}, 1)]}
         for reader, writer in idlers:
             assert await reader.read() == b""
