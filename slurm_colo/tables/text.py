@@ -18,8 +18,10 @@ def encoding_of(data: bytes, otherwise: str) -> str:
     import chardet  # takes 40 ms, which commands that read no file should not pay
 
     # A crash or a log rotation leaves runs of zeros, which would make the text look binary.
-    start = data[:_START_BYTES].replace(bytes(4), b"")
     found = chardet.detect(
-        start, include_encodings=[*_UNICODE, otherwise], no_match_encoding=otherwise
+        data[: 2 * _START_BYTES].replace(bytes(4), b""),
+        max_bytes=_START_BYTES,
+        include_encodings=[*_UNICODE, otherwise],
+        no_match_encoding=otherwise,
     )
     return found["encoding"] or "utf-8"

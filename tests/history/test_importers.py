@@ -387,3 +387,10 @@ def test_a_damaged_log_gives_sound_runs_or_a_clear_error(text, edits):
     else:
         assert all(run.interval_s > 0 and run.started_s >= 0 for run in stored)
         assert all(0 <= (value or 0) <= 100 for run in stored for value in run.util_pct)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("before", [0, 65534, 70000])
+def test_a_name_is_read_wherever_its_first_accent_lies(encoding, before):
+    text = ("a,1\n" * 20000)[:before] + "né€,1\n"
+    assert "".join(source(text.encode(encoding)).lines()) == text

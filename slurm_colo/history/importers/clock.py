@@ -150,7 +150,7 @@ def _midnights(date: str) -> dict[str, float]:
     for field in "year", "month", "day":
         with suppress(ValueError, OverflowError):
             day = dateutil.parser.parse(
-                " ".join(words), _NO_DATE, dayfirst=field == "day", ignoretz=True
+                " ".join(words), default=_NO_DATE, dayfirst=field == "day", ignoretz=True
             )
             if 1970 < day.year < 2100 and getattr(day, field) == int(first[0]):
                 found[field] = day.replace(tzinfo=UTC).timestamp()
