@@ -7,12 +7,16 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta, Struct
 
 Percent = Annotated[float, Meta(ge=0, le=100)]
+Amount = Annotated[float, Meta(ge=0, le=1e12)]
 Positive = Annotated[float, Meta(gt=0)]
 Signal = Literal["latency", "ttft", "itl"]
 
 SHARDS_PER_GPU = 100  # a job holds one for each percent of a GPU's memory
 SLOWDOWN_BESIDE_TRAINING = 1.25  # what a job accepts unless it says otherwise
+SLOWDOWN_BESIDE_INFERENCE = 2.0
 QUIET_PCT = 5  # a shared GPU's load up to this counts as each of its jobs' own
+SATURATED_PCT = 90  # from this load on, a GPU's jobs may slow each other
+MOST_NEIGHBOURS = 100  # that a run names
 
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
 _SIZE = re.compile(rf"({_NUMBER})([MGT])(?:i?B)?", re.IGNORECASE | re.ASCII)
@@ -86,6 +90,21 @@ class ProfileKey(Struct, frozen=True):
     gpu_model: str = ""  # as NVML names it; empty for an import that stands for any model
 
 
+class Sharing(Struct, frozen=True, kw_only=True):
+    """What a run with --colo had of its GPUs, and what its neighbours cost it."""
+
+    neighbours: Annotated[list[str], Meta(max_length=MOST_NEIGHBOURS)] = []  # job ids
+    shared_s: Amount = 0.0
+    used_gpu_s: Amount = 0.0  # its part of its GPUs' time, which their jobs split evenly
+    paused_s: Amount = 0.0
+    slowed_s: Amount = 0.0  # lost to its neighbours' load while it ran, by their measured loads
+    guessed_s: Amount = 0.0  # the most that it can have lost while loads were not measured
+    slowdown: float | None = None  # that it accepted
+    reserved_mib: int | None = None
+    borrowed: bool = False
+    requeued: str | None = None  # why sharing had it run again
+
+
 class Run(Struct, frozen=True):
     """What one job did on one GPU."""
 
@@ -101,6 +120,7 @@ class Run(Struct, frozen=True):
     submitted_s: float | None = None
     gpus: int = 1
     out_of_memory_mib: int | None = None  # the room it had, if it ran out while sharing
+    sharing: Sharing | None = None
 
 
 class SloStatus(Struct, frozen=True):

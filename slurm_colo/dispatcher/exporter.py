@@ -4,9 +4,11 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractAsyncContextManager
 
 from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily
 
 from slurm_colo.config.export import ExportSettings
 from slurm_colo.daemon.prometheus import gauge, serving
+from slurm_colo.history.savings import Savings
 from slurm_colo.rpc.messages import GpuStatus, Status, Totals
 
 _SUBJECTS = ("slurm", "history")
@@ -23,6 +25,7 @@ def exporting(
     status: Callable[[], Status],
     pool_nodes: Callable[[], Collection[str]],
     faults: Callable[[], Collection[str]],
+    savings: Savings,
 ) -> AbstractAsyncContextManager[None]:
     """`faults` gives the subjects that have one now. All three are called in the loop."""
 
@@ -36,6 +39,16 @@ def exporting(
             ("jobs_waiting", "Jobs and array tasks that wait.", now.totals.waiting_jobs),
         ):
             yield gauge(f"colo_pool_{name}", meaning, [({}, value)])
+        for name, meaning, amount in (
+            ("runs", "Runs with --colo that have ended.", savings.runs),
+            ("runs_shared", "Those of them that had a neighbour.", savings.shared_runs),
+            ("runs_slowed", "Those slowed by more than they accepted.", savings.slowed_runs),
+            ("restarts", "Those that sharing had requeued.", savings.restarts),
+            ("paused_seconds", "How long they were paused.", savings.paused_s),
+            ("gpu_seconds_alone", "What they would take alone.", 3600 * savings.gpu_hours_alone),
+            ("gpu_seconds_used", "What they took.", 3600 * savings.gpu_hours_used),
+        ):
+            yield CounterMetricFamily(f"colo_{name}", meaning, amount)
         heard = {gpu.node for gpu in now.gpus}
         silent = set(pool_nodes()) - heard
         yield gauge(

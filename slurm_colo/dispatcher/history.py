@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from slurm_colo.config import HistorySettings
 from slurm_colo.daemon.problems import Problems
+from slurm_colo.history.savings import Savings
 from slurm_colo.history.store import Store
 from slurm_colo.model import ColoError, ProfileKey, Run
 
@@ -47,6 +48,7 @@ class History:
         self._min_run_s, self._problems = settings.min_run_s, problems
         self._reader, self._writer = _Lane(settings), _Lane(settings)
         self.store = self._writer.store
+        self.savings = Savings()  # of the runs stored since the start
         self.version = 0  # it grows whenever the runs change
 
     def changed(self) -> None:
@@ -67,7 +69,8 @@ class History:
         lane = self._writer
 
         def write() -> None:
-            lane.store.add(runs)
+            for run in lane.store.add(runs):
+                self.savings.add(run)
             self.changed()
 
         try:

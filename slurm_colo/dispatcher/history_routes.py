@@ -1,4 +1,4 @@
-"""What `colo history` asks of the dispatcher. Users reach only their own runs."""
+"""What `colo history` and `colo report` ask of the dispatcher. Users reach only their own runs."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,7 +7,17 @@ from msgspec.structs import replace
 
 from slurm_colo.dispatcher.api import Api, Caller
 from slurm_colo.history.export import check_run
-from slurm_colo.history.remote import NextPage, Page, Recent, Selection, Summary, Upload
+from slurm_colo.history.remote import (
+    JobQuery,
+    NextPage,
+    Page,
+    Recent,
+    Selection,
+    Since,
+    Summary,
+    Upload,
+)
+from slurm_colo.history.savings import JobReport, Savings, report
 from slurm_colo.history.store import Store
 from slurm_colo.model import ColoError, Run
 
@@ -26,6 +36,15 @@ def add_history_routes(api: Api, store: Store, on_change: Callable[[], object]) 
         selection = _permitted(caller, request.selection)
         return await asyncio.to_thread(store.page, selection, request.after)
 
+    async def job(caller: Caller, query: JobQuery) -> list[JobReport]:
+        selection = Selection(caller.uid, all_users=caller.is_admin)
+        runs = await asyncio.to_thread(store.of_job, selection, query.job_id)
+        return [await asyncio.to_thread(report, query.job_id, runs)] if runs else []
+
+    async def savings(caller: Caller, query: Since) -> Savings:
+        selection = _permitted(caller, query.selection)
+        return await asyncio.to_thread(store.savings, selection, query.since_s)
+
     async def forget(caller: Caller, selection: Selection) -> int:
         count = await asyncio.to_thread(store.forget, _permitted(caller, selection))
         on_change()
@@ -39,6 +58,8 @@ def add_history_routes(api: Api, store: Store, on_change: Callable[[], object]) 
                     f"to make them yours, add --user {caller.uid}"
                 )
             check_run(run)
+        if not caller.is_admin:  # or a user could write the site's report
+            upload.runs = [replace(run, sharing=None) for run in upload.runs]
         new = await asyncio.to_thread(store.receive, caller.uid, upload)
         if upload.is_last:
             on_change()
@@ -47,6 +68,8 @@ def add_history_routes(api: Api, store: Store, on_change: Callable[[], object]) 
     api.add("history/list", Selection, summaries)
     api.add("history/recent", Recent, recent)
     api.add("history/page", NextPage, page)
+    api.add("history/job", JobQuery, job)
+    api.add("history/savings", Since, savings)
     api.add("history/forget", Selection, forget)
     api.add("history/import", Upload, receive)
 

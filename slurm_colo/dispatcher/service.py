@@ -59,7 +59,7 @@ class DispatcherService:
         split = {action.job.raw_id for action in actions if isinstance(action, Bind)}
         waits = (a for a in actions if isinstance(a, Wait) and a.job.raw_id not in split)
         self._reasons.tell(waits, snapshot)
-        return Outcome.of(snapshot, actions, self._failures)
+        return Outcome.of(snapshot, actions, self._failures, self._scheduler.pool.reserved_mib())
 
     async def run(self) -> None:
         api = Api(self._settings.slurm.munge_socket)
@@ -73,6 +73,7 @@ class DispatcherService:
             lambda: self._status(Caller(0), None),
             lambda: [node.name for node in self._outcome.nodes if not node.asleep],
             self._problems.current,
+            self.history.savings,
         )
         address = self._settings.dispatcher
         try:

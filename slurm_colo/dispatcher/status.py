@@ -7,7 +7,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from slurm_colo.dispatcher import exporter
-from slurm_colo.rpc.messages import Status, Waiting
+from slurm_colo.rpc.messages import GpuStatus, JobStatus, Status, Waiting
 from slurm_colo.scheduler.actions import Action, Bind, Park, Wait
 from slurm_colo.scheduler.snapshot import Failure, NodeState, PoolJob, Snapshot
 from slurm_colo.slurm.records import Node
@@ -23,9 +23,16 @@ class Outcome:
     nodes: Sequence[Node] = ()
     waiting: Mapping[str, str] = field(default_factory=dict)  # by job id, why
     bound: Mapping[str, str] = field(default_factory=dict)  # by job id, what it got and why
+    reserved_mib: Mapping[str, int] = field(default_factory=dict)  # by job id, in the ledger
 
     @classmethod
-    def of(cls, snapshot: Snapshot, actions: Iterable[Action], failures: Iterable[Failure]) -> Self:
+    def of(
+        cls,
+        snapshot: Snapshot,
+        actions: Iterable[Action],
+        failures: Iterable[Failure],
+        reserved_mib: Mapping[str, int],
+    ) -> Self:
         waiting, bound = {}, {}
         for action in actions:
             if isinstance(action, Wait):
@@ -35,7 +42,7 @@ class Outcome:
             elif isinstance(action, Bind):
                 bound[action.job.job_id] = action.binding.why
         waiting |= {f.action.job.job_id: f.error for f in failures if isinstance(f.action, Bind)}
-        return cls(snapshot.jobs, snapshot.nodes, waiting, bound)
+        return cls(snapshot.jobs, snapshot.nodes, waiting, bound, reserved_mib)
 
     def line(self, array_id: int, visible: Visible) -> str:
         """For the wrapper. It is empty unless the job is visible, and in the pool."""
@@ -57,7 +64,7 @@ class Outcome:
     ) -> Status:
         pool = {node.name for node in self.nodes}
         gpus = [
-            replace(gpu, pool=name in pool, jobs=[job for job in gpu.jobs if visible(job.uid)])
+            self._gpu(gpu, name in pool, visible)
             for name, state in sorted(states.items())
             for gpu in state.gpus
         ]
@@ -83,6 +90,23 @@ class Outcome:
         problems += [f"{name}: {text}" for name in states for text in states[name].problems]
         pool_gpus = [gpu for name in pool & states.keys() for gpu in states[name].gpus]
         return Status(gpus, waiting, problems, exporter.totals(pool_gpus, len(self.waiting)))
+
+    def _gpu(self, gpu: GpuStatus, pool: bool, visible: Visible) -> GpuStatus:
+        jobs = [self._shrunk(job) for job in gpu.jobs]
+        return replace(
+            gpu,
+            pool=pool,
+            reserved_mib=sum(job.reserved_mib or 0 for job in jobs if not job.borrowed_mib),
+            lent_mib=sum(job.reserved_mib or 0 for job in jobs if job.borrowed_mib),
+            jobs=[job for job in jobs if visible(job.uid)],
+        )
+
+    def _shrunk(self, job: JobStatus) -> JobStatus:
+        """The ledger lags a sample behind a job that grows, and would call that an excess."""
+        if not job.reserved_mib or job.job_id not in self.reserved_mib:
+            return job
+        now_mib = max(self.reserved_mib[job.job_id], job.memory_mib or 0)
+        return replace(job, reserved_mib=min(job.reserved_mib, now_mib))
 
     def _placement(self, each: PoolJob) -> str:
         before = each.binding.why if each.binding else "has whole GPUs"

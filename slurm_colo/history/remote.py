@@ -40,6 +40,19 @@ class Recent(Struct):
     count: Annotated[int, Meta(ge=1, le=PAGE_RUNS)]
 
 
+class JobQuery(Struct):
+    """Route: history/job. The reply lists the job's report, or nothing."""
+
+    job_id: _Name
+
+
+class Since(Struct):
+    """Route: history/savings."""
+
+    selection: Selection
+    since_s: float
+
+
 class NextPage(Struct):
     """Route: history/page."""
 

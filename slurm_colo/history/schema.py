@@ -38,6 +38,11 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX by_user ON runs (uid)",
         "CREATE INDEX by_age ON runs (source, stored_s)",
     ],
+    [
+        "ALTER TABLE runs ADD COLUMN sharing TEXT",  # JSON
+        "CREATE INDEX by_job ON runs (job_id)",
+        "CREATE INDEX by_end ON runs (started_s + duration_s) WHERE sharing IS NOT NULL",
+    ],
 ]
 
 

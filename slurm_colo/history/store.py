@@ -7,29 +7,33 @@ import sqlite3
 import struct
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import asdict
 
 from slurm_colo.config import HistorySettings
 from slurm_colo.history import schema
 from slurm_colo.history.remote import PAGE_RUNS, Page, Selection, Summary, Upload
+from slurm_colo.history.savings import Savings, total
 from slurm_colo.history.series import known_mean, thin
-from slurm_colo.model import ColoError, ProfileKey, Run, printable
+from slurm_colo.model import ColoError, ProfileKey, Run, Sharing, printable
 
 RECENT_RUNS = 20
 MEASURED_RUNS = 5
 _UNKNOWN = 0xFFFF  # samples are stored as 16-bit hundredths of a percent
+_PACKED = "key", "util_pct", "sharing"
 _KEY_COLUMNS = ProfileKey.__struct_fields__
-_RUN_COLUMNS = tuple(name for name in Run.__struct_fields__ if name not in ("key", "util_pct"))
-_COLUMNS = (*_KEY_COLUMNS, *_RUN_COLUMNS, "stored_s", "mean_util_pct", "util_pct")
+_RUN_COLUMNS = tuple(name for name in Run.__struct_fields__ if name not in _PACKED)
+_COLUMNS = (*_KEY_COLUMNS, *_RUN_COLUMNS, "stored_s", "mean_util_pct", "sharing", "util_pct")
 _NAMES = ", ".join(_COLUMNS)
 _VALUES = ", ".join(f":{name}" for name in _COLUMNS)
+_WITHOUT_SAMPLES = ", ".join((*_COLUMNS[:-1], "x'' AS util_pct"))
+_INSERT = f"INSERT INTO runs ({_NAMES}) VALUES ({_VALUES}) ON CONFLICT (uid, run_id) DO NOTHING"
 _KEEP_FREE_BYTES = 256 << 20
 _DEFAULTS = HistorySettings()
 
@@ -60,17 +64,18 @@ class Store:
         with self._guard():
             self._count("(SELECT 1 FROM runs LIMIT 1)")
 
-    def add(self, runs: Iterable[Run]) -> None:
-        """Store all of the runs or none. One whose user already has its id is left out."""
+    def add(self, runs: Iterable[Run]) -> list[Run]:
+        """Store all of the runs or none. Returns the new ones: a user's run ids are unique."""
         with self._transaction():
-            added = self._insert(runs)
-            self._expire(at_most=2 * added.total())
-            for uid in added:
+            added = [run for run in runs if self._db.execute(_INSERT, _to_row(run)).rowcount]
+            self._expire(at_most=2 * len(added))
+            for uid in {run.key.uid for run in added}:
                 self._db.execute(
                     "DELETE FROM runs WHERE id IN "
                     "(SELECT id FROM runs WHERE uid = ? ORDER BY id DESC LIMIT -1 OFFSET ?)",
                     (uid, self._settings.max_runs_per_user),
                 )
+        return added
 
     def lookup(self, key: ProfileKey, min_run_s: float) -> tuple[list[Run], bool]:
         """Recent runs, newest last, and whether they all had the same arguments.
@@ -113,6 +118,28 @@ class Store:
         with self._guard():
             where, values = self._where(selection)
             return self._newest(where, values, count)
+
+    def of_job(self, selection: Selection, job_id: str) -> list[Run]:
+        """The recorded runs of a job, or of all of an array's tasks, oldest first."""
+        with self._guard():
+            where, values = self._where(selection)
+            rows = self._db.execute(
+                f"SELECT * FROM runs WHERE {where} AND source = 'watcher' AND "
+                "(job_id = :job OR job_id BETWEEN :job || '_' AND :job || '`') ORDER BY started_s",
+                {**values, "job": job_id},
+            )
+            return [_to_run(row) for row in rows]
+
+    def savings(self, selection: Selection, since_s: float) -> Savings:
+        """Of the runs that ended since then."""
+        with self._guard():
+            where, values = self._where(selection)
+            rows = self._db.execute(
+                f"SELECT {_WITHOUT_SAMPLES} FROM runs WHERE {where} AND sharing IS NOT NULL "
+                "AND started_s + duration_s >= :since_s",
+                {**values, "since_s": since_s},
+            )
+            return total(map(_to_run, rows))
 
     def page(self, selection: Selection, after: int) -> Page:
         """The next runs in the order stored."""
@@ -164,16 +191,6 @@ class Store:
             return bool(self._opened and not os.path.samestat(self._opened, self._path.stat()))
         except FileNotFoundError:
             return self._opened is not None
-
-    def _insert(self, runs: Iterable[Run]) -> Counter[int]:
-        """How many of each user's runs were new."""
-        insert = (
-            f"INSERT INTO runs ({_NAMES}) VALUES ({_VALUES}) ON CONFLICT (uid, run_id) DO NOTHING"
-        )
-        added: Counter[int] = Counter()
-        for run in runs:
-            added[run.key.uid] += self._db.execute(insert, _to_row(run)).rowcount
-        return +added
 
     def _commit_staged(self, sender: int) -> int:
         before = self._count("runs")
@@ -256,7 +273,7 @@ class Store:
                 f"cannot use the history {self._path} ({error}); check that its disk has room, "
                 "that the dispatcher may write there and that no other program holds it"
             ) from error
-        except (sqlite3.DatabaseError, struct.error) as error:
+        except (sqlite3.DatabaseError, struct.error, msgspec.MsgspecError) as error:
             raise ColoError(
                 f"the history {self._path} is damaged ({error}); stop the dispatcher and put a "
                 "backup in its place, or move it aside to start with an empty history"
@@ -283,6 +300,7 @@ def _to_row(run: Run) -> dict[str, Any]:
         **asdict(run.key),
         "stored_s": time.time(),
         "mean_util_pct": known_mean(run.util_pct),
+        "sharing": run.sharing and msgspec.json.encode(run.sharing).decode(),
         "util_pct": struct.pack(f"<{len(samples)}H", *samples),
     }
 
@@ -292,5 +310,6 @@ def _to_run(row: sqlite3.Row) -> Run:
     return Run(
         key=ProfileKey(*(row[name] for name in _KEY_COLUMNS)),
         util_pct=[None if value == _UNKNOWN else value / 100 for value in samples],
+        sharing=row["sharing"] and msgspec.json.decode(row["sharing"], type=Sharing),
         **{name: row[name] for name in _RUN_COLUMNS},
     )

@@ -8,8 +8,6 @@ from slurm_colo.model import Options, Role, format_size
 from slurm_colo.placement.arrays import Floats
 from slurm_colo.placement.profile import Load, Profile
 
-SLOWDOWN_BESIDE_INFERENCE = 2.0
-
 _UNKNOWN = Load.flat(1.0)
 
 

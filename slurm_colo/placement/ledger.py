@@ -34,12 +34,15 @@ class Ledger:
     @property
     def free_mib(self) -> Floats:
         """By CLAIMED, RESERVED or USED, and by GPU. It is negative where a GPU is overbooked."""
+        self._refresh()
+        return self._free_mib
+
+    def _refresh(self) -> None:
         if self._stale:
             self._stale, rows = False, (self._gpu >= 0).nonzero()[0]
             self._sizes_mib[:, rows] = sizes = self._sizes(rows)
             taken = [np.bincount(self._gpu[rows], each, self.size_mib.size) for each in sizes]
             self._free_mib = self.size_mib - self.stray_mib - np.array(taken)
-        return self._free_mib
 
     def extend(self, size_mib: Floats) -> None:
         self.size_mib = np.append(self.size_mib, size_mib)
@@ -86,6 +89,12 @@ class Ledger:
         self._peak_mib[rows] = np.fmax(self._peak_mib[rows], memory_mib)
         self._elapsed_s[rows] += interval_s
         self._stale = True
+
+    def reserved_mib(self) -> list[float]:
+        """By row."""
+        self._refresh()
+        reserved: list[float] = self._sizes_mib[RESERVED].tolist()
+        return reserved
 
     def sizes_mib(self, row: int) -> list[int]:
         return [int(size) for size in self._sizes([row])[:, 0]]

@@ -33,6 +33,8 @@ class GpuStatus(Struct, kw_only=True):
     total_mib: int
     memory_mib: int | None = None
     stray_mib: int = 0  # of that, what is known to belong to none of the GPU's jobs
+    reserved_mib: int = 0  # for its owners
+    lent_mib: int = 0  # to its borrowers
     util_pct: float | None = None  # the share of time in which any kernel ran
     recent_util_pct: list[float | None] = []  # oldest first, a report apart
     links: list[int] = []  # the indexes of the GPUs that it has NVLink to

@@ -111,6 +111,15 @@ class Pool:
                     self.fleet.remove(job_id, slot)
                     self._count_owners(gpu, slot)
 
+    def reserved_mib(self) -> dict[str, int]:
+        """By job id, what it has now on each of its GPUs. Only lending ever shrinks that."""
+        if not self._settings.slurm.lend:
+            return {}
+        sizes = self.fleet.ledger.reserved_mib()
+        return {
+            key: int(sizes[seat.handles[0]]) for key, seat in self.seats.items() if seat.handles
+        }
+
     def may_share_with(self, job: Job) -> Mask | bool:
         if self._settings.access.share_with == "anyone":
             return True

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from slurm_colo.config import Settings
 from slurm_colo.control.giving_way import Occupant, duties, short_of_memory, too_slow
-from slurm_colo.model import SLOWDOWN_BESIDE_TRAINING
+from slurm_colo.model import SATURATED_PCT, SLOWDOWN_BESIDE_TRAINING
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.watcher import eviction
 from slurm_colo.watcher.job import NodeJob
@@ -23,7 +23,6 @@ from slurm_colo.watcher.slo.manager import SloKeeper
 
 log = logging.getLogger(__name__)
 
-_SATURATED_PCT = 90
 _CALM_S = 4.0  # a reading stays low for a while after a hold
 _WINDOW_S = 1.0  # how far back a utilization reading may reach
 _PERIOD_S = 1.0  # of running and being held
@@ -72,7 +71,7 @@ class Crowding:
                 self._evict(raw_id, "the owner of the GPU memory that it borrowed needs it")
             # Beside an SLO, that controller alone decides when training runs.
             serves = any(job.record.request and job.record.request.options.slo for job in jobs)
-            saturated = (reading.util_pct or 0) >= _SATURATED_PCT
+            saturated = (reading.util_pct or 0) >= SATURATED_PCT
             if saturated and not (serves or gpu.busy) and sum(bool(j.gpu_pids) for j in jobs) > 1:
                 gpu.busy = True
                 self._start(self._relieve(uuid, gpu))
@@ -104,7 +103,7 @@ class Crowding:
                         await asyncio.sleep((1 - duty) * _PERIOD_S)
                 passed_s, counted_s = time.monotonic() - counted_s, time.monotonic()
                 self._count_losses(jobs, gpu, held, passed_s)
-                if held or (self._sampler.readings[uuid].util_pct or 0) >= _SATURATED_PCT:
+                if held or (self._sampler.readings[uuid].util_pct or 0) >= SATURATED_PCT:
                     crowded_s = counted_s
                 elif counted_s > crowded_s + _CALM_S:
                     return
@@ -121,7 +120,7 @@ class Crowding:
                     await asyncio.sleep(_WINDOW_S + self._sample_s)
                 if (util_pct := self._sampler.readings[uuid].util_pct) is not None:
                     # A reading ends at 100%, where each of its processes may want that much.
-                    full = util_pct >= _SATURATED_PCT
+                    full = util_pct >= SATURATED_PCT
                     loads[job.raw_id] = len(job.gpu_pids) if full else util_pct / 100
         gpu.loads = loads
         gpu.gap_s = _PROBE_GAP_S if sum(loads.values()) > 1 else min(2 * gpu.gap_s, _LONGEST_GAP_S)
@@ -149,6 +148,8 @@ class Crowding:
         for job in jobs:
             speed = duty / max(total, 1) + (job.raw_id not in held) * (1 - duty) / max(rest, 1)
             job.record.lost_s += (1 - speed) * passed_s
+            running = duty if job.raw_id in held else 1  # its Holder counts the rest
+            job.record.company.slowed_s += (running - speed) * passed_s
 
     @staticmethod
     def _occupants(jobs: Sequence[NodeJob], gpu: _Gpu) -> list[Occupant]:

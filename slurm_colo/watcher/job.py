@@ -11,9 +11,17 @@ from msgspec import Struct
 
 from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.nvml import Device
-from slurm_colo.model import ProfileKey, Role, Run
+from slurm_colo.model import (
+    SLOWDOWN_BESIDE_INFERENCE,
+    SLOWDOWN_BESIDE_TRAINING,
+    ProfileKey,
+    Role,
+    Run,
+    Sharing,
+)
 from slurm_colo.slurm.records import SHARDS_PER_GPU, Job
 from slurm_colo.slurm.request import Request
+from slurm_colo.watcher.company import Company
 from slurm_colo.watcher.hold.holder import HeldTime
 from slurm_colo.watcher.naming import Naming
 from slurm_colo.watcher.recording import Recording
@@ -51,6 +59,9 @@ class Record(Struct):
     lent: bool = False  # whether it ever shared a GPU on which a job borrowed
     lost_s: float = 0.0  # to its neighbours' load, as estimated
     evicted: str | None = None  # why it is being made to leave
+    requeued: str | None = None  # why it was
+    outgrown: bool = False  # it has been told that it is past its reservation
+    company: Company = msgspec.field(default_factory=Company)
 
 
 @dataclass
@@ -181,6 +192,24 @@ class NodeJob:
             submitted_s=record.slurm.submit_s,
             gpus=len(record.gpus),
             out_of_memory_mib=out_of_memory_mib,
+            sharing=self._sharing(record.request, self._ran_s(until_s)) if record.request else None,
+        )
+
+    def _sharing(self, request: Request, ran_s: float) -> Sharing:
+        record, company = self.record, self.record.company
+        # Beside an SLO a job accepts more unless it said otherwise, and a server has no pace.
+        accepted = SLOWDOWN_BESIDE_INFERENCE if company.served else SLOWDOWN_BESIDE_TRAINING
+        return Sharing(
+            neighbours=list(company.neighbours),
+            shared_s=min(company.shared_s, ran_s),
+            used_gpu_s=max(ran_s * len(record.gpus) - company.others_gpu_s, 0),
+            paused_s=record.time_held.held_s,
+            slowed_s=company.slowed_s,
+            guessed_s=company.guessed_s,
+            slowdown=None if self.serves else request.options.slowdown or accepted,
+            reserved_mib=self.borrowed_mib or self.reserved_mib,
+            borrowed=self.borrows,
+            requeued=record.requeued or record.evicted,
         )
 
     def arguments(self) -> str | None:

@@ -46,7 +46,7 @@ class Roster:
         self.daemons = Daemons(settings.watcher.mps_control, self.folder.mps)
         self.processes = Processes()
         self.node, self.on_change = node, on_change
-        self.shares = bool(settings.slurm.partition)
+        self.shares, self.lends = bool(settings.slurm.partition), settings.slurm.lend
         self._settings, self._devices, self._on_run = settings, devices, on_run
         self._cluster = Cluster()
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
@@ -190,7 +190,7 @@ class Roster:
         ours = record.lent or not declared_mib  # the guess was ours, or the room was lent
         cause = "while sharing" if ours else "under its --colo-mem"
         why = f"this job ran out of GPU memory {cause} ({format_size(room_mib)})"
-        again = self._settings.slurm.lend and ours and listed.requeue and listed.binding
+        again = self.lends and ours and listed.requeue and listed.binding
         if not (again and requeue.after_failure(job, self._cluster, why)):
             remedy = "raise --colo-mem" if declared_mib else "its next run gets more room"
             joblog.append(listed, f"{why}; {remedy}")

@@ -32,3 +32,4 @@ def requeue(job: NodeJob, cluster: Cluster, why: str, requeued: bool) -> None:
     joblog.append(listed, f"{why}, so it is requeued")
     joblog.keep(listed, again.setbacks)
     cluster.requeue(listed, with_binding(listed.comment, again), requeued=requeued)
+    job.record.requeued = why

@@ -11,6 +11,7 @@ import psutil
 
 from slurm_colo.daemon.problems import Problems
 from slurm_colo.gpu.nvml import Nvml, Reading
+from slurm_colo.model import SATURATED_PCT, format_size
 from slurm_colo.watcher import attribution, joblog
 from slurm_colo.watcher.job import NodeJob
 from slurm_colo.watcher.lifecycle import Roster
@@ -69,10 +70,13 @@ class Sampler:
             job.pids = pids.get(raw_id, set())
             self._measure(raw_id, job)
             held = self._held_s[raw_id] != held_before.get(raw_id, 0)
+            if job.record.request and not job.suspended:
+                self._count_company(job, min(passed_s, max(self._read_s - job.record.began_s, 0)))
             job.add_reading(self._read_s, passed_s, held=held)
         for raw_id, job in list(jobs.items()):
             if job.record.mps and job.record.naming is Naming.GUARDED:
                 await self._end_trespassers(raw_id, job)
+            await _tell_if_outgrown(job)
 
     def _read(self, pids: set[int], servers: set[int]) -> dict[str, Reading]:
         """An open NVML blocks GPU resets and MIG changes, so an idle node closes it."""
@@ -108,6 +112,25 @@ class Sampler:
         job.util_pct = attribution.utilization(readings, job.pids, alone=alone)
         job.memory_mib = attribution.memory_mib(readings, job.pids, alone=alone)
 
+    def _count_company(self, job: NodeJob, passed_s: float) -> None:
+        record, jobs = job.record, self._roster.jobs.values()
+        mates = {
+            uuid: [each for each in jobs if uuid in each.uuids and not each.suspended]
+            for uuid in job.uuids
+        }
+        record.company.add([len(each) for each in mates.values()], passed_s)
+        others = [other for each in mates.values() for other in each if other is not job]
+        for other in others:
+            listed, request = other.record.slurm, other.record.request
+            record.company.served |= bool(request and request.options.slo)
+            if listed.uid == record.slurm.uid or not record.site.hides_jobs:
+                record.company.meet(listed.job_id)
+        if job.gpu_pids and not self._roster.lends and not any(each.serves for each in others):
+            for uuid, each in mates.items():  # nobody measures their loads
+                if (self.readings.get(uuid, _UNREAD).util_pct or 0) >= SATURATED_PCT:
+                    busy = sum(bool(mate.gpu_pids) for mate in each)
+                    record.company.guessed_s += passed_s * (1 - 1 / busy) / len(mates)
+
     async def _end_trespassers(self, raw_id: int, job: NodeJob) -> None:
         others = [reading for uuid, reading in self.readings.items() if uuid not in job.uuids]
         for pid in job.pids & {pid for reading in others for pid in reading.process_mib}:
@@ -117,3 +140,15 @@ class Sampler:
                     log.warning("job %d: killing process %d, which is on another GPU", raw_id, pid)
                     process.kill()
                     await asyncio.to_thread(joblog.append, job.record.slurm, _ASTRAY)
+
+
+async def _tell_if_outgrown(job: NodeJob) -> None:
+    room_mib, used_mib = job.borrowed_mib or job.reserved_mib, job.memory_mib or 0
+    if room_mib and used_mib > room_mib and not job.record.outgrown:
+        job.record.outgrown = True
+        line = (
+            f"this job uses {format_size(used_mib)} of GPU memory, more than the "
+            f"{format_size(room_mib)} reserved for it, so it or a neighbour may run out; "
+            "next time ask for enough with --colo-mem"
+        )
+        await asyncio.to_thread(joblog.append, job.record.slurm, line)

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from slurm_colo.config.export import ExportSettings
 from slurm_colo.daemon import prometheus as export
 from slurm_colo.dispatcher import exporter as dispatcher
+from slurm_colo.history.savings import Savings
 from slurm_colo.model import ColoError
 from slurm_colo.rpc.messages import Totals
 from slurm_colo.watcher import exporter as watcher
@@ -116,13 +117,15 @@ def test_the_dispatchers_page(site, status):
 
     async def main():
         sources = lambda: status, lambda: ["n1", "n3"], lambda: {"history"}
-        async with dispatcher.exporting(site.settings(), *sources):
+        async with dispatcher.exporting(site.settings(), *sources, Savings(3, gpu_hours_used=2)):
             return await site.samples()
 
     page = asyncio.run(main())
     assert page["colo_pool_gpus_saved"] == [({}, 1)]
     assert [labels for labels, up in page["colo_node_reporting"] if not up] == [{"node": "n3"}]
     assert [value for _, value in page["colo_dispatcher_fault"]] == [1, 0]
+    assert page["colo_runs_total"] == [({}, 3)]
+    assert page["colo_gpu_seconds_used_total"] == [({}, 7200)]
     assert page["colo_node_problems"] == [({}, 1)]
     assert dispatcher.totals(status.gpus[:4], 5) == Totals(4, 1, 2, 1, 5)
 

@@ -3,6 +3,7 @@
 Each test has a node with one GPU to itself, so its jobs must meet there.
 """
 
+import json
 import os
 import re
 from types import SimpleNamespace
@@ -37,6 +38,10 @@ def cluster(site):
     return site.cluster
 
 
+def report(job):
+    return json.loads(job.cluster.out("colo", "report", job.id, "--json"))
+
+
 def earlier_log(job):
     path = job.cluster.work / f"slurm-{job.id}.out.1"
     return job.cluster.wait(lambda: path.exists() and path.read_text(), "its earlier output")
@@ -52,6 +57,14 @@ def test_a_job_that_uses_more_than_it_declared_is_held_and_then_evicted(cluster,
     assert site.steady.field("Restarts") == "0"
     greedy.cancel()
     site.steady.cancel()
+    kept, evicted = report(site.steady), report(greedy)
+    assert (kept["neighbours"], kept["restarts"]) == ([greedy.id], 0)
+    assert 0 < kept["shared_pct"] < 100
+    assert 4096 <= kept["peak_mem_mib"] <= kept["reserved_mib"] == 5120
+    assert evicted["slowdown"] > kept["slowdown"] > 1
+    assert evicted["paused_s"] > kept["paused_s"]
+    assert evicted["restarts"] == 1
+    assert evicted["gpu_hours_saved"] < 0 < kept["gpu_hours_saved"]
 
 
 def test_a_borrower_is_warned_and_requeued_when_the_owner_wakes(cluster, site):
@@ -62,6 +75,7 @@ def test_a_borrower_is_warned_and_requeued_when_the_owner_wakes(cluster, site):
     )
     borrower.wait_log("training on")
     assert cluster.wait(lambda: borrower.status().get("borrowed_mib"), "its limit") > 75 * 1024
+    assert re.search(r"GiB reserved, .* GiB lent", cluster.out("colo-status"))
     assert unwilling.field("JobState") == "PENDING"
     unwilling.cancel()
     with cluster.without("dispatcher"):
@@ -84,6 +98,14 @@ def test_a_borrower_that_does_not_fit_runs_again_alone_and_nobody_sees_it_fail(c
 
     too_large = cluster.submit("--colo -w n2", TRAIN.format(10, 90, 1))
     assert (too_large.wait_ended(), too_large.field("Restarts")) == ("FAILED", "0")
+
+
+def test_memory_past_a_reservation_is_told_to_the_job_and_shown(cluster):
+    each = TRAIN.format(10, 3, 300)  # MPS limits each process, not their sum
+    job = cluster.submit("--colo --colo-mem=4G -w n3", f"{each} & {each}")
+    job.wait_log("more than the 4 GiB reserved for it")
+    cluster.wait(lambda: "past its reservation" in cluster.out("colo-status"), "it to be shown")
+    job.cancel()
 
 
 def test_a_restored_job_still_has_its_gpu_to_itself(cluster):

@@ -42,9 +42,9 @@ class Site:
         reply = asyncio.run(handler(Caller(self._uid), request))
         return msgspec.json.decode(msgspec.json.encode(reply), type=reply_type)
 
-    def run(self, uid, line, status=0, stdin=None):
+    def run(self, uid, line, status=0, stdin=None, command="history"):
         self._uid = uid
-        result = CliRunner().invoke(main, f"history {line}", stdin, catch_exceptions=False)
+        result = CliRunner().invoke(main, f"{command} {line}", stdin, catch_exceptions=False)
         assert result.exit_code == status, result.output
         return result.stderr if status else result.stdout
 

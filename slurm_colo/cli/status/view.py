@@ -108,6 +108,9 @@ class _Running:
         yield style(f"{start} {spark}  {_SHARING[gpu.sharing]}".rstrip(), fg="cyan")
         if gpu.problem:
             yield from screen.wrap(gpu.problem, "   ", "red")
+        if gpu.lent_mib:
+            lent = f"{format_size(gpu.reserved_mib)} reserved, {format_size(gpu.lent_mib)} lent"
+            yield style(f"   {lent}", dim=True)
         for job in gpu.jobs:
             yield self._tenant(
                 self._usage(f"   {job.job_id}", job.memory_mib, job.reserved_mib, job.util_pct),
@@ -117,6 +120,8 @@ class _Running:
                 screen.cut(job.user, 8),
                 job.name,
             )
+            if excess := _excess(job):
+                yield from screen.wrap(excess, "     ", "yellow")
             if job.slo:
                 yield from _slo(job.slo, screen, "     SLO ")
 
@@ -167,6 +172,8 @@ def _explain_running(job: JobStatus, gpus: list[GpuStatus], screen: Screen) -> l
         memory += f"; {format_size(job.reserved_mib)} reserved"
     if job.borrowed_mib:
         memory += f"; may borrow up to {format_size(job.borrowed_mib)}"
+    if excess := _excess(job):
+        memory += f"; {excess}"
     busy = "its own share is not known" if job.util_pct is None else _percent(job.util_pct)
     facts = [("State", f"running, {_ROLES[job.role]}")]
     for gpu in gpus:
@@ -178,11 +185,19 @@ def _explain_running(job: JobStatus, gpus: list[GpuStatus], screen: Screen) -> l
     if job.role != "whole":
         facts += [("Threads", f"{job.threads_pct}%" if job.mps else "no limit: it has no MPS")]
     if job.paused_pct:
-        facts += [("Paused", f"{job.paused_pct:g}% of the last half minute, for a neighbour's SLO")]
+        facts += [
+            ("Paused", f"{job.paused_pct:g}% of the last half minute, for a neighbour's sake")
+        ]
     if job.placement:
         facts += [("Placed", f"it {job.placement}")]
     slo = _slo(job.slo, screen, _lead("SLO")) if job.slo else []
     return [*_facts(job, facts, screen), *slo]
+
+
+def _excess(job: JobStatus) -> str | None:
+    room_mib = job.borrowed_mib or job.reserved_mib
+    over_mib = (job.memory_mib or 0) - room_mib if room_mib else 0
+    return f"{format_size(over_mib)} past its reservation" if over_mib > 0 else None
 
 
 def _explain_waiting(job: Waiting, screen: Screen, now_s: float) -> list[str]:

@@ -17,9 +17,8 @@ from slurm_colo.lab.replay.outcome import Outcome
 from slurm_colo.lab.replay.slurm import REQUEUE_DELAY_S, Slurm
 from slurm_colo.lab.replay.traces import Traces
 from slurm_colo.lab.replay.workload import Program, Workload
-from slurm_colo.model import QUIET_PCT
+from slurm_colo.model import QUIET_PCT, SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING
 from slurm_colo.placement.arrays import Floats, Ints, Mask
-from slurm_colo.placement.demand import SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING
 from slurm_colo.placement.profile import Digest
 from slurm_colo.scheduler.actions import Bind
 from slurm_colo.slurm.request import Binding

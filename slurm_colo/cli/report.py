@@ -1,0 +1,123 @@
+"""`colo report`: what sharing did for a job that has ended, for a user, or for the site."""
+
+import math
+import time
+from datetime import datetime, timedelta
+
+import click
+
+from slurm_colo.cli.history.display import percent, size
+from slurm_colo.cli.history.importing import json_option, print_json, user_option
+from slurm_colo.config import load_settings
+from slurm_colo.history.remote import JobQuery, Selection, Since
+from slurm_colo.history.savings import JobReport, Savings
+from slurm_colo.model import ColoError, printable
+from slurm_colo.placement.profile import with_margin
+from slurm_colo.rpc.client import Dispatcher
+
+_ARRIVAL_S = 3.0  # a run reaches the dispatcher a moment after Slurm shows its job as ended
+_NAMED = 12
+
+
+@click.command("report")
+@click.argument("job_id", metavar="[JOB]", required=False)
+@click.option("--since", type=click.DateTime(), metavar="DATE", help="Sum the jobs since then.")
+@user_option
+@click.option("--all-users", is_flag=True, help="With --since, the whole site (admins only).")
+@json_option
+def command(
+    job_id: str | None, since: datetime | None, uid: int | None, all_users: bool, as_json: bool
+) -> None:
+    """Show what sharing did to a job that has ended, and the options to give next time.
+
+    JOB is a job, an array or one of its tasks. With --since, such as --since 2026-01-31, it sums
+    your jobs that have ended since that local time.
+    """
+    if (job_id is None) == (since is None):
+        raise click.UsageError("give either a JOB, or --since DATE")
+    if all_users and uid is not None:
+        raise click.UsageError("give --user or --all-users, not both")
+    dispatcher = Dispatcher(load_settings())
+    found: JobReport | Savings
+    if since:
+        query = Since(Selection(uid, all_users), since.timestamp())
+        found = dispatcher.call("history/savings", query, Savings)
+        facts = _sums(found)
+    else:
+        found = _fetch(dispatcher, str(job_id))
+        facts = _job(found)
+    if as_json:
+        print_json(found)
+    else:
+        click.echo("\n".join(f"{name + ':':<17}{printable(value)}" for name, value in facts))
+
+
+def _fetch(dispatcher: Dispatcher, job_id: str) -> JobReport:
+    if not all(part.isascii() and part.isdecimal() for part in job_id.split("_", 1)):
+        raise ColoError(f"{job_id[:40]!r} is not a job id; write one such as 12, or 12_3")
+    until_s = time.monotonic() + _ARRIVAL_S
+    while True:
+        found = dispatcher.call("history/job", JobQuery(job_id), list[JobReport])
+        if time.monotonic() > until_s or (found and found[0].ended):
+            break
+        time.sleep(0.3)
+    if not found:
+        raise ColoError(
+            f"no GPU job {job_id} of yours has ended; if it still runs, see `colo-status {job_id}`"
+        )
+    return found[0]
+
+
+def _job(job: JobReport) -> list[tuple[str, str]]:
+    state = "ended" if job.ended else "requeued, and has yet to end"
+    tasks = f"; {job.tasks} tasks together" * (job.tasks > 1)
+    memory = f"{size(job.peak_mem_mib)} at its peak"
+    if job.reserved_mib:
+        memory += f", of {size(job.reserved_mib)} {'borrowed' if job.borrowed else 'reserved'}"
+    facts = [
+        ("Job", f"{job.job_id}, {state}{tasks}{'' if job.colo else '; it ran without --colo'}"),
+        ("Run time", _clock(job.elapsed_s)),
+        ("GPU load", percent(job.util_pct)),
+        ("GPU memory", memory + "; it ran out" * job.out_of_memory),
+    ]
+    if job.colo:
+        named = ", ".join(job.neighbours[:_NAMED]) + ", ..." * (len(job.neighbours) > _NAMED)
+        slowdown = "unknown" if job.slowdown is None else f"{job.slowdown:.2f} x its time alone"
+        if job.accepted_slowdown:
+            slowdown += f"; it accepted {job.accepted_slowdown:g}"
+        facts += [
+            ("Shared", f"{job.shared_pct:g}% of the time" + f", with {named}" * bool(named)),
+            ("Paused", _clock(job.paused_s)),
+            ("Slowdown", slowdown),
+            ("Restarts", "; ".join([str(job.restarts), *job.restart_reasons])),
+            ("GPU-hours saved", f"{job.gpu_hours_saved:.3g}"),
+        ]
+    return [*facts, ("Next time", _advice(job))]
+
+
+def _advice(job: JobReport) -> str:
+    if job.out_of_memory:
+        return "raise --colo-mem, or leave it out"
+    options = ["--colo"]
+    if job.peak_mem_mib:
+        options.append(f"--colo-mem={math.ceil(with_margin(job.peak_mem_mib) / 1024)}G")
+    if job.util_pct is not None:
+        options.append(f"--colo-util={max(math.ceil(job.util_pct), 1)}")
+    return " ".join(options)
+
+
+def _sums(sums: Savings) -> list[tuple[str, str]]:
+    share = f" ({sums.gpu_hours_saved / sums.gpu_hours_alone:.0%})" if sums.gpu_hours_alone else ""
+    return [
+        ("Runs", f"{sums.runs} with --colo, of which {sums.shared_runs} shared a GPU"),
+        ("GPU-hours alone", f"{sums.gpu_hours_alone:,.2f}"),
+        ("GPU-hours used", f"{sums.gpu_hours_used:,.2f}"),
+        ("GPU-hours saved", f"{sums.gpu_hours_saved:,.2f}{share}"),
+        ("Paused", _clock(sums.paused_s)),
+        ("Slowed", f"{sums.slowed_runs} by more than they accepted"),
+        ("Restarts", str(sums.restarts)),
+    ]
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,128 @@
+"""What sharing did for a job, a user or the site, worked out from the runs that ended.
+
+A run saves the GPU time that its work would have taken alone, less its part of its GPUs' time.
+While n jobs are on a GPU, each has 1/n of it. A run that is requeued saves nothing and still has
+its part, since its work may be lost.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from slurm_colo.history.series import known_mean
+from slurm_colo.model import Run, Sharing
+
+_MOST_GUESSED = 0.05  # of a run's time; past this its slowdown is unknown
+_NOISE_S = 5  # a probe or two
+
+
+class Savings(Struct):
+    """A sum over runs with --colo. A job has one run, and one more for each restart."""
+
+    runs: int = 0
+    shared_runs: int = 0
+    slowed_runs: int = 0  # by more than they accepted
+    restarts: int = 0
+    paused_s: float = 0.0
+    gpu_hours_alone: float = 0.0
+    gpu_hours_used: float = 0.0
+    gpu_hours_saved: float = 0.0
+
+    def add(self, run: Run) -> None:
+        if not (sharing := run.sharing):
+            return
+        alone_s = _alone_s(run, sharing)
+        self.runs += 1
+        self.shared_runs += sharing.shared_s > 0
+        if sharing.slowdown and _is_measured(run, sharing):
+            self.slowed_runs += run.duration_s > sharing.slowdown * alone_s + _NOISE_S
+        self.restarts += sharing.requeued is not None
+        self.paused_s += sharing.paused_s
+        self.gpu_hours_alone += 0 if sharing.requeued else alone_s * run.gpus / 3600
+        self.gpu_hours_used += sharing.used_gpu_s / 3600
+        self.gpu_hours_saved = self.gpu_hours_alone - self.gpu_hours_used
+
+
+class JobReport(Struct, kw_only=True):
+    """Of a job, or of an array's tasks together. An unknown figure is None."""
+
+    job_id: str
+    colo: bool  # whether it ran with --colo
+    tasks: int
+    ended: bool  # False if its last run was requeued
+    elapsed_s: float
+    neighbours: list[str]
+    shared_pct: float
+    paused_s: float
+    slowdown: float | None
+    accepted_slowdown: float | None
+    util_pct: float | None
+    peak_mem_mib: int | None
+    reserved_mib: int | None
+    borrowed: bool
+    out_of_memory: bool
+    restarts: int
+    restart_reasons: list[str]
+    gpu_hours_saved: float
+
+
+def total(runs: Iterable[Run]) -> Savings:
+    savings = Savings()
+    for run in runs:
+        savings.add(run)
+    return savings
+
+
+def report(job_id: str, runs: Sequence[Run]) -> JobReport:
+    """`runs`: at least one, oldest first. Pace and memory are those of each task's last run."""
+    tasks = _attempts(runs)
+    every, lasts = [run for task in tasks for run in task], [task[-1] for task in tasks]
+    savings, shares = total(every), [run.sharing for run in every if run.sharing]
+    final = [(run, run.sharing) for run in lasts if run.sharing]
+    elapsed_s = sum(run.duration_s for run in every)
+    alone_s = sum(_alone_s(*each) for each in final)
+    measured = alone_s > 0 and all(_is_measured(*each) for each in final)
+    return JobReport(
+        job_id=job_id,
+        colo=bool(shares),
+        tasks=len(tasks),
+        ended=not any(sharing.requeued for _, sharing in final),
+        elapsed_s=round(elapsed_s, 1),
+        neighbours=list(dict.fromkeys(job for sharing in shares for job in sharing.neighbours)),
+        shared_pct=round(min(100 * sum(each.shared_s for each in shares) / (elapsed_s or 1), 100)),
+        paused_s=round(savings.paused_s, 1),
+        slowdown=round(sum(run.duration_s for run in lasts) / alone_s, 2) if measured else None,
+        accepted_slowdown=final[-1][1].slowdown if final else None,
+        util_pct=known_mean(value for run in lasts for value in run.util_pct),
+        peak_mem_mib=_most(run.peak_mem_mib for run in lasts),
+        reserved_mib=_most(sharing.reserved_mib for _, sharing in final),
+        borrowed=any(sharing.borrowed for _, sharing in final),
+        out_of_memory=any(run.out_of_memory_mib is not None for run in lasts),
+        restarts=savings.restarts,
+        restart_reasons=list(dict.fromkeys(each.requeued for each in shares if each.requeued)),
+        gpu_hours_saved=round(savings.gpu_hours_saved, 4),
+    )
+
+
+def _attempts(runs: Sequence[Run]) -> list[list[Run]]:
+    """For each task, its last run and those that led to it. Slurm uses a job id again one day."""
+    tasks: dict[str | None, list[Run]] = defaultdict(list)
+    for run in runs:
+        earlier = tasks[run.job_id]
+        if earlier and not (earlier[-1].sharing and earlier[-1].sharing.requeued):
+            earlier.clear()
+        earlier.append(run)
+    return list(tasks.values())
+
+
+def _alone_s(run: Run, sharing: Sharing) -> float:
+    return max(run.duration_s - sharing.paused_s - sharing.slowed_s - sharing.guessed_s, 0)
+
+
+def _is_measured(run: Run, sharing: Sharing) -> bool:
+    return sharing.guessed_s <= _MOST_GUESSED * run.duration_s
+
+
+def _most(sizes: Iterable[int | None]) -> int | None:
+    return max((size for size in sizes if size is not None), default=None)
