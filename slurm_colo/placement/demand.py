@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 from typing import Self
 
-from slurm_colo.model import SLOWDOWN_BESIDE_TRAINING as SLOWDOWN_BESIDE_TRAINING
-from slurm_colo.model import Options, Role, format_size
+from slurm_colo.model import (
+    SLOWDOWN_BESIDE_INFERENCE,
+    SLOWDOWN_BESIDE_TRAINING,
+    Options,
+    Role,
+    format_size,
+)
 from slurm_colo.placement.arrays import Floats
 from slurm_colo.placement.profile import Load, Profile
 

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ from slurm_colo.slurm.request import (
 from slurm_colo.slurm.reservations import Reservation, read_reservations
 
 
-def hides_jobs(config: dict[str, str]) -> bool:
+def hides_jobs(config: Mapping[str, str]) -> bool:
     """Whether PrivateData keeps users from seeing each other's jobs."""
     return "jobs" in config.get("privatedata", "")
 

@@ -50,11 +50,9 @@ class Crowding:
         self._sample_s, self._patience_s = settings.watcher.sample_s, settings.control.evict_after_s
         self._cluster = Cluster()
         self._gpus: dict[str, _Gpu] = {}
-        self._leaving: set[int] = set()
 
     def check(self) -> None:
         """Call it after each sample."""
-        self._leaving &= self._roster.jobs.keys()
         for raw_id, job in self._roster.jobs.items():
             if job.record.evicted and not job.ending:  # by the watcher before this one
                 self._evict(raw_id, job.record.evicted)
@@ -173,14 +171,14 @@ class Crowding:
         ]
 
     def _evict(self, raw_id: int, why: str) -> None:
-        if raw_id not in self._leaving:
-            self._leaving.add(raw_id)
-            self._start(self._try_to_evict(raw_id, self._roster.jobs[raw_id], why))
+        if (job := self._roster.jobs.get(raw_id)) and not job.leaving:
+            job.leaving = True
+            self._start(self._try_to_evict(job, why))
 
-    async def _try_to_evict(self, raw_id: int, job: NodeJob, why: str) -> None:
+    async def _try_to_evict(self, job: NodeJob, why: str) -> None:
         """If slurmctld is away, the next sample tries again."""
         try:
             await eviction.evict(self._roster, job, self._cluster, why)
         except BaseException:
-            self._leaving.discard(raw_id)
+            job.leaving = False
             raise

@@ -76,6 +76,7 @@ class NodeJob:
     on_terminal: bool = False  # then a shell would take a pause for Ctrl-Z
     util_pct: float | None = None
     memory_mib: int | None = None
+    leaving: bool = False  # this watcher is seeing its eviction through
     unreported: bool = True  # it has samples that the dispatcher lacks
 
     @classmethod

@@ -170,6 +170,8 @@ class Roster:
             except ColoError as error:
                 log.warning("job %d goes unrecorded: %s", raw_id, error)
             await asyncio.to_thread(_explain_no_gpu, job)
+            if (why := job.record.evicted) and not job.leaving:
+                await asyncio.to_thread(requeue.after_eviction, job, self._cluster, why)
             room_mib = await asyncio.to_thread(self._room_run_out_of, job)
             if not is_ticket(job.record.slurm) and (run := job.run(self.node, ended_s, room_mib)):
                 self._on_run(run)

@@ -24,6 +24,16 @@ def after_failure(job: NodeJob, cluster: Cluster, why: str) -> bool:
     return False
 
 
+def after_eviction(job: NodeJob, cluster: Cluster, why: str) -> None:
+    """For a job that left on its warning while no watcher was there to requeue it."""
+    with suppress(ColoError):
+        listed = cluster.job(job.record.slurm.raw_id)
+        if not listed or listed.binding != job.record.slurm.binding:
+            return
+        if listed.state == "COMPLETED" or listed.reason.startswith(FAILED_BY_ITSELF):
+            requeue(job, cluster, why, False)
+
+
 def requeue(job: NodeJob, cluster: Cluster, why: str, requeued: bool) -> None:
     """`requeued`: it has done so itself, as submitit does on its signal."""
     listed, binding = job.record.slurm, job.record.slurm.binding

@@ -185,9 +185,7 @@ def _explain_running(job: JobStatus, gpus: list[GpuStatus], screen: Screen) -> l
     if job.role != "whole":
         facts += [("Threads", f"{job.threads_pct}%" if job.mps else "no limit: it has no MPS")]
     if job.paused_pct:
-        facts += [
-            ("Paused", f"{job.paused_pct:g}% of the last half minute, for a neighbour's sake")
-        ]
+        facts += [("Paused", f"{job.paused_pct:g}% of the last half minute, for a neighbour")]
     if job.placement:
         facts += [("Placed", f"it {job.placement}")]
     slo = _slo(job.slo, screen, _lead("SLO")) if job.slo else []

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from slurm_colo.lab.bench import chaos_jobs
 from slurm_colo.lab.bench.chaos_checks import Checks, Result
-from slurm_colo.lab.bench.chaos_faults import Faults, processes
+from slurm_colo.lab.bench.chaos_faults import Faults, Poll, processes
 from slurm_colo.lab.bench.chaos_jobs import Order
 from slurm_colo.lab.bench.chaos_promise import Clock
 from slurm_colo.lab.bench.chaos_queue import Queue
@@ -31,6 +31,7 @@ class _Standing:
     claim: tuple[str | None, str]  # its part and its target
     until_s: float
     undo: ExitStack
+    poll: Poll | None
 
 
 class Chaos:
@@ -74,6 +75,7 @@ class Chaos:
                     )
             self._undo(list(self._standing))
         self._finish(server, trainer)
+        result.interrupted = self._faults.interrupted
         result.stopped_s = self._clock.stopped_s
         return result
 
@@ -101,9 +103,9 @@ class Chaos:
         name, target = self._draws.choices(list(free), list(free.values()))[0]
         kind, undo = self._faults.kinds[name], ExitStack()
         self._record(f"{name} {target}")
-        undo.enter_context(kind.inject(target))
+        poll = undo.enter_context(kind.inject(target))
         until_s = time.monotonic() + kind.hold_s(self._draws)
-        self._standing.append(_Standing(name, (kind.part, target), until_s, undo))
+        self._standing.append(_Standing(name, (kind.part, target), until_s, undo, poll))
         self._checks.result.faults[name] += 1
 
     def _undo(self, faults: list[_Standing]) -> None:
@@ -123,7 +125,9 @@ class Chaos:
             self._checks.note("crashed daemons", (f"{n} at {time.strftime('%T')}" for n in crashed))
             self._faults.revive()
             wait_for(lambda: not self._checks.crashed(), "the daemons to come back")
-        self._undo([each for each in self._standing if each.until_s <= self._looked_s])
+        self._undo(
+            [e for e in self._standing if (e.poll and e.poll()) or e.until_s <= self._looked_s]
+        )
         self._checks.look(self._queue.orders)
 
     def _finish(self, server: str, trainer: str) -> None:

@@ -1,6 +1,7 @@
 """What the chaos run looks for, in Slurm and in /proc, and what it has found."""
 
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -28,6 +29,9 @@ _CHECKS = (
     "crashed daemons",
     "stray MPS daemons",
 )
+_GPU_GIB = 80
+_DECLARED = re.compile(r"--colo-mem=(\d+)G")
+_BORROWS = re.compile(r"limit_mib=[1-9]")  # in its AdminComment
 _EXCEPTIONS = promise.KEPT_NUMBER, promise.FAULTY_GPU, promise.REQUEUED
 
 
@@ -35,6 +39,7 @@ _EXCEPTIONS = promise.KEPT_NUMBER, promise.FAULTY_GPU, promise.REQUEUED
 class Result:
     faults: Counter[str] = field(default_factory=Counter)
     endings: Counter[str] = field(default_factory=Counter)  # how the jobs ended
+    interrupted: Counter[str] = field(default_factory=Counter)  # evictions, by who was killed
     pauses_seen: int = 0
     stopped_s: float = 0.0  # for how long the promise's clock stood still
     longest_wait_s: float = 0.0  # of a job that would have started, and had no known exception
@@ -107,7 +112,10 @@ class Checks:
                     self.note("jobs without a GPU", [job_id], job.record)
         # Just after its restart, slurmctld 22.05 may list a node without its shards.
         for (node, gpu), jobs in booked.items():
-            if sum(jobs.values()) > view.nodes[node].shards.get(gpu, math.inf):
+            owners = [orders[j] for j in jobs if not _BORROWS.search(view.jobs[j].record)]
+            promised = sum(int(n) for each in owners for n in _DECLARED.findall(each.colo))
+            offered = view.nodes[node].shards.get(gpu, math.inf)
+            if promised > _GPU_GIB or sum(jobs.values()) > offered:
                 self.note("overbooked GPUs", [f"{node} GPU {gpu} by jobs {' and '.join(jobs)}"])
 
     def _count_endings(self, view: View, orders: dict[str, Order]) -> None:
@@ -119,5 +127,7 @@ class Checks:
             self.result.endings[job.state if job else "LOST"] += 1
             if not job:
                 self.note("stranded or lost jobs", [job_id], "is no longer in Slurm")
+            elif order.must_complete and job.state != "COMPLETED":
+                self.note("stranded or lost jobs", [job_id], job.record)
             elif not order.colo and job.state != "COMPLETED":
                 self.note("harmed ordinary jobs", [job_id], job.record)

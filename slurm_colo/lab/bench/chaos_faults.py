@@ -4,13 +4,15 @@ To add one, write its context and add a line to `Faults.kinds`.
 """
 
 import itertools
+import math
 import pwd
 import random
 import signal
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -30,6 +32,8 @@ _UNSPARED = _NODES[1:]  # the first has the jobs that keep training paused to th
 _BRIEF_S = 0.5, 4.0
 _LASTING_S = PROMISED_S + 5.0, PROMISED_S + 20.0
 
+Poll = Callable[[], bool]  # called at each look while its fault holds; True ends the fault early
+
 
 def processes(sandbox: Sandbox, word: str = "") -> list[psutil.Process]:
     """The sandbox's own processes that have this in their command line."""
@@ -44,7 +48,7 @@ def processes(sandbox: Sandbox, word: str = "") -> list[psutil.Process]:
 
 @dataclass(frozen=True)
 class Kind:
-    inject: Callable[[str], AbstractContextManager[None]]  # given one of the targets
+    inject: Callable[[str], AbstractContextManager[Poll | None]]  # given one of the targets
     part: str | None = None  # faults of one part take turns at a target; all others overlap
     targets: Sequence[str] = ("",)
     weight: int = 2
@@ -60,6 +64,7 @@ class Faults:
         self._sandbox, self._serial = cluster.sandbox, itertools.count()
         settings = self._sandbox.folder / "etc/colo.toml"
         self._port = parse_settings(settings.read_text(), settings).dispatcher.port
+        self.interrupted: Counter[str] = Counter()  # evictions, by the service killed during them
         device = self._device
         self.kinds = {
             "dispatcher killed": Kind(self._kill_dispatcher, "dispatcher", weight=1),
@@ -77,6 +82,7 @@ class Faults:
             "maintenance window": Kind(self._maintain, "calendar", _NODES, lasting=0.3),
             "job that cannot start": Kind(self._block, lasting=0.5),
             "preemption": Kind(self._preempt, "qos", _UNSPARED, int(cluster.preempts), 1.0),
+            "eviction": Kind(self._evict, "lending", _UNSPARED, 1, lasting=1.0),
             "job updated": Kind(self._update, weight=4),
             "job cancelled": Kind(lambda _: self._job("PD,R", "scancel")),
             "job held": Kind(lambda _: self._job("PD", "scontrol hold", "scontrol release")),
@@ -220,6 +226,28 @@ class Faults:
         urgent = replace(order, qos=URGENT, gpus=2, begin_s=int(time.time()) + 6)
         with self._jobs(*[low] * (GPUS - 1), urgent):
             yield
+
+    @contextmanager
+    def _evict(self, node: str) -> Iterator[Poll]:
+        """An owner wakes beside its borrower. The warning is then the cue to kill a service."""
+        queue, tag = self._queue, f"lent{next(self._serial)}"
+        order = chaos_jobs.borrower(self._rng.choice(self._cluster.uids), node, tag)
+        borrower = queue.submit(order, "--hold") or ""
+        queue.spared |= {borrower, queue.submit(chaos_jobs.owner(order, borrower, tag)) or ""}
+        victim, warned = self._rng.choice(("dispatcher", "watcher")), self._cluster.work / tag
+        back_s = math.inf
+
+        def poll() -> bool:
+            nonlocal back_s
+            if back_s == math.inf and warned.with_suffix(".warned").exists():
+                kill = self._kill_dispatcher if victim == "dispatcher" else self._kill_watcher
+                away.enter_context(kill(node))
+                back_s = time.monotonic() + 4
+                self.interrupted[victim] += 1
+            return time.monotonic() > back_s
+
+        with ExitStack() as away:
+            yield poll
 
     @contextmanager
     def _update(self, _: str) -> Iterator[None]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from slurm_colo.lab.bench.chaos_site import POOL, SCAVENGER, URGENT
 
+_TRAIN = "colo emulate train --util 2 --mem {}G --seconds {}"
 _DECLARED = "--colo --colo-mem={}G --colo-util={}"
 
 
@@ -29,6 +30,7 @@ class Order:
     qos: str | None = None
     begin_s: int | None = None
     deadline_s: int | None = None
+    must_complete: bool = False  # however often it is requeued
 
     def arguments(self) -> list[str]:
         options = {
@@ -59,6 +61,22 @@ def small(rng: random.Random, uid: int) -> Order:
     colo = declared if rng.random() < 0.25 else f"{declared} --colo-mps=no"
     limit_min = rng.choice((None, 3, 5, 30))
     return Order(uid, colo, f"exec sleep {rng.randint(2, 6)}", limit_min=limit_min)
+
+
+def borrower(uid: int, node: str, tag: str) -> Order:
+    """It tells its owner to wake, and on its warning takes a moment to fail, as if saving."""
+    script = f"""[ "$SLURM_RESTART_COUNT" ] && exit
+        trap 'touch {tag}.warned; sleep 2; exit 1' USR1
+        {_TRAIN.format(40, 25)} & touch {tag}.wake; wait"""
+    colo = f"{_DECLARED.format(42, 5)} --signal=B:USR1@10"
+    return Order(uid, colo, script, node=node, must_complete=True)
+
+
+def owner(borrower: Order, borrower_id: str, tag: str) -> Order:
+    """It idles until it has been observed, lets its held borrower come, and then wakes."""
+    script = f"""sleep 13; scontrol release {borrower_id}
+        for _ in $(seq 30); do [ -e {tag}.wake ] && exec {_TRAIN.format(39, 8)}; sleep 1; done"""
+    return Order(borrower.uid, f"--colo --colo-profile={tag}", script, node=borrower.node)
 
 
 def draw(rng: random.Random, uid: int, *, preempts: bool) -> tuple[str, Order]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from slurm_colo.lab.replay.charts import Line, chart
 from slurm_colo.lab.replay.plan import Plan, format_wait
-from slurm_colo.placement.demand import SLOWDOWN_BESIDE_TRAINING
+from slurm_colo.model import SLOWDOWN_BESIDE_TRAINING
 
 # Okabe and Ito's colours, which people with colour blindness can tell apart.
 _POLICIES = {

@@ -124,6 +124,7 @@ class Dispatcher:
 @pytest.mark.parametrize("memory", ["declared", "learned"])
 def test_the_same_jobs_start_at_the_same_times_on_the_same_gpus(tmp_path, seed, order, memory):
     config = settings(
+        slurm={"partition": "colo", "lend": True},
         history={"path": str(tmp_path / "history.db")},
         fairness={"order": order},
         placement={"policy": "mean", "q_pct": 50},
