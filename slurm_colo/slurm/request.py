@@ -57,7 +57,9 @@ class Request(Struct, frozen=True):
     @property
     def warning(self) -> EarlyWarning | None:
         match = re.fullmatch(r"(?:([RB]+):)?(\w+)(?:@(\d{1,5}))?", self.signal, re.ASCII)
-        return match and EarlyWarning(match[2], int(match[3] or 60), "B" in (match[1] or ""))
+        if not match or match[2] == "0":  # sbatch tells the filter 0@0 for a job without one
+            return None
+        return EarlyWarning(match[2], int(match[3] or 60), "B" in (match[1] or ""))
 
 
 class Binding(Struct, frozen=True):

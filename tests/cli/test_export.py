@@ -124,8 +124,8 @@ def test_the_dispatchers_page(site, status):
     assert page["colo_pool_gpus_saved"] == [({}, 1)]
     assert [labels for labels, up in page["colo_node_reporting"] if not up] == [{"node": "n3"}]
     assert [value for _, value in page["colo_dispatcher_fault"]] == [1, 0]
-    assert page["colo_runs_total"] == [({}, 3)]
-    assert page["colo_gpu_seconds_used_total"] == [({}, 7200)]
+    assert page["colo_runs"] == [({}, 3)]
+    assert page["colo_gpu_seconds_used"] == [({}, 7200)]
     assert page["colo_node_problems"] == [({}, 1)]
     assert dispatcher.totals(status.gpus[:4], 5) == Totals(4, 1, 2, 1, 5)
 

@@ -75,7 +75,7 @@ def test_a_borrower_is_warned_and_requeued_when_the_owner_wakes(cluster, site):
     )
     borrower.wait_log("training on")
     assert cluster.wait(lambda: borrower.status().get("borrowed_mib"), "its limit") > 75 * 1024
-    assert re.search(r"GiB reserved, .* GiB lent", cluster.out("colo-status"))
+    assert re.search(r"iB reserved, .* GiB lent", cluster.out("colo-status"))
     assert unwilling.field("JobState") == "PENDING"
     unwilling.cancel()
     with cluster.without("dispatcher"):

@@ -35,9 +35,10 @@ _PARTS: dict[str, Callable[[Workload], Iterator[placement.Row]]] = {
     "--part",
     "parts",
     type=click.Choice([*_PARTS, "all"]),
+    metavar="PART",
     multiple=True,
     default=["policies", "decisions", "scale"],
-    help="What to measure. May be repeated.",
+    help=f"What to measure: {', '.join(_PARTS)} or all. May be repeated.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(folder: Path | None, parts: Sequence[str], as_json: bool) -> None:

@@ -63,9 +63,9 @@ def _shards(gres: str) -> dict[int, int]:
     return {int(number): int(count) for number, count in re.findall(r"shard:g(\d+)\W(\d+)", gres)}
 
 
-def look(ask: Callable[..., str], now_s: float) -> View:
+def jobs(ask: Callable[..., str]) -> dict[str, Job]:
     """`ask` runs a command, with times printed in Unix seconds."""
-    jobs = {
+    return {
         job["JobId"]: Job(
             job["JobState"],
             job["Reason"],
@@ -77,6 +77,10 @@ def look(ask: Callable[..., str], now_s: float) -> View:
         )
         for job, line in _records(ask("scontrol", "-do", "show", "job"), "JobId")
     }
+
+
+def look(ask: Callable[..., str], now_s: float) -> View:
+    listed = jobs(ask)
     nodes = {
         node["NodeName"]: Node(
             set(node["State"].split("+")) <= _IN_SERVICE,
@@ -93,4 +97,4 @@ def look(ask: Callable[..., str], now_s: float) -> View:
         )
         for each, _ in _records(ask("scontrol", "-o", "show", "reservation"), "ReservationName")
     }
-    return View(now_s, jobs, nodes, reservations)
+    return View(now_s, listed, nodes, reservations)

@@ -28,7 +28,7 @@ _SHARDS_MARGIN, _SHARDS_A_GPU = 1.25, 8  # what users of Slurm's own shards are 
 
 @dataclass(frozen=True, slots=True)
 class Cluster:
-    """The last four fields test our assumptions."""
+    """The last three fields test our assumptions."""
 
     gpu_mem_mib: int
     gpus: int | None = None  # None: as many as it takes
@@ -39,6 +39,7 @@ class Cluster:
     control: ControlSettings = field(default_factory=ControlSettings)
     history: HistorySettings = field(default_factory=HistorySettings)
     lend: bool = True
+    requeue_delay_s: float = 120  # Slurm waits for the job's credential to expire
     speed: interference.Speed = interference.proportional
     shift_seed: int | None = None  # show policies every earlier run rotated at random
     blind_while_sharing: bool = False  # as when memory is learned

@@ -14,7 +14,7 @@ from slurm_colo.lab.replay.cluster import SHARDS, Cluster
 from slurm_colo.lab.replay.history import History
 from slurm_colo.lab.replay.inference import Inference
 from slurm_colo.lab.replay.outcome import Outcome
-from slurm_colo.lab.replay.slurm import REQUEUE_DELAY_S, Slurm
+from slurm_colo.lab.replay.slurm import Slurm
 from slurm_colo.lab.replay.traces import Traces
 from slurm_colo.lab.replay.workload import Program, Workload
 from slurm_colo.model import QUIET_PCT, SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING
@@ -22,8 +22,6 @@ from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.placement.profile import Digest
 from slurm_colo.scheduler.actions import Bind
 from slurm_colo.slurm.request import Binding
-
-_RETRY_S = 300  # between looks at a queue while nothing arrives or ends: tenants get observed
 
 
 def replay(
@@ -110,7 +108,8 @@ class _Replay:
             while arrived < len(self._jobs) and self._arrival[arrived] <= step:
                 self._slurm.submit(arrived, self._requests[arrived])
                 arrived += 1
-            stale = self._slurm.waiting and (step - looked) * self._step_s >= _RETRY_S
+            # While nothing arrives or ends, only tenants that have been observed make room.
+            stale = self._slurm.waiting and (step - looked) * self._step_s >= self._min_run_s
             if left or arrived > first or stale or step in self._due:
                 self._place(step)
                 looked = step
@@ -260,7 +259,7 @@ class _Replay:
         self._restarts[number] += 1
         self._lost_steps[number] += step - self._start[number]
         self._lost_samples[number] += position
-        due = step + math.ceil(REQUEUE_DELAY_S / self._step_s)
+        due = step + math.ceil(self._cluster.requeue_delay_s / self._step_s)
         self._due.add(due)
         self._slurm.submit(number, request, int(self._restarts[number]), due * self._step_s)
         return False

@@ -22,8 +22,6 @@ from slurm_colo.slurm import records
 from slurm_colo.slurm import request as colo
 from slurm_colo.slurm.records import PARKED_S, Job, Node
 
-REQUEUE_DELAY_S = 120  # Slurm waits for the job's credential to expire
-
 TRY_S = 0.01  # what the scheduler is told that a try costs, so that a replay repeats exactly
 _PLENTY = 2**40
 _BLANK = records.read_job(dict.fromkeys(records.JOB_FIELDS, "") | {"JobID": "0", "UserID": "0"})
