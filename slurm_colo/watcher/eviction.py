@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 
+from slurm_colo.model import ColoError
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.watcher.job import NodeJob
 from slurm_colo.watcher.lifecycle import Roster
@@ -12,30 +13,47 @@ from slurm_colo.watcher.requeue import FAILED_BY_ITSELF, requeue
 log = logging.getLogger(__name__)
 
 _LONGEST_WARNING_S = 60  # somebody is waiting for the room
-_EPILOG_S = 60
+_RETRY_S = 10
+_PATIENCE_S = 600  # for its epilog, and for slurmctld
 
 
 async def evict(roster: Roster, job: NodeJob, cluster: Cluster, why: str) -> None:
     """The job's own checkpoint signal, a safe end under MPS, and then back to the queue."""
     record, raw_id = job.record, job.record.slurm.raw_id
+    await asyncio.to_thread(cluster.job, raw_id)  # without slurmctld it could not be requeued
     record.evicted = why
     job.save()
     roster.on_change()
     log.info("job %d must give way: %s", raw_id, why)
     if record.request and (warning := record.request.warning):
-        await asyncio.to_thread(cluster.signal, record.slurm, warning)
+        try:
+            await asyncio.to_thread(cluster.signal, record.slurm, warning)
+        except ColoError as error:
+            log.warning("job %d goes without its warning: %s", raw_id, error)
         until_s = time.monotonic() + min(warning.lead_s, _LONGEST_WARNING_S)
         while job.gpu_pids and roster.jobs.get(raw_id) is job and time.monotonic() < until_s:
             await asyncio.sleep(0.2)
     if roster.jobs.get(raw_id) is job:
         await roster.end_clients(raw_id)
-    until_s = time.monotonic() + _EPILOG_S
-    # Until its epilog has run, Slurm does not tell a job that has exited from a cancelled one.
-    while (listed := await asyncio.to_thread(cluster.job, raw_id)) and time.monotonic() < until_s:
-        failed = listed.reason.startswith(FAILED_BY_ITSELF)
-        if failed or listed.state in ("RUNNING", "COMPLETED", "PENDING"):
-            return await asyncio.to_thread(requeue, job, cluster, why, listed.state == "PENDING")
-        if listed.state != "COMPLETING":
-            return None
-        await asyncio.sleep(0.2)
-    return None
+    until_s = time.monotonic() + _PATIENCE_S
+    while time.monotonic() < until_s:
+        try:
+            if await asyncio.to_thread(_settle, job, cluster, why):
+                return
+            await asyncio.sleep(0.2)
+        except ColoError as error:
+            log.warning("job %d is not requeued yet: %s", raw_id, error)
+            await asyncio.sleep(_RETRY_S)
+    log.warning("job %d could not be requeued", raw_id)
+
+
+def _settle(job: NodeJob, cluster: Cluster, why: str) -> bool:
+    """Until its epilog has run, Slurm does not tell a job that has exited from a cancelled one."""
+    listed = cluster.job(job.record.slurm.raw_id)
+    if not listed:
+        return True
+    failed = listed.reason.startswith(FAILED_BY_ITSELF)
+    if failed or listed.state in ("RUNNING", "COMPLETED", "PENDING"):
+        requeue(job, cluster, why, listed.state == "PENDING")
+        return True
+    return listed.state != "COMPLETING"

@@ -26,11 +26,11 @@ def after_failure(job: NodeJob, cluster: Cluster, why: str) -> bool:
 
 def after_eviction(job: NodeJob, cluster: Cluster, why: str) -> None:
     """For a job that left on its warning while no watcher was there to requeue it."""
-    with suppress(ColoError):
-        listed = cluster.job(job.record.slurm.raw_id)
-        if not listed or listed.binding != job.record.slurm.binding:
-            return
-        if listed.state == "COMPLETED" or listed.reason.startswith(FAILED_BY_ITSELF):
+    listed = cluster.job(job.record.slurm.raw_id)  # if slurmctld is away, this is called again
+    if not listed or listed.binding != job.record.slurm.binding:
+        return
+    if listed.state == "COMPLETED" or listed.reason.startswith(FAILED_BY_ITSELF):
+        with suppress(ColoError):
             requeue(job, cluster, why, False)
 
 
