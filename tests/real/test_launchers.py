@@ -47,8 +47,8 @@ LAUNCHES = {
         2,
     ),
     "accelerate": (sbatch("--gres=gpu:1", "accelerate launch"), "ranks=1 steps=5", 1),
-    # On the CPU it would count sockets. This makes it read CUDA_VISIBLE_DEVICES, as on a GPU.
-    "deepspeed": (sbatch("--gres=gpu:2", "DS_ACCELERATOR=cuda deepspeed"), "ranks=2 steps=5", 2),
+    # It checks CUDA_VISIBLE_DEVICES against a count of devices, which on the CPU is LOCAL_SIZE.
+    "deepspeed": (sbatch("--gres=gpu:2", "LOCAL_SIZE=2 deepspeed"), "ranks=2 steps=5", 2),
     "snakemake": (
         "snakemake --executor=slurm --jobs=1 --slurm-status-command=squeue "
         "--slurm-init-seconds-before-status-checks=5",
@@ -64,7 +64,7 @@ def runs(request, sandbox, tmp_path_factory):
     def run(name, work):
         (work / "Snakefile").write_text(SNAKEFILE)
         done = sandbox.run("sh", "-c", LAUNCHES[name][0], cwd=work)
-        logs = [file.read_text() for file in work.glob("*.out")]
+        logs = [file.read_text() for file in (*work.glob("*.out"), *work.rglob("slurm_logs/*/*"))]
         return done.returncode, "".join([done.stdout, done.stderr, *logs])
 
     chosen = [item for item in request.session.items if item.module is request.module]

@@ -37,9 +37,10 @@ def write_commands(root: Path, slurm: Slurm, nodes: Sequence[str]) -> None:
     for node in nodes:  # the watcher gives MPS a bare environment
         program = root / "lib" / node / "nvidia-cuda-mps-control"
         _script(program, variables | {"SLURMD_NODENAME": node}, mps)
-    for name in ("srun", "salloc"):  # they listen too
-        preload = {"LD_PRELOAD": f"{root}/lib/loopback.so"}
-        _script(root / "bin" / name, preload, [str(slurm.commands / name)])
+    # These two listen too. Snakemake calls srun without SLURM_CONF, which a site has no need of.
+    own = {"LD_PRELOAD": f"{root}/lib/loopback.so", "SLURM_CONF": variables["SLURM_CONF"]}
+    for name in ("srun", "salloc"):
+        _script(root / "bin" / name, own, [str(slurm.commands / name)])
     lines = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
     lines.append(f'export PATH={shlex.quote(f"{root}/bin:{slurm.commands}")}:"$PATH"')
     if slurm.libraries:
