@@ -1,8 +1,9 @@
 """`python emulated_selftest.py TRIAL_S`: the command `colo selftest`, made to accept the emulator.
 
-`python emulated_selftest.py worker` is its PyTorch worker, which computes on the CPU.
+`python emulated_selftest.py worker` is its PyTorch worker, with one CPU core for a GPU.
 """
 
+import os
 import sys
 from functools import partial
 
@@ -18,6 +19,7 @@ class OnTheCpu(PyTorchOrders):
 
 
 if sys.argv[1] == "worker":
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     main(emulated_worker.EmulatedGpu, OnTheCpu)
 else:
     from slurm_colo.cli import selftest

@@ -1,5 +1,6 @@
 """The archive of `make gpu-bundle`, with no network and no checkout, on the emulated GPU."""
 
+import ctypes.util
 import json
 import os
 import platform
@@ -67,6 +68,22 @@ def test_the_selftest_runs_from_the_bundle(node, programs, kind):
         assert checks["slo-pytorch"]["figures"]["auto_p99_ms"] > 0
     else:
         assert "has no PyTorch" in checks["slo-pytorch"]["reason"]
+
+
+def test_the_real_worker_starts_from_the_bundle(node, programs):
+    if ctypes.util.find_library("cuda"):
+        pytest.skip("it would open this machine's GPU")
+    done = node(programs / "python", "colo-bundle/selftest", "--probe")
+    assert done.returncode == 2 and "the CUDA driver cannot be loaded" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.12"])
+def test_the_larger_bundle_compiles_with_its_own_nvrtc(node, version):
+    archive = str(ARCHIVE).replace(".tar.gz", "-nvrtc.tar.gz")
+    subprocess.run(["tar", "-xzf", archive], cwd=node.folder, check=True)
+    code = "from slurm_colo.gpu.cuda_kernel import *; print(kernel_image(90, 13)[1:4].decode())"
+    done = node(bare_python(version, node.folder), "colo-bundle/python", "-c", code)
+    assert done.stdout == "ELF\n", done.stderr
 
 
 def test_without_a_python_it_says_what_to_do(node):

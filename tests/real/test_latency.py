@@ -92,6 +92,14 @@ def train_beside(cluster, server):
     return trainer
 
 
+def trial_beside(trainer, arrivals_s):
+    """The p99 in ms, and the share of the core that the trainer got meanwhile."""
+    rank = trainer.process(str(TRAIN))
+    began_s, cpu_s = time.monotonic(), sum(rank.cpu_times()[:2])
+    p99_ms = statistic(latencies_ms(arrivals_s), 99)
+    return p99_ms, (sum(rank.cpu_times()[:2]) - cpu_s) / (time.monotonic() - began_s)
+
+
 @pytest.fixture
 def off_the_core(cluster):
     """On a GPU node, neither clients nor daemons compute on the GPU."""
@@ -109,6 +117,7 @@ def off_the_core(cluster):
     confine([*OTHER_CORES, CORE])
 
 
+@pytest.mark.timeout(3 * TRIAL_S + 600)
 def test_latency_is_held_and_the_weights_are_the_same(cluster, off_the_core):
     server, service_ms = serve(cluster)
     arrivals_s = poisson(LOAD * 1000 / service_ms, TRIAL_S, seed=1)
@@ -118,15 +127,16 @@ def test_latency_is_held_and_the_weights_are_the_same(cluster, off_the_core):
     print(f"p99 alone: {alone_ms:.0f} ms, so the SLO is {target_ms:.0f} ms")
 
     trainer = train_beside(cluster, server)
-    free_ms = statistic(latencies_ms(arrivals_s), 99)
+    free_ms, free_share = trial_beside(trainer, arrivals_s)
     print(f"p99 beside training, without an SLO: {free_ms:.0f} ms ({free_ms / alone_ms:.2f} x)")
     trainer.cancel()
     server.cancel()
 
     server, _ = serve(cluster, f"--colo-slo=p99:{int(target_ms)}ms")
     trainer = train_beside(cluster, server)
-    held_ms = statistic(latencies_ms(arrivals_s), 99)
+    held_ms, held_share = trial_beside(trainer, arrivals_s)
     print(f"p99 beside training, with the SLO: {held_ms:.0f} ms ({held_ms / alone_ms:.2f} x)")
+    print(f"training's share of the core: {free_share:.0%} without the SLO, {held_share:.0%} with")
     (cluster.work / "stop").touch()
     log = completed(trainer)
     server.cancel()
@@ -138,4 +148,5 @@ def test_latency_is_held_and_the_weights_are_the_same(cluster, off_the_core):
     print(f"the same weights as alone, after {ending[1]} steps")
     assert "colo: paused for" in log
     assert held_ms <= target_ms
+    assert held_share > (1 - LOAD) / 2, "training got under half of the server's idle time"
     assert free_ms > target_ms, "there was nothing to hold"
