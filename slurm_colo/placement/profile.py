@@ -105,11 +105,16 @@ def best_profile(
 ) -> Profile | None:
     """Runs with the same arguments come first, and among those the finished ones.
 
+    Among the others, running ones count once they use more than the finished ones would reserve.
     `siblings` sums up the runs that are still going: only those with the same arguments, or all.
     """
     if stored and stored.sure:
         return stored
-    return siblings(True) or stored or siblings(False)
+    if same := siblings(True):
+        return same
+    running = siblings(False)
+    outgrown = stored and running and (running.peak_mem_mib or 0) > (stored.memory_mib or 0)
+    return running if outgrown else stored or running
 
 
 def _need_mib(run: Digest, similar: bool) -> int:

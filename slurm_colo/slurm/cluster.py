@@ -11,7 +11,7 @@ from dataclasses import replace
 from slurm_colo.model import ColoError, ProfileKey
 from slurm_colo.slurm import accounting, hostlist, ordinary_jobs, records
 from slurm_colo.slurm.commands import listing, own_sbatch, raw_listing, read_config, run
-from slurm_colo.slurm.identity import profile_key
+from slurm_colo.slurm.identity import Identity, identify
 from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu, Job, Node
 from slurm_colo.slurm.request import (
     Binding,
@@ -85,11 +85,15 @@ class Cluster:
         text = run("scontrol", "show", "job", task.job_id)
         return int(re.findall(r" ArrayTaskId=\S+ ArrayTaskThrottle=(\d+)|\Z", text)[0] or 0)
 
+    def identities(self, job: Job, arguments: str, profile: str | None) -> list[Identity]:
+        script = self._script(job) if job.batch and not profile else ""
+        return identify(job, script, arguments, profile)
+
     def profile_key(self, job: Job, arguments: str, profile: str | None) -> ProfileKey:
-        script = ""
-        if job.batch and not profile:
-            script = run("scontrol", "write", "batch_script", str(job.raw_id), "-")
-        return profile_key(job, script, arguments, profile)
+        return self.identities(job, arguments, profile)[0].key
+
+    def _script(self, job: Job) -> str:
+        return run("scontrol", "write", "batch_script", str(job.raw_id), "-")
 
     def nodes(self, partition: str) -> list[Node]:
         found = listing(records.NODE_FIELDS, "sinfo", "--Node", f"--partition={partition}")

@@ -1,20 +1,118 @@
-"""The key under which a job's history is kept.
+"""The key under which a job's history is kept, and which other runs are of its sweep.
 
-It must come out the same for a run without --colo and a later one with it, so it ignores comment
-lines, #SBATCH among them, and the job's name.
+A key must come out the same for a run without --colo and a later one with it, so it ignores comment
+lines, #SBATCH among them. Its `script` is what a sweep's jobs have in common, and its `arguments`
+are the rest. Only a run with the same of both is a sure match.
 """
 
 import hashlib
 import re
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+from msgspec.structs import replace
 
 from slurm_colo.model import ProfileKey
+from slurm_colo.slurm.arguments import OPTION, VARYING, models_named
 from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import MAX_ARGUMENT_BYTES
 
 INTERACTIVE = "(interactive) "  # how the script of srun or salloc begins
 
 _READABLE_CHARS = 120
-_OPTION = re.compile(r"\s--[\w-]+(?:=\S*|\s+(?!--|[;&|]|\S+\.(?:py|sh)\b)[^\s;]+)?")
+_NO_FILE = re.compile(r"^$|^/dev/|^/proc/")  # --wrap, or a script on stdin
+_THROWAWAY = re.compile(r"/tmp(?:\.\w{10}|\w{8})(?:\.\w+)?$|[\da-f]{32}[^/]{0,20}$")
+_MODEL_MARK = re.compile(r" ~([\da-f]{8}|)$")
+_SNAKEMAKE_OPTION = re.compile(r" --([\w-]+)[ =]((?:(?! --)[^;])*)")
+_SNAKEMAKE_INPUTS = "config", "configfiles", "slurm-jobstep-array-execs"
+
+
+class Identity(NamedTuple):
+    key: ProfileKey
+    model: str  # as `model_of` gives it
+
+    @classmethod
+    def of(cls, key: ProfileKey) -> Self:
+        return cls(key, model_of(key.arguments))
+
+    def on(self, gpu_model: str) -> Self:
+        return self._replace(key=replace(self.key, gpu_model=gpu_model))
+
+    def is_akin(self, other: ProfileKey) -> bool:
+        """Of a run of the same script: whether it says anything about this job's size."""
+        return other.arguments == self.key.arguments or model_of(other.arguments) == self.model
+
+
+@lru_cache(maxsize=4096)
+def model_of(arguments: str) -> str:
+    """A digest of the models that a key's arguments name, or "" if they name none."""
+    mark = _MODEL_MARK.search(arguments)
+    return mark[1] if mark else _model(arguments)
+
+
+def identify(job: Job, script: str, arguments: str, profile: str | None) -> list[Identity]:
+    """The job's identity without its GPU model. `script` is the batch script's text.
+
+    The first release keyed some jobs differently. Such a key follows, to find the runs it stored.
+    """
+    if profile:
+        return [Identity.of(ProfileKey(job.uid, profile))]
+    arguments = arguments.encode()[:MAX_ARGUMENT_BYTES].decode(errors="replace")
+    # Slurm 22.05 appends the arguments to the command; 24.11 does not.
+    path = job.command.partition(f" {arguments}")[0] if arguments else job.command
+    if not job.batch:
+        key = ProfileKey(job.uid, f"{INTERACTIVE}{_readable(path)}", _readable(arguments))
+        return [Identity.of(key)]
+    commands = _commands(script)
+    if _NO_FILE.search(path):
+        first = _inline(job, commands, arguments, OPTION)
+    else:
+        text = f"{_readable(arguments)} #{_digest(commands)}".strip()
+        first = Identity(ProfileKey(job.uid, path, text), _model(arguments))
+    if " -m submitit.core._submit " in commands:
+        now = _submitit(job, path)
+    elif " -m snakemake " in commands and " --target-jobs " in commands:
+        now = _snakemake(job, commands)
+    elif _NO_FILE.search(path) or _THROWAWAY.search(path):
+        now = _inline(job, commands, arguments, VARYING)
+    else:
+        now = Identity(first.key, _model(f"{commands}; {arguments}"))
+    if now.model != model_of(now.key.arguments):  # it is named in the script, or past the cut
+        marked = f"{now.key.arguments} ~{now.model}"
+        now = Identity.of(replace(now.key, arguments=marked))
+    return [now] if now.key == first.key else [now, first]
+
+
+def _inline(job: Job, commands: str, arguments: str, varying: re.Pattern[str]) -> Identity:
+    """Without a lasting file name, the program is what remains of its commands."""
+    program = _readable(varying.sub("", f" {commands}").strip())
+    options = ("".join(varying.findall(f" {commands}")) + f" {arguments}").strip()
+    key = ProfileKey(job.uid, f"{program} (in {job.work_dir})", _readable(options))
+    return Identity(key, _model(options))
+
+
+def _submitit(job: Job, path: str) -> Identity:
+    """Hydra's launcher too. What it runs lies in a pickle, so no other submission is sure."""
+    program = re.sub(r"\d[\d.]*(?:e-?\d+)?", "N", job.name)
+    script = f"submitit {_readable(program)} (in {job.work_dir})"
+    return Identity.of(ProfileKey(job.uid, script, f"{_readable(job.name)} #{_digest(path)}"))
+
+
+def _snakemake(job: Job, commands: str) -> Identity:
+    """A rule is a program, and its wildcards are its arguments."""
+    options = dict(_SNAKEMAKE_OPTION.findall(commands.replace("'", "")))
+    targets = [target.partition(":") for target in options.get("target-jobs", "").split()]
+    rules = " ".join(sorted({rule for rule, _, _ in targets}))
+    wildcards = " ".join(each for _, _, each in targets)
+    inputs = " ".join(options.get(name, "") for name in _SNAKEMAKE_INPUTS)
+    script = f"snakemake {_readable(rules)} (in {options.get('snakefile', job.work_dir)})"
+    key = ProfileKey(job.uid, script, f"{_readable(wildcards)} #{_digest(inputs)}".strip())
+    return Identity(key, _model(wildcards))
+
+
+def _model(text: str) -> str:
+    names = models_named(text)
+    return _digest(" ".join(sorted(names))) if names else ""
 
 
 def _digest(text: str) -> str:
@@ -28,21 +126,3 @@ def _readable(text: str) -> str:
 def _commands(script: str) -> str:
     lines = (" ".join(line.split()) for line in script.replace("\\\n", " ").splitlines())
     return "; ".join(line for line in lines if line and not line.startswith("#"))
-
-
-def profile_key(job: Job, script: str, arguments: str, profile: str | None) -> ProfileKey:
-    """The key without its GPU model. `script` is the batch script's text."""
-    if profile:
-        return ProfileKey(job.uid, profile)
-    arguments = arguments.encode()[:MAX_ARGUMENT_BYTES].decode(errors="replace")
-    # Slurm 22.05 appends the arguments to the command; 24.11 does not.
-    path = job.command.partition(f" {arguments}")[0] if arguments else job.command
-    if not job.batch:
-        return ProfileKey(job.uid, f"{INTERACTIVE}{_readable(path)}", _readable(arguments))
-    commands = _commands(script)
-    if path and not path.startswith(("/dev/", "/proc/")):
-        return ProfileKey(job.uid, path, f"{_readable(arguments)} #{_digest(commands)}".strip())
-    # --wrap, or a script on stdin: the program is what remains without its options.
-    program = _readable(_OPTION.sub("", commands))
-    options = "".join(_OPTION.findall(commands)) + f" {arguments}"
-    return ProfileKey(job.uid, f"{program} (in {job.work_dir})", _readable(options.strip()))

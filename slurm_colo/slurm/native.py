@@ -19,10 +19,9 @@ import time
 import weakref
 from typing import Any
 
-from slurm_colo.model import ColoError, ProfileKey, printable
+from slurm_colo.model import ColoError, printable
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.commands import run
-from slurm_colo.slurm.identity import profile_key
 from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.release import read_release
 
@@ -84,10 +83,8 @@ class NativeCluster(Cluster):
         jobs: list[Job] | None = self._ask("jobs", partition)
         return super().jobs(partition) if jobs is None else jobs
 
-    def profile_key(self, job: Job, arguments: str, profile: str | None) -> ProfileKey:
-        if job.batch and not profile and (script := self._ask("script", job.raw_id)):
-            return profile_key(job, script, arguments, profile)
-        return super().profile_key(job, arguments, profile)
+    def _script(self, job: Job) -> str:
+        return self._ask("script", job.raw_id) or super()._script(job)
 
     def _ask(self, *question: object) -> Any:
         """None if pyslurm has no answer."""

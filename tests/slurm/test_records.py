@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from slurm_colo.model import ColoError
 from slurm_colo.slurm import records
 from slurm_colo.slurm.constraint import meets
-from slurm_colo.slurm.identity import profile_key
+from slurm_colo.slurm.identity import identify
 from slurm_colo.slurm.reservations import Reservation, read_reservations
 
 
@@ -16,7 +16,7 @@ def job(**cells):
 
 
 def key(script, command="", arguments="", **cells):
-    return profile_key(job(Command=command, **cells), script, arguments, None)
+    return identify(job(Command=command, **cells), script, arguments, None)[0].key
 
 
 @given(st.lists(st.text(st.characters(min_codepoint=1)).map("<{}>".format), min_size=2, max_size=2))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 from slurm_colo.model import ColoError
 from slurm_colo.tables.text import READ_ERRORS, encoding_of, unpacked
@@ -43,7 +44,8 @@ class Source:
         try:
             stat = None if str(path) == "-" else path.stat()
             _check_size(stat.st_size if stat else 0)
-            with path.open("rb") if stat else io.BufferedReader(sys.stdin.buffer) as file:
+            raw = path.open("rb") if stat else sys.stdin.buffer
+            with io.BufferedReader(cast(io.RawIOBase, raw)) as file:
                 data = unpacked(file).read(_MAX_BYTES + 1)
         except READ_ERRORS as error:
             if cause := getattr(error, "strerror", None):

@@ -20,7 +20,7 @@ from slurm_colo.lab.replay.workload import (
 )
 from slurm_colo.model import ColoError, Options, Run, format_size, printable
 from slurm_colo.placement.profile import samples_of, with_margin
-from slurm_colo.slurm.identity import INTERACTIVE
+from slurm_colo.slurm.identity import INTERACTIVE, model_of
 
 _STEP_S = 15.0
 
@@ -96,7 +96,8 @@ def _job(run: Run, step_s: float, gpu_mem_mib: int, origin_s: float) -> Job:
 
 
 def _program(run: Run) -> Program:
-    return Program(f"{run.key.uid} {run.key.script}", run.key.arguments)
+    key = run.key
+    return Program(f"{key.uid} {key.script} {model_of(key.arguments)}".strip(), key.arguments)
 
 
 def _trace(run: Run, step_s: float) -> Trace:

@@ -19,6 +19,7 @@ from slurm_colo.model import Options, ProfileKey, Role, Run, Slo
 from slurm_colo.scheduler.actions import Bind
 from slurm_colo.scheduler.cycle import Scheduler
 from slurm_colo.scheduler.snapshot import NodeState, PoolJob, Snapshot
+from slurm_colo.slurm.identity import Identity
 from slurm_colo.slurm.records import PARKED_S
 
 STEP_S, GIB, NODES, NODE_GPUS = 300, 1024, 2, 2
@@ -56,6 +57,9 @@ class Dispatcher:
 
     def profile_key(self, listed, *_):
         return ProfileKey(0, *self.jobs[listed.array_id].request.program, "A")
+
+    def identities(self, listed, *_):
+        return [Identity.of(self.profile_key(listed))]
 
     def play(self):
         for step in range(1000):
