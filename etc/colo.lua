@@ -9,7 +9,7 @@ local MAX_ARGUMENTS = 1000
 local ENFORCE_BINDING, TASKS_SET, CPUS_SET = 16, 16384, 32768 -- bitflags, from slurm.h
 local GPU_FIELDS = { "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task" }
 local OPTIONS = "role,mem,util,threads,slowdown,slo,metrics,profile,mps"
-local NOTES = "model,deadline,reserved,whole,wrapper,signal" -- from colo_cli.lua and the plugin
+local NOTES = "model,deadline,reserved,whole,wrapper,signal,default" -- from the user's side
 local MIB = { M = 1, G = 1024, T = 1024 * 1024 }
 
 -- What the dispatcher owns while a job waits.
@@ -165,7 +165,7 @@ local function may_set_slo(pool, job)
     return allowed:find("@") or lists(allowed, job.user_name or "")
 end
 
-local function check(pool, job, options, model)
+local function why_refused(pool, job, options, model)
     local largest_mib, models = 0, {}
     for name, mib in pairs(pool.gpu_mib) do
         models[#models + 1] = name
@@ -176,19 +176,20 @@ local function check(pool, job, options, model)
     table.sort(models)
     local amount, unit = (options.mem or ""):upper():match("^(%d+%.?%d*)([MGT])")
     if job.shared == slurm.JOB_SHARED_NONE then
-        return refuse("--exclusive takes whole nodes and cannot share; drop it or drop --colo")
+        return "--exclusive takes whole nodes and cannot share; drop it or drop --colo"
     elseif given(job.immediate) then
-        return refuse("--immediate cannot wait for placement; drop it or drop --colo")
+        return "--immediate cannot wait for placement; drop it or drop --colo"
     elseif largest_mib == 0 then
-        return refuse("the pool has no GPU of model %s; ask for %s, or drop --colo",
+        return string.format("the pool has no GPU of model %s; ask for %s, or drop --colo",
             model, table.concat(models, " or "))
     elseif amount and tonumber(amount) * MIB[unit] > largest_mib then
-        return refuse("--colo-mem=%s exceeds the pool's largest GPU (%gG); lower it or drop --colo",
+        return string.format(
+            "--colo-mem=%s exceeds the pool's largest GPU (%gG); lower it or drop --colo",
             options.mem, math.floor(largest_mib / 102.4) / 10)
     elseif options.slo and not may_set_slo(pool, job) then
-        return refuse("only some users may set an SLO here; drop --colo-slo or ask your admin")
+        return "only some users may set an SLO here; drop --colo-slo or ask your admin"
     elseif select(3, split_gpus(job.tres_per_node)):find("%f[%w]shard%f[%W]") then
-        return refuse("the dispatcher assigns the shards; ask for --gres=gpu:1 and --colo-mem=SIZE")
+        return "the dispatcher assigns the shards; ask for --gres=gpu:1 and --colo-mem=SIZE"
     end
 end
 
@@ -286,6 +287,47 @@ local function leave_to_slurm(pool, job, why, masked)
     return slurm.SUCCESS
 end
 
+-- Why the pool could never run the job, and whether it could run nowhere else either.
+local function why_unfit(pool, partitions, job, need)
+    local why, hopeless = fit.why_not_admitted(pool, partitions, job)
+    return why or not adds_up(job, need) and "its counts of GPUs and tasks do not fit one node"
+        or fit.why_no_node(pool, partitions, need), hopeless
+end
+
+local function in_default_partitions(pool, partitions, job)
+    local chosen, named = table.concat(pool.by_default or {}, ","), job.partition or ""
+    for name, partition in pairs(partitions) do
+        named = named == "" and partition.flag_default == 1 and name or named
+    end
+    for name in named:gmatch("[^,]+") do
+        if not lists(chosen, name) then
+            return false
+        end
+    end
+    return named ~= ""
+end
+
+-- Whether the job asks for something that sharing would take from it.
+local function would_lose(job, notes)
+    return job.requeue == 0 -- its second chance, should we guess its size wrong
+        or job.shared ~= slurm.NO_VAL16 and job.shared ~= slurm.JOB_SHARED_OK
+        or (given(job.max_nodes) or 1) > 1 or (job.tres_freq or "") ~= "" or notes.deadline
+end
+
+-- Its user did not ask to share. So this changes nothing, says nothing, and in doubt answers no.
+local function shares_by_default(pool, partitions, job)
+    local notes = sent(job, NOTES)
+    if not (notes.default and job.script and in_default_partitions(pool, partitions, job)) then
+        return false
+    end
+    local need = read_needs(pool, partitions, job)
+    need.reserved = notes.reserved
+    local has_gpus = need.tres_per_job or need.tres_per_node or need.tres_per_socket
+        or need.tres_per_task
+    return has_gpus and not (would_lose(job, notes) or unshared_kind(pool, job, need, notes)
+        or why_refused(pool, job, {}, need.model) or why_unfit(pool, partitions, job, need))
+end
+
 local function submit(pool, partitions, job, options, masked)
     local need, notes = read_needs(pool, partitions, job), sent(job, NOTES)
     need.reserved = notes.reserved
@@ -293,12 +335,10 @@ local function submit(pool, partitions, job, options, masked)
     if kind then
         return leave_to_slurm(pool, job, kind .. " do not share", masked)
     end
-    local refusal = check(pool, job, options, need.model)
-    local why, hopeless = fit.why_not_admitted(pool, partitions, job)
-    why = why or not adds_up(job, need) and "its counts of GPUs and tasks do not fit one node"
-        or fit.why_no_node(pool, partitions, need)
+    local refusal = why_refused(pool, job, options, need.model)
+    local why, hopeless = why_unfit(pool, partitions, job, need)
     if refusal then
-        return refusal
+        return refuse("%s", refusal)
     elseif hopeless then
         return refuse("%s; lower --time, or choose another partition", why)
     elseif why and fit.has_nowhere_else(partitions, job, need.cpus) then
@@ -315,7 +355,10 @@ local function submit(pool, partitions, job, options, masked)
         return slurm.SUCCESS
     end
     job.begin_time = os.time() + PARKED_S
-    if job.script and not notes.wrapper then
+    if notes.default then
+        notify("jobs here share GPUs unless they say --colo=no; while this one waits, "
+            .. "colo-status tells why, and squeue's start date means nothing")
+    elseif job.script and not notes.wrapper then
         notify("until this job is placed, squeue's start date for it means nothing; "
             .. "colo-status tells why it waits")
     end
@@ -359,6 +402,7 @@ end
 --     partition = NAME, gpu_mib = { MODEL = MIB }, gpus_per_node = N, slo_users = { NAME },
 --     nodes = { NAME = { cpus = N, mem_mib = N, gpus = N, features = "a,b" } }, shards = N,
 --     per_gpu = { PARTITION or "" = { cpus = N, mem_mib = N } }, mixed = true,
+--     by_default = { PARTITION },
 -- }
 -- An older setup wrote only the first line.
 return function(pool)
@@ -368,6 +412,14 @@ return function(pool)
             local options = sent(job, OPTIONS)
             local masked = options.role and unmask(job)
             local refusal = site_rules()
+            if not (refusal or options.role) then
+                local ok, shares = pcall(shares_by_default, pool, partitions, job)
+                if not ok then
+                    slurm.log_error("colo: %s", tostring(shares))
+                elseif shares then
+                    options = { role = "train" }
+                end
+            end
             if refusal or not options.role then
                 return refusal or keep_out(pool, job, refuse)
             end

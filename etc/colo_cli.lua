@@ -11,7 +11,7 @@ local PER_GPU_OPTIONS = { -- and what to write instead
 
 local function colo_given(options)
     local ours = (options.spank or {}).colo
-    return ours and ours.colo ~= nil
+    return ours and ours.colo ~= nil and ours.colo ~= "no"
 end
 
 local function text(value)
@@ -320,6 +320,11 @@ local function pre_submit(pool, options)
     if job_id then
         return rewrite_step(pool, options, job_id)
     elseif not colo_given(options) then
+        if pool.by_default and options.type == "sbatch" and options["test-only"] ~= "set" then
+            describe_job(options)
+            -- job_submit decides. If the job then runs in this partition, the prolog knows it shares.
+            tell("default", pool.partition)
+        end
         return
     elseif options.type ~= "srun" and options.type ~= "sbatch" and options.type ~= "salloc" then
         io.stderr:write("colo: scrontab cannot pass --colo on, so this job gets whole GPUs; ",
@@ -330,7 +335,7 @@ local function pre_submit(pool, options)
     return options.type == "srun" and rewrite_job(options)
 end
 
--- pool: { partition = NAME }
+-- pool: { partition = NAME, by_default = { NAME } }
 return function(pool)
     return function(options)
         local ok, fault = pcall(pre_submit, pool, options)

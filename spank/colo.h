@@ -40,7 +40,7 @@ bool step_speaks(spank_t spank);
 
 /* task.c */
 void task_note_gpus(spank_t spank);
-void task_prepare(spank_t spank);
+void task_prepare(spank_t spank, const char *pool);
 
 #pragma GCC visibility pop
 

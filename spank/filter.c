@@ -19,7 +19,7 @@ const char *const request_variables[] = {
 };
 
 static const char *const notes[] = { "COLO_model", "COLO_deadline", "COLO_reserved", "COLO_whole",
-	"COLO_signal", NULL };
+	"COLO_signal", "COLO_default", NULL };
 
 static int notes_fd = -1;
 

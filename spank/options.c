@@ -42,8 +42,8 @@ static struct option_rule {
 	const char *form;
 	char value[MAX_VALUE + 1];
 } rules[COUNT] = {
-	[ROLE] = { "colo", "role", "train|infer", "[colo] Share a GPU with jobs that fit beside this one.",
-		   "^(train|infer)$", NULL, "--colo, --colo=train or --colo=infer", "" },
+	[ROLE] = { "colo", "role", "train|infer|no", "[colo] Share a GPU with jobs that fit beside this one.",
+		   "^(train|infer|no)$", NULL, "--colo, --colo=train or --colo=infer, or --colo=no not to share", "" },
 	[MEM] = { "colo-mem", "mem", "SIZE", "[colo] GPU memory to reserve, and its hard limit.",
 		  "^" NUMBER "[MGTmgt]([Ii]?[Bb])?$", whole_mib,
 		  "a size with M, G or T, such as --colo-mem=12G", "" },
@@ -68,7 +68,9 @@ static struct option_rule {
 
 static bool given(int option) { return rules[option].value[0]; }
 
-bool options_colo(void) { return given(ROLE); }
+static bool declined(void) { return strcmp(rules[ROLE].value, "no") == 0; }
+
+bool options_colo(void) { return given(ROLE) && !declined(); }
 
 static bool accepts(const struct option_rule *rule, const char *text)
 {
@@ -146,9 +148,11 @@ int options_submit(spank_t spank)
 
 	if (strcmp(rules[ROLE].value, "auto") == 0)
 		strcpy(rules[ROLE].value, given(SLO) ? "infer" : "train");
+	if (declined()) /* it overrides the site's default, and a script's other --colo options */
+		spank_job_control_unsetenv(spank, "COLO_default");
 	for (int i = 0; i < COUNT; i++) {
 		snprintf(name, sizeof(name), "COLO_%s", rules[i].key);
-		if (!given(i)) {
+		if (!given(i) || declined()) {
 			spank_job_control_unsetenv(spank, name); /* srun inherits a calling job's */
 			continue;
 		}
@@ -161,7 +165,7 @@ int options_submit(spank_t spank)
 			return -1;
 		}
 	}
-	if (contradiction()) {
+	if (!declined() && contradiction()) {
 		slurm_error("colo: %s", contradiction());
 		return -1;
 	}

@@ -201,11 +201,12 @@ void task_note_gpus(spank_t spank)
 		split(&from_slurm.numbers, variable(spank, "SLURM_STEP_GPUS"));
 }
 
-void task_prepare(spank_t spank)
+void task_prepare(spank_t spank, const char *pool)
 {
 	static struct gpus gpus;
 	FILE *file = step_open(shm_task_file(), "re");
-	bool sharing = file || (options_colo() && holds_shards);
+	bool in_pool = pool && strcmp(variable(spank, "SLURM_JOB_PARTITION"), pool) == 0;
+	bool sharing = file || ((options_colo() || in_pool) && holds_shards);
 
 	if (*variable(spank, "COLO_SOCKET"))
 		for (const char *const *name = our_variables; *name; name++)

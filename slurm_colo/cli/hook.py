@@ -17,7 +17,8 @@ def main(event: str, run_dir: str) -> None:
     else:
         folder.end(raw_id)
     # Other jobs never wait for the watcher, which finds their folders by itself.
-    if "SPANK_COLO_role" in env:
+    by_default = env.get("SPANK_COLO_default", "") == env.get("SLURM_JOB_PARTITION")
+    if "SPANK_COLO_role" in env or by_default:
         with socket.socket(socket.AF_UNIX) as watcher:
             watcher.settimeout(_WAIT_S)
             watcher.connect(str(folder.hook_socket))

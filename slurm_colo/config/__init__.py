@@ -29,6 +29,7 @@ class SlurmSettings(_Section, frozen=True):
     munge_socket: str | None = None
     mixed: bool = False
     lend: bool = False
+    share_by_default: tuple[str, ...] = ()  # partitions
 
 
 class DispatcherSettings(_Section, frozen=True):

@@ -88,6 +88,17 @@ def test_a_borrower_is_warned_and_requeued_when_the_owner_wakes(cluster, site):
     borrower.wait_log("its earlier output, which says why, is in")
 
 
+def test_a_loop_of_sbatch_learns_from_its_running_sibling(cluster, site):
+    cluster.wait(lambda: site.small.field("RunTime") > "00:00:15", "it to have been observed")
+    command = f"exec {TRAIN.format(10, 1, 1)}"
+    sibling = cluster.submit("--colo -w n2", f"LR=0.2 {command}")
+    assert re.search(rf"with job {site.small.id} .* 13 GiB.* it borrows", sibling.stderr)
+    assert sibling.wait_ended() == "COMPLETED"
+    other = cluster.submit("--colo -w n2", f"MODEL=llama-70b {command}")
+    assert " 13 GiB" not in other.stderr
+    other.wait_ended()
+
+
 def test_a_borrower_that_does_not_fit_runs_again_alone_and_nobody_sees_it_fail(cluster, site):
     large = cluster.submit("--colo -w n2", TRAIN.format(10, 75, 1))
     after = cluster.submit(f"-d afterok:{large.id} --kill-on-invalid-dep=yes", "true")

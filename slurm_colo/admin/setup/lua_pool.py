@@ -6,23 +6,30 @@ from collections.abc import Iterable, Mapping
 
 from slurm_colo.admin.setup.conffile import Conf, Pairs
 from slurm_colo.admin.setup.pool import Pool
+from slurm_colo.config import Settings
+from slurm_colo.model import ColoError
 
 
-def fields(
-    slurm: Conf, pool: Pool, partition: str, slo_users: Iterable[str] | None, mixed: bool
-) -> str:
+def fields(slurm: Conf, pool: Pool, partition: str, settings: Settings, mixed: bool) -> str:
     """Of the table that colo.lua takes."""
     per_gpu = {"": _per_gpu(slurm)}
     for _, values in slurm.records("PartitionName"):
         per_gpu[values["PartitionName"]] = _per_gpu(values)
     per_gpu.setdefault(partition, per_gpu[pool.copied_partition])
+    known = per_gpu.keys() - {"", "DEFAULT", partition}
+    if unknown := [name for name in settings.slurm.share_by_default if name not in known]:
+        raise ColoError(
+            f"slurm.share_by_default in colo.toml names {unknown[0]!r}, which is not an ordinary "
+            f"partition in slurm.conf; choose among {', '.join(sorted(known))}"
+        )
     table = {
         "partition": partition,
         "gpu_mib": dict(sorted(pool.gpu_mib.items())),
         "gpus_per_node": max(map(len, pool.devices.values())),
         "per_gpu": {name: defaults for name, defaults in per_gpu.items() if defaults},
         "mixed": mixed or None,
-        "slo_users": slo_users,
+        "slo_users": settings.access.slo_users,
+        "by_default": settings.slurm.share_by_default or None,
     }
     lines = [f"{key} = {_lua(value)}," for key, value in table.items() if value is not None]
     nodes = [f"    [{_lua(name)}] = {_lua(_node(pool, name))}," for name in pool.devices]

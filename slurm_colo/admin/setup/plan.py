@@ -119,7 +119,7 @@ class _Draft:
         pool.write(partition, mixed)
         self.notes += pool.notes
         self.slurm.add_to("PrologFlags", "Alloc")
-        table = lua_pool.fields(self.slurm, pool, partition, self.settings.access.slo_users, mixed)
+        table = lua_pool.fields(self.slurm, pool, partition, self.settings, mixed)
         for hook in (JOB_SUBMIT, CLI_FILTER):
             self.hooks.add_lua(hook, table)
         self._add_units(_SHARING_UNITS)

@@ -144,6 +144,13 @@ def test_a_sites_lua_is_left_to_its_admin(site, ending, place):
     assert not site.install("gpu01").steps
 
 
+@pytest.mark.parametrize("name", ["gpus", "colo", ""])
+def test_only_an_ordinary_partition_can_share_by_default(site, name):
+    site.write("colo.toml", f"[slurm]\nshare_by_default = ['{name}']\n")
+    with pytest.raises(ColoError, match="not an ordinary partition in slurm.conf; choose among"):
+        site.install("gpu01")
+
+
 def test_access_and_the_pools_sizes_reach_lua(site):
     site.write("colo.toml", "[access]\nslo_users = ['ada', '@ser\"ving']\n")
     site.add("DefCpuPerGPU=4\nPartitionName=big Nodes=gpu02 DefMemPerGPU=9\n")
