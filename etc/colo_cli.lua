@@ -293,7 +293,7 @@ local function describe_job(options)
         io.stderr:write("colo: a --colo job starts once it is placed; ",
             "the start time below is only where it waits until then\n")
     end
-    if (options.signal or ""):find("^[%w:@]+$") then
+    if (options.signal or ""):find("^[%w:@]+$") and options.signal ~= "0@0" then -- Slurm's "none"
         tell("signal", options.signal)
     end
     if (options.deadline or ""):find("%d") then
