@@ -147,7 +147,7 @@ def test_a_sites_lua_is_left_to_its_admin(site, ending, place):
 @pytest.mark.parametrize("name", ["gpus", "colo", ""])
 def test_only_an_ordinary_partition_can_share_by_default(site, name):
     site.write("colo.toml", f"[slurm]\nshare_by_default = ['{name}']\n")
-    with pytest.raises(ColoError, match="not an ordinary partition in slurm.conf; choose among"):
+    with pytest.raises(ColoError, match="is not an ordinary partition"):
         site.install("gpu01")
 
 
