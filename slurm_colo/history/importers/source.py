@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 from slurm_colo.model import ColoError
 from slurm_colo.tables.text import READ_ERRORS, encoding_of, unpacked
@@ -44,8 +44,8 @@ class Source:
         try:
             stat = None if str(path) == "-" else path.stat()
             _check_size(stat.st_size if stat else 0)
-            raw = path.open("rb") if stat else sys.stdin.buffer
-            with io.BufferedReader(cast(io.RawIOBase, raw)) as file:
+            raw: Any = path.open("rb") if stat else sys.stdin.buffer
+            with io.BufferedReader(raw) as file:
                 data = unpacked(file).read(_MAX_BYTES + 1)
         except READ_ERRORS as error:
             if cause := getattr(error, "strerror", None):
