@@ -259,7 +259,7 @@ local function take_over(pool, job, request, need)
 end
 
 -- As `colo restore` does: all the shards of a GPU that Slurm picks.
-local function give_whole_gpu(pool, job, model)
+local function give_whole_gpu(job, model)
     local others, shards = job.tres_per_node or "", "gres/shard:100"
     job.tres_per_node = others == "" and shards or others .. "," .. shards
     if model then
@@ -350,7 +350,7 @@ local function submit(pool, partitions, job, options, masked)
     options.signal = notes.signal
     take_over(pool, job, options, need)
     if has_early_deadline(notes) then
-        give_whole_gpu(pool, job, need.model)
+        give_whole_gpu(job, need.model)
         notify("jobs with a deadline do not share; this one gets a whole GPU of the pool")
         return slurm.SUCCESS
     end

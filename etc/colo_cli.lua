@@ -322,7 +322,7 @@ local function pre_submit(pool, options)
     elseif not colo_given(options) then
         if pool.by_default and options.type == "sbatch" and options["test-only"] ~= "set" then
             describe_job(options)
-            -- job_submit decides. If the job then runs in this partition, the prolog knows it shares.
+            -- job_submit decides. The prolog knows that the job shares if it runs in the pool.
             tell("default", pool.partition)
         end
         return

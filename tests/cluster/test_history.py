@@ -30,7 +30,7 @@ def test_an_imported_log_lets_jobs_share_until_it_is_forgotten(cluster, profile)
     history(cluster, "forget", profile)
     third = cluster.submit(options, "sleep 300")
     assert third.gpu() != first.gpu()
-    assert third.field("JOB_GRES").endswith(":100")
+    assert "(80 GiB, " in third.stderr
 
 
 def test_a_recorded_run_is_shown_and_survives_export_and_import(cluster):
