@@ -9,8 +9,8 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
-from slurm_colo.cli.history.display import sparkline
 from slurm_colo.cli.main import main
+from slurm_colo.cli.sparkline import sparkline
 from slurm_colo.dispatcher.api import Caller
 from slurm_colo.dispatcher.history_routes import add_history_routes
 from slurm_colo.history.remote import PAGE_RUNS

@@ -2,26 +2,13 @@
 
 import pwd
 import time
-from collections.abc import Sequence
 from itertools import groupby
 
 from slurm_colo.cli.columns import format_table
+from slurm_colo.cli.sparkline import sparkline
 from slurm_colo.history.remote import Summary
-from slurm_colo.history.series import known_mean, shorten
+from slurm_colo.history.series import known_mean
 from slurm_colo.model import ProfileKey, Run, format_size, printable
-
-_BARS = "▁▂▃▄▅▆▇█"
-_ASCII_BARS = "_.-:=+*#"
-_SPARK_WIDTH = 32
-
-
-def sparkline(series: Sequence[float | None], ascii_only: bool = False) -> str:
-    """Utilization from 0 to 100%, with ? where it is unknown."""
-    bars = _ASCII_BARS if ascii_only else _BARS
-    return "".join(
-        "?" if value is None else bars[min(int(value / 100 * len(bars)), len(bars) - 1)]
-        for value in shorten(series, _SPARK_WIDTH)
-    )
 
 
 def summary_table(summaries: list[Summary], with_user: bool) -> str:

@@ -12,7 +12,7 @@ from typing import Self
 
 import click
 
-from slurm_colo.cli.history.display import sparkline
+from slurm_colo.cli.sparkline import sparkline
 from slurm_colo.history.series import shorten
 from slurm_colo.model import printable
 
