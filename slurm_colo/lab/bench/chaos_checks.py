@@ -121,7 +121,8 @@ class Checks:
     def _count_endings(self, view: View, orders: dict[str, Order]) -> None:
         for job_id, order in list(orders.items()):
             job = view.jobs.get(job_id)
-            if job and not job.ended:
+            # One that failed on its warning is requeued once its watcher is back, or is lost.
+            if job and (not job.ended or (order.must_complete and job.state == "FAILED")):
                 continue
             del orders[job_id]
             self.result.endings[job.state if job else "LOST"] += 1
