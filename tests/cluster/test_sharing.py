@@ -30,7 +30,7 @@ def test_jobs_that_fit_share_a_gpu_and_others_do_not(cluster):
         second.stderr,
     )
     assert second.field("JOB_GRES") == f"shard:g{number}:15"
-    assert unknown.field("JOB_GRES").endswith(":100")
+    assert "(80 GiB, " in unknown.stderr
 
     server = first.wait_log(r"attached to MPS server (\d+), 100% of threads, memory limit 12 GiB")
     second.wait_log(f"attached to MPS server {server[1]}, 50% of threads")
