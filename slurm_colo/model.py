@@ -17,6 +17,7 @@ SLOWDOWN_BESIDE_INFERENCE = 2.0
 QUIET_PCT = 5  # a shared GPU's load up to this counts as each of its jobs' own
 SATURATED_PCT = 90  # from this load on, a GPU's jobs may slow each other
 MOST_NEIGHBOURS = 100  # that a run names
+MOST_LATENCIES = 16
 
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
 _SIZE = re.compile(rf"({_NUMBER})([MGT])(?:i?B)?", re.IGNORECASE | re.ASCII)
@@ -62,9 +63,10 @@ class Slo(Struct, frozen=True):
 class Endpoint(Struct, frozen=True):
     """Where a job serves Prometheus metrics, on its node's loopback."""
 
-    port: int
+    port: int  # 0: the job's COLO_PORT
     path: str = "/metrics"
     metric: str | None = None  # None: recognize the server by its metrics
+    labels: tuple[tuple[str, bool, str], ...] = ()  # a name, whether it must match, and a pattern
 
 
 class Options(Struct, frozen=True):
@@ -79,6 +81,7 @@ class Options(Struct, frozen=True):
     metrics: Endpoint | None = None
     profile: str | None = None
     mps: bool = True
+    name: str | None = None  # of the service that it is a replica of
 
 
 class ProfileKey(Struct, frozen=True):
@@ -88,6 +91,16 @@ class ProfileKey(Struct, frozen=True):
     script: str  # a script's path, a command's leading words, or the --colo-profile name
     arguments: str = ""  # what tells runs of one script apart
     gpu_model: str = ""  # as NVML names it; empty for an import that stands for any model
+
+
+class Latency(Struct, frozen=True):
+    """What a service's SLO measures, over a time in which it had the same neighbours."""
+
+    statistic: Annotated[str, Meta(max_length=40)]  # such as p99
+    latency_ms: Amount
+    load_pct: Percent  # its own
+    others_pct: Percent  # of the other servers on its GPU
+    beside_training: bool
 
 
 class Sharing(Struct, frozen=True, kw_only=True):
@@ -103,6 +116,7 @@ class Sharing(Struct, frozen=True, kw_only=True):
     reserved_mib: int | None = None
     borrowed: bool = False
     requeued: str | None = None  # why sharing had it run again
+    latencies: Annotated[list[Latency], Meta(max_length=MOST_LATENCIES)] = []
 
 
 class Run(Struct, frozen=True):
@@ -128,9 +142,18 @@ class SloStatus(Struct, frozen=True):
 
     target: str  # as in --colo-slo
     target_ms: float
-    state: Literal["waiting", "met", "missed", "stale", "unattainable"]
+    state: Literal["waiting", "met", "missed", "unknown", "stale", "unattainable"]
     latency_ms: float | None = None  # the SLO's statistic over recent requests
     note: str | None = None
+
+
+class ServiceStatus(Struct, frozen=True):
+    """Where an inference job serves."""
+
+    name: str | None
+    port: int  # its COLO_PORT, until it is ready on any
+    state: Literal["starting", "ready", "ending"]
+    url: str | None = None  # once it is ready
 
 
 def parse_size_mib(text: str) -> int:

@@ -8,13 +8,14 @@
 #include "colo.h"
 
 #define NUMBER "[0-9]{1,9}(\\.[0-9]{1,9})?"
+#define LABEL "[[:alpha:]_][[:alnum:]_]*!?=(\"[^\",{}[:cntrl:]]*\"|[^\",{}~[:cntrl:]]*)"
 #define MAX_VALUE 200
 
 static bool above_zero(const char *text) { return strtod(text, NULL) > 0; }
 static bool percentage(const char *text) { return strtod(text, NULL) <= 100; }
 static bool thread_share(const char *text) { return above_zero(text) && percentage(text); }
 static bool at_least_one(const char *text) { return strtod(text, NULL) >= 1; }
-static bool port_number(const char *text) { return above_zero(text) && atoi(text) <= 65535; }
+static bool port_number(const char *text) { return *text == 'a' || (atoi(text) > 0 && atoi(text) <= 65535); }
 
 static bool whole_mib(const char *text)
 {
@@ -33,7 +34,7 @@ static bool objective(const char *text)
 	return above_zero(strchr(text, ':') + 1);
 }
 
-enum { ROLE, MEM, UTIL, THREADS, SLOWDOWN, SLO, METRICS, PROFILE, MPS, COUNT };
+enum { ROLE, MEM, UTIL, THREADS, SLOWDOWN, SLO, METRICS, PROFILE, MPS, NAME, COUNT };
 
 static struct option_rule {
 	char *name, *key, *argument, *help;
@@ -58,12 +59,16 @@ static struct option_rule {
 		  "^(ttft-|itl-)?(mean|p" NUMBER "):" NUMBER "(ms|s)$", objective,
 		  "a statistic and a time, such as --colo-slo=p99:200ms, mean:1.5s, ttft-p95:500ms or itl-p99:50ms", "" },
 	[METRICS] = { "colo-metrics", "metrics", "PORT[/path]", "[colo] Where the job serves Prometheus metrics.",
-		      "^[0-9]{1,5}(/[[:alnum:]._~/-]*)?(#[[:alpha:]_:][[:alnum:]_:]*)?$", port_number,
-		      "PORT[/path][#metric], such as --colo-metrics=8000 or --colo-metrics=8002/metrics", "" },
+		      "^([0-9]{1,5}|auto)(/[[:alnum:]._~/-]*)?(#[[:alpha:]_:][[:alnum:]_:]*)?"
+		      "(#?[{]" LABEL "(, ?" LABEL ")*[}])?$", port_number,
+		      "PORT[/path][#metric][{label=value}], such as --colo-metrics=8000, or auto/metrics for COLO_PORT", "" },
 	[PROFILE] = { "colo-profile", "profile", "NAME", "[colo] Name under which the job's history is kept.",
 		      "^[^[:cntrl:]]+$", NULL, "a name of 1 to 200 printable bytes, such as --colo-profile=resnet50", "" },
 	[MPS] = { "colo-mps", "mps", "yes|no", "[colo] With no, share without MPS, for programs that it cannot run.",
 		  "^(yes|no)$", NULL, "--colo-mps=no or --colo-mps=yes", "" },
+	[NAME] = { "colo-name", "name", "NAME", "[colo] The service's name, by which `colo endpoint` finds it.",
+		   "^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$", NULL,
+		   "up to 63 letters, digits, dots, dashes and underscores, such as --colo-name=chat", "" },
 };
 
 static bool given(int option) { return rules[option].value[0]; }
@@ -134,6 +139,8 @@ static const char *contradiction(void)
 
 	if (given(SLO) && !infer)
 		return "--colo-slo is for inference; write --colo=infer, or drop --colo-slo";
+	if (given(NAME) && !infer)
+		return "--colo-name is for inference; write --colo=infer, or drop --colo-name";
 	if (given(METRICS) && !given(SLO))
 		return "--colo-metrics serves an SLO; add one, such as --colo-slo=p99:200ms";
 	if (infer && !given(MEM))
@@ -147,7 +154,7 @@ int options_submit(spank_t spank)
 	char name[32];
 
 	if (strcmp(rules[ROLE].value, "auto") == 0)
-		strcpy(rules[ROLE].value, given(SLO) ? "infer" : "train");
+		strcpy(rules[ROLE].value, given(SLO) || given(NAME) ? "infer" : "train");
 	if (declined()) /* it overrides the site's default, and a script's other --colo options */
 		spank_job_control_unsetenv(spank, "COLO_default");
 	for (int i = 0; i < COUNT; i++) {

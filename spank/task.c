@@ -12,6 +12,7 @@
 /* Set for a --colo job, and copied by sbatch into any job that it submits. */
 static const char *const our_variables[] = {
 	"COLO_SOCKET", "COLO_MEM_MIB", "COLO_MEM_FRACTION", "COLO_GPU_UUIDS", "COLO_STEP_TURNS",
+	"COLO_PORT", "COLO_PYTHONPATH",
 	"CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
 	"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_MPS_CLIENT_PRIORITY", NULL,
 };

@@ -5,7 +5,7 @@ import click
 from slurm_colo.cli.common import LazyGroup
 
 _NAMES = (
-    "demo sandbox emulate proxy exec history report plan bench "
+    "demo sandbox emulate proxy endpoint exec history report plan bench "
     "setup doctor selftest restore dispatcher watcher manual"
 )
 

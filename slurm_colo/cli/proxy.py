@@ -2,6 +2,10 @@
 
 import asyncio
 import os
+import re
+import socket
+import sys
+from functools import partial
 
 import click
 
@@ -10,6 +14,7 @@ from slurm_colo.client._link import SOCKET_VARIABLE
 from slurm_colo.client._proxy import Address, serve
 from slurm_colo.model import ColoError, printable
 
+_PLACEHOLDER = "{port}"
 _THIS_HOST = ("127.0.0.1", "localhost", "0.0.0.0", "::", "::1")
 
 
@@ -20,21 +25,71 @@ def _address(text: str) -> Address:
     return Address(host.strip("[]") or "127.0.0.1", int(port))
 
 
-@click.command("proxy")
+def _job_address() -> Address:
+    if "COLO_PORT" not in os.environ:
+        raise click.UsageError("give --listen, since only a --colo=infer job has a COLO_PORT")
+    return _address(f"0.0.0.0:{os.environ['COLO_PORT']}")
+
+
+def _unused(address: Address) -> Address:
+    """Were another job's server there, we would relay to its model."""
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        with socket.create_server(address, family=family) as probe:
+            return Address(address.host, probe.getsockname()[1])
+    except (OSError, UnicodeError) as error:
+        raise ColoError(
+            printable(f"the server cannot have {address} ({error}); drop --to and write {{port}}")
+        ) from error
+
+
+async def _start(server: tuple[str, ...], port: int) -> asyncio.subprocess.Process:
+    argv = [word.replace(_PLACEHOLDER, str(port)) for word in server]
+    try:
+        return await asyncio.create_subprocess_exec(
+            *argv, env=os.environ | {"COLO_PORT": str(port)}
+        )
+    except OSError as error:
+        raise ColoError(
+            printable(f"cannot run {argv[0]} ({error.strerror}); check its name and PATH")
+        ) from error
+
+
+@click.command("proxy", context_settings={"allow_interspersed_args": False})
 @click.option(
     "--listen",
-    required=True,
     type=_address,
     metavar="[HOST:]PORT",
-    help="Where clients connect. HOST is 127.0.0.1 unless given; 0.0.0.0 admits other machines.",
+    help="Where clients connect. HOST is 127.0.0.1 unless given. Without this option it is "
+    "0.0.0.0:$COLO_PORT, which admits other machines.",
 )
-@click.option("--to", required=True, type=_address, metavar="[HOST:]PORT", help="The server.")
-@click.option("--ignore", multiple=True, metavar="PATH", help="A path not to count. Repeatable.")
-def command(listen: Address, to: Address, ignore: tuple[str, ...]) -> None:
+@click.option(
+    "--to", type=_address, metavar="[HOST:]PORT", help="The server. Not needed with a command."
+)
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="PATH",
+    help="A path not to count, in which * stands for any text. Repeatable.",
+)
+@click.argument("server", nargs=-1, metavar="[-- COMMAND...]")
+def command(
+    listen: Address | None, to: Address | None, ignore: tuple[str, ...], server: tuple[str, ...]
+) -> None:
     """Relay HTTP to your server, so that training can pause for each request.
 
     Run it inside the job that has --colo-slo. Scrapes and health checks are not counted.
+
+    Given the server's COMMAND, the proxy runs it and ends with it. The server gets a free port of
+    its own: in place of {port} in COMMAND, and in COLO_PORT.
     """
+    listen = listen or _job_address()
+    if server:
+        if listen.port and any(re.search(rf"(^|[=: ]){listen.port}( |$)", w) for w in server):
+            raise ColoError(f"port {listen.port} is the proxy's; give the server {_PLACEHOLDER}")
+        to = _unused(to or Address("127.0.0.1", 0))
+    if not to:
+        raise click.UsageError("give the server's command after --, or its port with --to")
     if listen == to or (listen.port == to.port and {listen.host, to.host} <= set(_THIS_HOST)):
         raise ColoError(f"--listen and --to are both port {to.port}; give the proxy its own")
 
@@ -43,8 +98,9 @@ def command(listen: Address, to: Address, ignore: tuple[str, ...]) -> None:
         click.echo(printable(f"colo: relaying {bound} to {to}{aside}"), err=True)
 
     raise_file_limit()  # each client takes two descriptors
+    start = partial(_start, server, to.port) if server else None
     try:
-        asyncio.run(serve(listen, to, ignore, announce))
+        sys.exit(asyncio.run(serve(listen, to, ignore, announce, start)))
     except (OSError, UnicodeError) as error:
         raise ColoError(
             printable(f"cannot listen on {listen} ({error}); give --listen another address")

@@ -9,10 +9,12 @@ from collections import deque
 from collections.abc import Callable, Collection, Generator
 from typing import NamedTuple
 
-from slurm_colo.client._request import Request, is_inference
+from slurm_colo.client._exchange import Exchange
+from slurm_colo.client._paths import is_inference
 
 _MAX_LINE_BYTES = 1 << 16
 _MAX_PIPELINED = 1024
+_KEPT_HEADERS = b"content-length", b"content-type", b"content-encoding"
 _REQUEST_LINE = re.compile(rb"([A-Za-z-]+) (\S+) HTTP/1\.[01]")
 _STATUS_LINE = re.compile(rb"HTTP/1\.[01] ([0-9]{3})")
 _UNTIL_CLOSE = 1 << 62
@@ -25,24 +27,25 @@ _Reader = Generator[int, bytes, None]
 class _Framing(NamedTuple):
     chunked: bool
     length: int | None
+    headers: dict[bytes, bytes]
 
 
-class _Exchange(NamedTuple):
+class _Open(NamedTuple):
     method: str
-    request: Request | None
+    exchange: Exchange | None  # None if it is not counted
 
 
 class _Stream:
     """Drives a reader with bytes as they come."""
 
-    def __init__(self, reader: _Reader) -> None:
-        self._reader = reader
+    def __init__(self, reader: _Reader, on_body: Callable[[bytes], None] | None = None) -> None:
+        self._reader, self._on_body = reader, on_body
         self._wanted = next(reader)
         self._line = b""
 
-    def feed(self, data: bytes) -> bool:
-        """True if there were body bytes. Raises ValueError, or StopIteration after an upgrade."""
-        at, had_body = 0, False
+    def feed(self, data: bytes) -> None:
+        """Raises ValueError, or StopIteration after an upgrade."""
+        at = 0
         while at < len(data):
             if self._wanted == _LINE:
                 end = data.find(b"\n", at) + 1 or len(data)
@@ -55,9 +58,10 @@ class _Stream:
                     self._wanted = self._reader.send(line)
             else:
                 taken = min(self._wanted, len(data) - at)
-                at, had_body = at + taken, True
+                if self._on_body:
+                    self._on_body(data[at : at + taken])
+                at += taken
                 self._wanted = self._wanted - taken or self._reader.send(b"")
-        return had_body
 
 
 def _first_line(pattern: re.Pattern[bytes]) -> Generator[int, bytes, re.Match[bytes]]:
@@ -69,14 +73,17 @@ def _first_line(pattern: re.Pattern[bytes]) -> Generator[int, bytes, re.Match[by
 
 
 def _headers() -> Generator[int, bytes, _Framing]:
-    chunked, length = False, None
+    chunked, headers = False, {}
     while line := (yield _LINE):
         name, _, value = line.lower().partition(b":")
         if name == b"transfer-encoding":
             chunked = value.endswith(b"chunked")
-        elif name == b"content-length":
-            length = _size(value.partition(b",")[0], 10)
-    return _Framing(chunked, None if chunked else length)
+        elif name in _KEPT_HEADERS:
+            headers[name] = value.strip()
+    if chunked:
+        headers.pop(b"content-length", None)
+    length = headers.get(b"content-length")
+    return _Framing(chunked, None if length is None else _size(length.split(b",")[0], 10), headers)
 
 
 def _body(framing: _Framing) -> _Reader:
@@ -101,12 +108,11 @@ class Observer:
     def __init__(self, ignore: Collection[str], on_lost: Callable[[], None]) -> None:
         self._ignore = ignore
         self._on_lost = on_lost
-        self._open: deque[_Exchange] = deque()
+        self._open: deque[_Open] = deque()
         self._watching = True
-        self._streaming: Request | None = None
         self._ends_at_close = False
         self._requests = _Stream(self._read_requests())
-        self._responses = _Stream(self._read_responses())
+        self._responses = _Stream(self._read_responses(), self._on_body)
 
     @property
     def busy(self) -> bool:
@@ -116,37 +122,43 @@ class Observer:
         self._feed(self._requests, data)
 
     def from_server(self, data: bytes) -> None:
-        if self._feed(self._responses, data) and self._streaming:
-            self._streaming.token()
+        self._feed(self._responses, data)
+
+    def client_stalled(self) -> None:
+        for _, exchange in self._open:
+            if exchange:
+                exchange.drop()
 
     def server_finished(self) -> None:
-        if self._ends_at_close and self._streaming:
-            self._streaming.finish(ok=True)
+        if self._ends_at_close and self._open:
+            self._finish(complete=True)
         self.close()
 
     def close(self) -> None:
         self._watching = False
         while self._open:
-            self._finish(ok=False)
+            self._finish(complete=False)
 
-    def _feed(self, stream: _Stream, data: bytes) -> bool:
+    def _feed(self, stream: _Stream, data: bytes) -> None:
         try:
-            return self._watching and stream.feed(data)
+            if self._watching:
+                stream.feed(data)
         except ValueError:
             self._on_lost()
             self.close()
         except StopIteration:
             self.close()
-        return False
 
     def _read_requests(self) -> _Reader:
         while len(self._open) < _MAX_PIPELINED:
             match = yield from _first_line(_REQUEST_LINE)
             method, path = match[1].decode(), match[2].partition(b"?")[0].decode("latin-1")
             framing = yield from _headers()
-            counts = is_inference(method, path) and path not in self._ignore
-            self._open.append(_Exchange(method, Request().start() if counts else None))
+            exchange = Exchange(method, path) if is_inference(method, path, self._ignore) else None
+            self._open.append(_Open(method, exchange))
             yield from _body(framing)
+            if exchange:
+                exchange.start()
 
     def _read_responses(self) -> _Reader:
         while True:
@@ -156,14 +168,19 @@ class Observer:
                 return  # a parting 408, or from here on another protocol
             if status < 200:
                 continue
-            if self._open[0].method != "HEAD" and status not in (204, 304):
-                if framing.length is None and status < 400:
-                    self._streaming = self._open[0].request
-                self._ends_at_close = framing == (False, None)
-                yield from _body(_Framing(False, _UNTIL_CLOSE) if self._ends_at_close else framing)
-            self._finish(ok=status < 400)
+            method, exchange = self._open[0]
+            if exchange:
+                exchange.answer(status, framing.headers)
+            if method != "HEAD" and status not in (204, 304):
+                self._ends_at_close = not framing.chunked and framing.length is None
+                until_close = framing._replace(length=_UNTIL_CLOSE)
+                yield from _body(until_close if self._ends_at_close else framing)
+            self._finish(complete=True)
 
-    def _finish(self, ok: bool) -> None:
-        self._streaming = None
-        if request := self._open.popleft().request:
-            request.finish(ok)
+    def _on_body(self, data: bytes) -> None:
+        if exchange := self._open[0].exchange:
+            exchange.body(data)
+
+    def _finish(self, complete: bool) -> None:
+        if exchange := self._open.popleft().exchange:
+            exchange.finish(complete)

@@ -3,10 +3,13 @@
 Each packet is one message of ASCII words. Either side skips a message that it does not know, as a
 job's copy of this package may be older or newer than the node's. T is time.monotonic().
 
+    source PORT         requests will be reported; PORT takes them, or is 0
     start ID T          a request arrived
     token ID T          its first token went out
     end ID T            it was answered
     fail ID T           it ended in an error, or its client left
+    drop ID             it is not to be counted
+    endless ID          it may be a subscription, which stays open while the server does nothing
     itl MS...           milliseconds between tokens
     step                asks for `beside`, now and on each change
     supervise PCT 0|1   the command of `colo exec` has PCT% of the threads, and can restart or
@@ -19,6 +22,8 @@ job's copy of this package may be older or newer than the node's. T is time.mono
     threads [PCT]       the thread percentage advised, if any
     ended 0|1           whether those processes can now be killed safely
 """
+
+from __future__ import annotations
 
 import os
 import socket

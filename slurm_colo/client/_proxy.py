@@ -4,15 +4,22 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Callable, Collection
+import time
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple, cast
 
+from slurm_colo.client._exchange import STALL_S
 from slurm_colo.client._http import Observer
+from slurm_colo.client._request import announce
 
 _DRAIN_S = 25.0  # Slurm kills a job 30 s after SIGTERM, by default
 _LINGER_S = 5.0
+_ANNOUNCE_S = 2.0  # again and again, for a restarted watcher
+_TERM_WAIT_S = 10.0
+_RELAYED = signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+_FIRST = asyncio.FIRST_COMPLETED
 
 
 class Address(NamedTuple):
@@ -86,6 +93,7 @@ class _ClientSide(_Side):
         self._server = server
         self._clients = clients
         self._connecting: asyncio.Task[None] | None = None
+        self._stall: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -103,6 +111,15 @@ class _ClientSide(_Side):
         if self._connecting:
             self._connecting.cancel()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._stall = asyncio.get_running_loop().call_later(STALL_S, self.observer.client_stalled)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._stall:
+            self._stall.cancel()
 
     def _hold_until_connected(self) -> None:
         self.transport.pause_reading()
@@ -141,9 +158,16 @@ def _warn_once() -> None:
 
 
 async def serve(
-    listen: Address, to: Address, ignore: Collection[str], on_ready: Callable[[Address], None]
-) -> None:
-    """Relay until SIGTERM, then let open requests finish. Raises OSError if it can't listen."""
+    listen: Address,
+    to: Address,
+    ignore: Collection[str],
+    on_ready: Callable[[Address], None],
+    command: Callable[[], Awaitable[asyncio.subprocess.Process]] | None = None,
+) -> int:
+    """Relay until SIGTERM, then let open requests finish. Raises OSError if it can't listen.
+
+    `command` starts the server. Its end is then the proxy's, and its exit status is returned.
+    """
     loop = asyncio.get_running_loop()
     clients: set[_ClientSide] = set()
     server = await loop.create_server(
@@ -151,11 +175,43 @@ async def serve(
     )
     told_to_end = asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, told_to_end.set)
-    on_ready(Address(listen.host, server.sockets[0].getsockname()[1]))
-    await told_to_end.wait()
-    server.close()
-    deadline_s = loop.time() + _DRAIN_S
-    while loop.time() < deadline_s and any(
+    port = server.sockets[0].getsockname()[1]
+    on_ready(Address(listen.host, port))
+    child = await command() if command else None
+    endings = [asyncio.create_task(each.wait()) for each in (told_to_end, child) if each]
+    if child:
+        for signum in _RELAYED:
+            loop.add_signal_handler(signum, _send, child, signum)
+    try:
+        announce(port)
+        while not (await asyncio.wait(endings, timeout=_ANNOUNCE_S, return_when=_FIRST))[0]:
+            announce(port)
+        server.close()
+        await _drain(clients, _DRAIN_S - (_TERM_WAIT_S if child else 0))
+    finally:
+        if child:
+            await _end(child)
+    status = (child.returncode or 0) if child else 0
+    return status if status >= 0 else 128 - status
+
+
+async def _drain(clients: set[_ClientSide], wait_s: float) -> None:
+    deadline_s = time.monotonic() + wait_s
+    while time.monotonic() < deadline_s and any(
         client.observer.busy or client.transport.get_write_buffer_size() for client in clients
     ):
         await asyncio.sleep(0.05)
+
+
+def _send(child: asyncio.subprocess.Process, signum: int) -> None:
+    with suppress(ProcessLookupError):
+        child.send_signal(signum)
+
+
+async def _end(child: asyncio.subprocess.Process) -> None:
+    _send(child, signal.SIGTERM)
+    try:
+        await asyncio.wait_for(child.wait(), _TERM_WAIT_S)
+    except TimeoutError:
+        _send(child, signal.SIGKILL)
+        await child.wait()

@@ -1,17 +1,13 @@
 """Telling the watcher when a request starts and how long it took."""
 
+from __future__ import annotations
+
 import itertools
 import os
-import re
 import time
-from typing import Self
 
 from slurm_colo.client._link import Link
 
-_CHORE = re.compile(
-    r"/(metrics|health(z|check|_generate)?|ready|readyz|readiness|live|livez|liveness|ping)/?$"
-    r"|^/v1/models/?$|^/favicon\.ico$"
-)
 _GAPS_PER_MESSAGE = 32
 _GAPS_HELD_S = 0.25
 
@@ -29,9 +25,9 @@ def _start_afresh() -> None:
 os.register_at_fork(after_in_child=_start_afresh)
 
 
-def is_inference(method: str, path: str) -> bool:
-    """False for scrapes, health checks and the like, which would flatter the latency."""
-    return method not in ("HEAD", "OPTIONS") and not (method == "GET" and _CHORE.search(path))
+def announce(port: int = 0) -> None:
+    """Say that requests will be reported, and at which port they are taken if that is known."""
+    _link.send(f"source {port}")
 
 
 class Request:
@@ -43,19 +39,19 @@ class Request:
         self._token_s: float | None = None
         self._gaps_ms: list[str] = []
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Request:
         return self.start()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.finish(ok=kind is None)
 
-    async def __aenter__(self) -> Self:
+    async def __aenter__(self) -> Request:
         return self.start()
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.finish(ok=kind is None)
 
-    def start(self) -> Self:
+    def start(self) -> Request:
         self._id, self._token_s = next(_ids), None
         _link.send(f"start {self._id} {time.monotonic():.6f}")
         return self
@@ -80,6 +76,17 @@ class Request:
         if self._id is not None:
             self._report_gaps()
             _link.send(f"{'end' if ok else 'fail'} {self._id} {time.monotonic():.6f}")
+            self._id = None
+
+    def may_be_endless(self) -> None:
+        """It may be a page's subscription, so it counts only if the server ends it."""
+        if self._id is not None:
+            _link.send(f"endless {self._id}")
+
+    def drop(self) -> None:
+        """It turned out to say nothing about the server's speed."""
+        if self._id is not None:
+            _link.send(f"drop {self._id}")
             self._id = None
 
     def _report_gaps(self) -> None:

@@ -18,6 +18,7 @@ from slurm_colo.model import ColoError, Positive
 DEFAULT_PATH = Path("/etc/slurm/colo.toml")
 
 _Folder = Annotated[str, Meta(pattern="^/")]
+_Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
 class _Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -34,7 +35,7 @@ class SlurmSettings(_Section, frozen=True):
 
 class DispatcherSettings(_Section, frozen=True):
     host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"  # an empty one would mean every address
-    port: Annotated[int, Meta(ge=1, le=65535)] = 6830
+    port: _Port = 6830
     user: str = "slurm"  # clients trust replies that it, or root, has signed
     tick_s: Positive = 3.0
     restore_after_s: Positive = 600.0
@@ -47,6 +48,7 @@ class WatcherSettings(_Section, frozen=True):
     report_s: Positive = 5.0
     mps_control: str = "nvidia-cuda-mps-control"
     device_names: Literal["numbers", "uuids"] = "uuids"
+    ports: tuple[_Port, _Port] = (23000, 23999)  # the first and the last for COLO_PORT
 
 
 class AccessSettings(_Section, frozen=True):

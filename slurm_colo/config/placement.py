@@ -15,5 +15,5 @@ class PlacementSettings(Struct, frozen=True, forbid_unknown_fields=True):
     alpha: Annotated[float, Meta(ge=-1, le=1)] = 0.0
     q_pct: Positive = 100.0
     mean_test: bool = True  # off: CorrGPU's Algorithm 1 as printed
-    inference_load_pct: Percent = 40.0
+    inference_load_pct: Percent | None = None  # None: as far as their SLOs are known to allow
     spread: bool = False  # jobs share only once no GPU is empty

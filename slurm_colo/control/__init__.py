@@ -15,6 +15,8 @@ Say what happens. Calls for a job without an SLO are ignored, and `request` is a
     request_started(job_id, request, now_s)
     first_token(job_id, request, now_s)
     request_ended(job_id, request, now_s, ok=True)   ok=False: abandoned, so it has no latency
+    request_failed(job_id, request, now_s)           it counts only if it was late already
+    request_may_be_endless(job_id, request)          it counts only if it ends well
     events_lost(job_id, now_s)                       the job's last source of events has gone
     scraped(job_id, Window(...), now_s)              after each good scrape, even an empty one
 
@@ -26,6 +28,7 @@ Read the results:
     status(job_id, now_s)   a model.SloStatus; "unattainable" should close the GPU to training
     open_requests(job_id)   when each request that has not ended began
     attainment(job_id)      figures over the job's whole life, for its summary
+    take_latencies(job_id)  a tally of those since the last call
     take_changes()          the numbers behind each change of setting since the last call
 """
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.control.auto.law import Auto
 from slurm_colo.control.gpucolo import GpuColo
+from slurm_colo.control.latency import Tally
 from slurm_colo.control.law import Law, Training
 from slurm_colo.control.pause_budget import Limits
 from slurm_colo.control.tracker import Service
@@ -61,6 +62,14 @@ class Controller:
         if service := self._services.get(job_id):
             service.ended(request, now_s, ok)
 
+    def request_failed(self, job_id: int, request: Hashable, now_s: float) -> None:
+        if service := self._services.get(job_id):
+            service.ended(request, now_s, ok=True, failed=True)
+
+    def request_may_be_endless(self, job_id: int, request: Hashable) -> None:
+        if service := self._services.get(job_id):
+            service.may_be_endless(request)
+
     def events_lost(self, job_id: int, now_s: float) -> None:
         if service := self._services.get(job_id):
             service.events_lost(now_s)
@@ -88,10 +97,13 @@ class Controller:
         return self._services[job_id].status(now_s)
 
     def open_requests(self, job_id: int) -> Mapping[Hashable, float]:
-        return self._services[job_id].law.in_flight
+        return self._services[job_id].open_requests
 
     def attainment(self, job_id: int) -> Attainment:
         return self._services[job_id].attainment()
+
+    def take_latencies(self, job_id: int) -> Tally:
+        return self._services[job_id].take_latencies()
 
     def relief_s(self, job_id: int) -> float | None:
         """How long after a pause the job's requests run at full speed, once measured."""

@@ -78,3 +78,35 @@ def too_slow(occupants: Sequence[Occupant], patience_s: float) -> int | None:
         return None
     guilty = [e for e in occupants if e.evictable and e.standing > _FAIR and e.load > _OVERUSE]
     return max(guilty, key=lambda e: (e.standing, e.began_s)).job_id if guilty else None
+
+
+class Serving(NamedTuple):
+    """An inference job, with or without an SLO."""
+
+    job_id: int
+    began_s: float
+    evictable: bool
+    setbacks: int = 0
+    missed_s: float = 0.0  # for how long its SLO has been missed among these neighbours
+    meets_alone: bool | None = None  # None: it has not been seen without another server
+    ever_on_time: bool = False  # any one of its requests
+
+
+def server_to_move(servers: Sequence[Serving], patience_s: float) -> int | None:
+    """Servers are never paused. So if one keeps another from its SLO, the latest to come leaves."""
+    if len(servers) < 2:
+        return None
+    for victim in (each for each in servers if each.missed_s >= patience_s):
+        # An SLO that is out of reach alone must move nobody. On a mere suspicion, a job moves once.
+        suspected = victim.meets_alone is None and victim.ever_on_time
+        first = min(servers, key=lambda each: (each.began_s, each.job_id))
+        movable = [
+            each
+            for each in servers
+            if each.evictable
+            and each is not first
+            and (victim.meets_alone or (suspected and not each.setbacks))
+        ]
+        if movable:
+            return max(movable, key=lambda each: (each.began_s, each.job_id)).job_id
+    return None

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from slurm_colo.control.types import Window
 from slurm_colo.model import Slo
 
+FINE_BUCKET = 1.25  # upper edge ÷ lower edge: within one, an estimate is taken at its word
+
 _BINS_PER_E = 200  # half a percent wide
 _FARTHEST_BIN = 3000
 _POINTS_PER_BUCKET = 8
@@ -21,9 +23,11 @@ class Tally:
     def __init__(self, slo: Slo) -> None:
         self._slo = slo
         self._bins: dict[int, float] = {}
+        self.enough = 20 if slo.percentile is None else 300 / (100 - slo.percentile)  # to judge by
         self.count = 0.0
         self.sum_ms = 0.0
         self.late = 0.0
+        self.unsure = 0.0  # taken to be on time, though they may not be
 
     def add(self, latency_ms: float, count: float) -> None:
         index = math.ceil(_BINS_PER_E * math.log(max(latency_ms / self._slo.target_ms, 1e-6)))
@@ -40,6 +44,18 @@ class Tally:
         self.count += other.count
         self.sum_ms += other.sum_ms
         self.late += other.late
+        self.unsure += other.unsure
+
+    def met(self) -> bool | None:
+        """None if that is not known. A wrong "met" is the worse mistake, so it needs proof."""
+        if (statistic_ms := self.statistic_ms()) is None:
+            return None
+        if statistic_ms > self._slo.target_ms:
+            return False
+        if self._slo.percentile is None:
+            return None if self.unsure else True
+        allowed = self.count * (1 - self._slo.percentile / 100)
+        return True if not self.unsure or self.late + self.unsure <= allowed + 1e-9 else None
 
     def statistic_ms(self) -> float | None:
         if not self.count:
@@ -59,22 +75,44 @@ class Recent:
 
     def __init__(self, slo: Slo) -> None:
         self._slo = slo
-        self._enough = 20 if slo.percentile is None else 300 / (100 - slo.percentile)
         self._slots: deque[tuple[float, Tally]] = deque(maxlen=_MOST_SLOTS)
 
-    def add(self, latency_ms: float, count: float, now_s: float) -> None:
+    def slot(self, now_s: float) -> Tally:
+        """Where to add what has just happened."""
         if not self._slots or now_s >= self._slots[-1][0] + _SLOT_S:
             self._slots.append((now_s, Tally(self._slo)))
-        self._slots[-1][1].add(latency_ms, count)
+        return self._slots[-1][1]
 
-    def statistic_ms(self, now_s: float) -> float | None:
+    def tally(self, now_s: float) -> Tally:
         total = Tally(self._slo)
         for began_s, tally in reversed(self._slots):
-            slots = _FEWEST_SLOTS if total.count >= self._enough else _MOST_SLOTS
+            slots = _FEWEST_SLOTS if total.count >= total.enough else _MOST_SLOTS
             if now_s - began_s > slots * _SLOT_S:
                 break
             total.merge(tally)
-        return total.statistic_ms()
+        return total
+
+
+def unsure(window: Window, slo: Slo) -> float:
+    """How many of a scrape's requests may be late, beyond those that `latencies` takes to be."""
+    guessed, target_ms = list(latencies(window)), slo.target_ms
+    if window.flatters or not guessed:
+        return sum(count for _, count in guessed)
+    if slo.percentile is None:
+        return 0.0
+    spare_ms, low, late, across = window.sum_ms, 0.0, 0.0, None
+    for edge, count in window.buckets or ((math.inf, window.count),):
+        if 0 < count < math.inf:
+            spare_ms -= low * count
+            late += count * (low >= target_ms)
+            if low < target_ms < edge * (1 - 1e-9) and edge > low * FINE_BUCKET:
+                across = low, count
+        low = edge
+    if not across or not spare_ms > 0:
+        return 0.0
+    # Of those in the target's bucket, only so many can lie above it as the sum has room for.
+    late += min(across[1], spare_ms // (target_ms - across[0]))
+    return max(0.0, late - sum(count for ms, count in guessed if ms > target_ms))
 
 
 def latencies(window: Window) -> Iterator[tuple[float, float]]:
@@ -83,7 +121,7 @@ def latencies(window: Window) -> Iterator[tuple[float, float]]:
     The sum says where in their buckets the requests fell. That makes a lone request exact and
     keeps a coarse bucket useful. Without buckets, every request gets the mean.
     """
-    if not (0 < window.count < math.inf and 0 <= window.sum_ms < math.inf):
+    if not (0 < window.count < math.inf and 0 <= window.sum_ms / window.count < 1e30):
         return
     mean_ms = window.sum_ms / window.count
     filled, low = [], 0.0

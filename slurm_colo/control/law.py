@@ -24,6 +24,8 @@ class Training:
 class Law:
     """Decides for one SLO. This one never pauses."""
 
+    gives_up = False  # whether it is suspended while pausing does not help
+
     def __init__(self, job_id: int, slo: Slo, training: Training) -> None:
         self.job_id = job_id
         self.slo = slo

@@ -13,6 +13,7 @@ class Window(Struct, frozen=True):
     # (upper edge in ms, requests in this bucket alone), rising. The last edge may be math.inf.
     buckets: tuple[tuple[float, float], ...] | None = None
     queue_depth: float | None = None  # requests waiting now, not counting those being served
+    flatters: bool = False  # quick requests that are not inference may be among them
 
 
 class Decision(NamedTuple):
@@ -25,7 +26,7 @@ class Attainment(Struct, frozen=True):
     requests: int
     within_pct: float | None  # of the requests, those no slower than the target
     latency_ms: float | None  # the SLO's statistic over all of them
-    met: bool | None
+    met: bool | None  # None: nothing was measured, or what was cannot prove that it is met
     estimated: bool  # some latencies came from a server's buckets or means
 
 

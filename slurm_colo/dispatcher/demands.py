@@ -1,13 +1,16 @@
 """What each job will ask of a GPU, from its options and its history."""
 
+import dataclasses
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
 
 from msgspec.structs import replace
 
 from slurm_colo.dispatcher.history import History
-from slurm_colo.model import ColoError, ProfileKey, Run
+from slurm_colo.model import ColoError, Latency, ProfileKey, Run, Slo
 from slurm_colo.placement import Demand, Profile, build_profile
+from slurm_colo.placement.headroom import Headroom, learn
 from slurm_colo.placement.profile import best_profile
 from slurm_colo.scheduler.snapshot import DemandUnknownError, Snapshot
 from slurm_colo.slurm.cluster import Cluster
@@ -23,12 +26,16 @@ class Demands:
         self._stored: dict[Identity, Profile | None] = {}
         self._running: dict[ProfileKey | Identity, list[Run]] = {}  # by key, and by sweep
         self._observed: dict[ProfileKey | Identity, Profile | None] = {}
+        self._latencies: dict[Identity, list[Latency]] = {}  # of the stored runs
+        self._headrooms: dict[tuple[Identity, Slo], Headroom] = {}
         self._version = history.version
 
     def refresh(self, snapshot: Snapshot) -> None:
         if self._version != self._history.version:
             self._version = self._history.version
             self._stored.clear()
+            self._latencies.clear()
+        self._headrooms.clear()
         arrays = {each.job.array_id for each in snapshot.jobs}
         self._identities = {n: each for n, each in self._identities.items() if n in arrays}
         self._running, self._observed = defaultdict(list), {}
@@ -54,10 +61,21 @@ class Demands:
             except ColoError as error:
                 raise DemandUnknownError(f"its script could not be read ({error})") from error
         identities = [each.on(gpu_model) for each in self._identities[job.array_id]]
-        return Demand.of(request.options, self._profile(identities))
+        demand = Demand.of(request.options, self._profile(identities))
+        if slo := request.options.slo:
+            return dataclasses.replace(demand, headroom=self._headroom(identities[0], slo))
+        return demand
 
     def kind(self, job: Job) -> object:
         return self._identities.get(job.array_id, (job.array_id,))[0]
+
+    def _headroom(self, identity: Identity, slo: Slo) -> Headroom:
+        """Only runs with the same arguments count, since those may name the model."""
+        if (identity, slo) not in self._headrooms:
+            self._finished(identity)
+            running = _latencies(self._running.get(identity.key, ()))
+            self._headrooms[identity, slo] = learn(slo, self._latencies.get(identity, []) + running)
+        return self._headrooms[identity, slo]
 
     def _profile(self, identities: list[Identity]) -> Profile | None:
         found = [profile for each in identities if (profile := self._finished(each))]
@@ -69,6 +87,9 @@ class Demands:
             runs = [run for run in found[0] if identity.is_akin(run.key)]
             similar = any(run.key.arguments != identity.key.arguments for run in runs)
             self._stored[identity] = build_profile(runs, similar=similar)
+            self._latencies[identity] = _latencies(
+                run for run in runs if run.key.arguments == identity.key.arguments
+            )
         return self._stored.get(identity)
 
     def _siblings(self, identity: Identity, same_arguments: bool) -> Profile | None:
@@ -81,3 +102,7 @@ class Demands:
 
 def _sweep(identity: Identity) -> Identity:
     return Identity(replace(identity.key, arguments=""), identity.model)
+
+
+def _latencies(runs: Iterable[Run]) -> list[Latency]:
+    return [each for run in runs if run.sharing for each in run.sharing.latencies]

@@ -11,9 +11,11 @@ from slurm_colo.model import (
     format_size,
 )
 from slurm_colo.placement.arrays import Floats
+from slurm_colo.placement.headroom import Headroom
 from slurm_colo.placement.profile import Load, Profile
 
 _UNKNOWN = Load.flat(1.0)
+_UNLEARNED = Headroom()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,6 +36,7 @@ class Demand:
     probes: bool = False  # an array task, which must leave shards for its siblings
     holdable: bool = True  # it may be paused for an SLO
     ranks: int = 1  # the GPUs it runs on, in step
+    headroom: Headroom = _UNLEARNED  # of its SLO
 
     @classmethod
     def of(cls, options: Options, profile: Profile | None = None) -> Self:

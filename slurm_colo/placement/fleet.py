@@ -14,6 +14,7 @@ from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.placement.candidates import Candidates, Verdict
 from slurm_colo.placement.demand import Demand
 from slurm_colo.placement.group import Links, pick_group
+from slurm_colo.placement.headroom import Headroom
 from slurm_colo.placement.joint import joint
 from slurm_colo.placement.ledger import CLAIMED, RESERVED, USED, Ledger
 from slurm_colo.placement.profile import samples_of
@@ -164,6 +165,9 @@ class Fleet:
 
     def elapsed_s(self, handle: int) -> float:
         return float(self._tenants.elapsed_s[handle])
+
+    def set_headroom(self, handle: int, headroom: Headroom) -> None:
+        self._tenants.headroom[handle] = headroom
 
     def close_to_training(self, gpu: int, closed: bool = True) -> None:
         self._closed[gpu] = closed

@@ -1,15 +1,19 @@
 """Sharing with inference, which follows the same rules under every policy."""
 
+import math
+
 import numpy as np
 
 from slurm_colo.config import PlacementSettings
 from slurm_colo.placement.arrays import Floats, Mask
 from slurm_colo.placement.candidates import Candidates, Verdict
 from slurm_colo.placement.demand import Demand
+from slurm_colo.placement.headroom import most_load
 
 # Counting a server as fully busy until it has been observed would keep all training from it. The
 # controller protects the SLO whatever we guess, so a wrong guess costs only the trainer's time.
 _UNKNOWN_SERVER_LOAD = 0.5
+_UNPROVEN_LOAD_PCT = 40.0  # of servers together, while any one's headroom is unknown
 _ROUNDING = 1e-9
 
 
@@ -28,7 +32,18 @@ def judge(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
     served = gpus.total(tenants.mean * serving) + load.mean * serves
     swing = gpus.total((tenants.variance + tenants.doubt) * serving) + load.variance + load.doubt
     burst = served + np.sqrt(np.maximum(swing + 2 * gpus.daily_covariance(load), 0))
-    crowded = second_server & (burst > settings.inference_load_pct / 100 + _ROUNDING)
+    unproven = (gpus.total(serving & np.isnan(tenants.headroom[:, 0])) > 0) | (
+        serves and math.isnan(demand.headroom.pressure)
+    )
+    limit_pct = np.where(unproven, _UNPROVEN_LOAD_PCT, 100.0)
+    if settings.inference_load_pct is not None:
+        limit_pct[:] = settings.inference_load_pct
+    crowded = second_server & (burst > limit_pct / 100 + _ROUNDING)
+
+    # Each SLO must be expected to hold, by the latency that its service has shown.
+    pressed = second_server & (burst > _bearable(gpus, demand, 0) + _ROUNDING)
+    together = np.where(gpus.total(serving) + serves > 1, burst, served)
+    disturbed = ((gpus.total(training) > 0) | trains) & (together > _bearable(gpus, demand, 1))
 
     # Training gets what the servers leave.
     trained = gpus.total(tenants.mean * training) + load.mean * trains
@@ -59,11 +74,18 @@ def judge(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
 
     def explain(index: int) -> str:
         if unpausable[index]:
-            return "an interactive job cannot be paused, so it does not share with an SLO"
-        if second_server[index] and (crowded[index] or not trained[index]):
-            relation = "over" if crowded[index] else "within"
-            limit = settings.inference_load_pct
-            return f"inference loads would reach {burst[index]:.0%}, {relation} {limit:g}%"
+            return "an interactive or set back job cannot be paused, so it shares with no SLO"
+        if disturbed[index]:
+            return "an SLO was missed before beside such training and servers"
+        if second_server[index] and (crowded[index] or pressed[index] or not trained[index]):
+            reach = f"inference loads would reach {burst[index]:.0%}"
+            if crowded[index]:
+                return f"{reach}, over {limit_pct[index]:g}%"
+            if pressed[index]:
+                return f"{reach}, at which an SLO would be missed"
+            if unproven[index]:
+                return f"{reach}, within {limit_pct[index]:g}%"
+            return f"{reach}, at which their SLOs should hold"
         if exposed[index]:
             total = served[index] + trained[index]
             return f"loads sum to {total:.0%}, and inference without --colo-slo is not protected"
@@ -75,8 +97,16 @@ def judge(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
             f"slowing training {slowdown[index]:.2f} times, {relation} {budget[index]:g}"
         )
 
-    refused = crowded | starved | rivals | exposed | unpausable
+    refused = crowded | pressed | disturbed | starved | rivals | exposed | unpausable
     return Verdict(~refused, slowdown + served, explain)
+
+
+def _bearable(gpus: Candidates, demand: Demand, column: int) -> Floats:
+    """The most load of all servers together that each of them bears, by a column of Headroom."""
+    tenants = gpus.tenants
+    theirs = gpus.least(most_load(tenants.mean, tenants.headroom[:, column]))
+    result: Floats = np.minimum(theirs, most_load(demand.load.mean, demand.headroom[column]))
+    return result
 
 
 def _tightest(gpus: Candidates, among: Mask, budgets: Floats) -> Floats:

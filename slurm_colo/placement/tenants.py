@@ -31,6 +31,7 @@ class Tenants:
     holdable: Mask
     slowdown: Floats
     slowdown_beside_inference: Floats
+    headroom: Floats  # a Headroom in each row
     elapsed_s: Floats
     first: Floats
     last: Floats
@@ -60,6 +61,7 @@ class Tenants:
         self.mean, self.variance, self.doubt, self.peak, self.p80 = np.zeros((5, 0))
         self.swing, self.daily = np.zeros((0, POINTS + 1)), np.zeros((0, DAY_BINS))
         self.durations_s = np.zeros((0, QUANTILES))
+        self.headroom = np.zeros((0, 2))
         self._prior = np.zeros((0, 5))
         self._count, self._sum, self._squares, self._jumps, self._highest = np.zeros((5, 0))
 
@@ -69,7 +71,7 @@ class Tenants:
         row, load = self._free.pop(), demand.load
         self.gpu[row] = gpu
         self.inference[row], self.has_slo[row] = demand.inference, demand.has_slo
-        self.holdable[row] = demand.holdable
+        self.holdable[row], self.headroom[row] = demand.holdable, demand.headroom
         self.slowdown[row] = demand.slowdown_beside_training
         self.slowdown_beside_inference[row] = demand.slowdown_beside_inference
         self.guessed[row] = self._unknown[row] = not demand.load_known

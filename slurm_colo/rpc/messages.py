@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from slurm_colo.model import Run, SloStatus
+from slurm_colo.model import Run, ServiceStatus, SloStatus
 
 
 class JobStatus(Struct, kw_only=True):
@@ -22,6 +22,7 @@ class JobStatus(Struct, kw_only=True):
     paused_pct: float = 0.0
     holdable: bool = True  # False for a training job that its watcher will not pause
     slo: SloStatus | None = None
+    service: ServiceStatus | None = None
     placement: str | None = None
 
 

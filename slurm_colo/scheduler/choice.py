@@ -1,10 +1,12 @@
 """The best GPUs for one job, among those that it may take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 from msgspec.structs import replace as replace_option
 
+from slurm_colo.model import Role
 from slurm_colo.placement import Action, Decision, Demand
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.rpc.messages import GpuStatus
@@ -31,6 +33,24 @@ class Choice:
 
 
 def choose(pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask) -> Choice:
+    """A server goes to another node than its replicas if it can, and else to another GPU."""
+    choice = _choose(pool, waiter, demands, eligible)  # first, since it tells the job's program
+    if not choice.gpus or waiter.request.options.role is not Role.INFER:
+        return choice
+    taken = pool.among(pool.replicas(waiter.job, waiter.request))
+    for near in np.isin(pool.node_of, pool.node_of[taken]), taken:
+        if not any(near[pool.slots[gpu.node, gpu.index]] for gpu in choice.gpus):
+            break
+        if (far := eligible & ~near).any() and (apart := _choose(pool, waiter, demands, far)).gpus:
+            opens = "it is kept apart from its service's other replicas"
+            decisions = [
+                replace(d, reason=d.reason if d.neighbours else opens) for d in apart.decisions
+            ]
+            return replace(apart, decisions=decisions)
+    return choice
+
+
+def _choose(pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask) -> Choice:
     """Prefer joining a GPU, then opening one. A job's demand differs by GPU model.
 
     If its demand cannot be looked up, it gets what a job without history would. Where that is

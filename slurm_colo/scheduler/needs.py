@@ -26,7 +26,9 @@ def _adapted(demand: Demand, batch: bool, requeue: bool, task: bool, setbacks: i
         may_borrow=may_borrow,
         lends=demand.lends and (requeue or not batch),  # or it would fail if it needed the room
         probes=task,
-        holdable=batch,  # any other job may have a terminal, where a pause acts as Ctrl-Z
+        # Only a batch job surely has no terminal, where a pause acts as Ctrl-Z. A setback may have
+        # come from being paused too long.
+        holdable=batch and not setbacks,
     )
     if setbacks:  # what was known or said of it has proved wrong
         demand = replace(demand, load=WHOLE_GPU.load, load_known=False)

@@ -3,18 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from slurm_colo.config import Settings
-from slurm_colo.model import Run
+from slurm_colo.model import Role, Run
 from slurm_colo.placement import Demand, Fleet
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.rpc.messages import GpuStatus
 from slurm_colo.scheduler.needs import WHOLE_GPU, adapted
 from slurm_colo.scheduler.snapshot import Demands, DemandUnknownError, NodeState, PoolJob
 from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu, Job, Node
+from slurm_colo.slurm.request import Request
 
 _NOBODY, _SEVERAL = -1, -2  # whose jobs are on a GPU, where it is not one owner's number
 
@@ -82,6 +84,7 @@ class Pool:
             if rebuilt or len(seat.handles) < len(seat.gpus):
                 self._enter(seat)
             self.seat(seat.tenant)
+            self._review_headroom(seat)
 
     def seat(self, tenant: PoolJob, demand: Demand | None = None) -> None:
         """Book a job on its GPUs, or bring its booking up to date."""
@@ -125,6 +128,20 @@ class Pool:
             return True
         result: Mask = (self._owners == _NOBODY) | (self._owners == self._owner(job))
         return result
+
+    def replicas(self, job: Job, request: Request) -> list[Gpu]:
+        """The GPUs of the user's other servers with the same name, or else the same program."""
+        name, kind = request.options.name, self._demands.kind
+        return [
+            gpu
+            for seat in self.seats.values()
+            if (other := seat.tenant).job.uid == job.uid
+            and other.request
+            and other.request.options.role is Role.INFER
+            and other.request.options.name == name
+            and (name or kind(other.job) == kind(job))
+            for gpu in seat.gpus
+        ]
 
     def among(self, gpus: Iterable[Gpu]) -> Mask:
         mask = np.zeros(len(self.gpus), bool)
@@ -178,6 +195,16 @@ class Pool:
         if seat.demand.holdable and job.job_id in self._unholdable:
             seat.demand = replace(seat.demand, holdable=False)
         return seat.demand
+
+    def _review_headroom(self, seat: Seat) -> None:
+        """Every run of a service adds to what is known of it, also while this one goes on."""
+        job, request = seat.tenant.job, seat.tenant.request
+        if request and seat.handles and seat.demand and seat.demand.has_slo:
+            model = next(self.gpus[self.slots[gpu]].model for gpu in seat.gpus if gpu in self.slots)
+            with suppress(DemandUnknownError):
+                headroom = self._demands.of(job, request, model).headroom
+                for handle in seat.handles:
+                    self.fleet.set_headroom(handle, headroom)
 
     def _count_owners(self, gpu: Gpu, slot: int) -> None:
         if self._settings.access.share_with != "anyone":

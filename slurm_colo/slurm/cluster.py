@@ -241,8 +241,8 @@ class Cluster:
         if jobs:
             run("scancel", "--quiet", *(job.job_id for job in jobs))
 
-    def extend_time_limit(self, job_id: str, minutes: int) -> None:
-        self._update(job_id, f"TimeLimit=+{minutes}")
+    def extend_time_limit(self, job_id: str, minutes: int, comment: str) -> None:
+        self._update(job_id, f"TimeLimit=+{minutes}", f"AdminComment={comment}")
 
     def _update(self, job_id: str, *changes: str) -> None:
         run("scontrol", "update", f"JobId={job_id}", *changes)

@@ -28,7 +28,11 @@ _RESTORED = "colo-restored/1"
 _REASON = "colo-waits:"
 _MAX_REASON = 200
 _CACHED = 32768  # every tick reads every job's comment again
-_ENDPOINT = re.compile(r"(\d{1,5})(/[\w.~/-]*)?(?:#([A-Za-z_:][\w:]*))?", re.ASCII)
+_ENDPOINT = re.compile(
+    r"(\d{1,5}|auto)(/[\w.~/-]*)?(?:#([A-Za-z_:][\w:]*))?(?:#?\{([^{}]+)\})?", re.ASCII
+)
+_LABEL = re.compile(r'([A-Za-z_]\w*)(!?)="?([^",]*)', re.ASCII)
+_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,62}", re.ASCII)
 
 
 class EarlyWarning(NamedTuple):
@@ -86,9 +90,17 @@ def _fields(comment: str, tag: str) -> dict[str, str] | None:
 
 def _endpoint(text: str) -> Endpoint:
     match = _ENDPOINT.fullmatch(text)
-    if not match or not 0 < int(match[1]) < 65536:
+    if not match or not (match[1] == "auto" or 0 < int(match[1]) < 65536):
         raise ValueError(f"{text!r} is not PORT[/path]")
-    return Endpoint(int(match[1]), match[2] or "/metrics", match[3])
+    labels = tuple((name, not no, value) for name, no, value in _LABEL.findall(match[4] or ""))
+    port = 0 if match[1] == "auto" else int(match[1])
+    return Endpoint(port, match[2] or "/metrics", match[3], labels)
+
+
+def _name(text: str) -> str:
+    if not _NAME.fullmatch(text):
+        raise ValueError(f"{text!r} is not a service's name")
+    return text
 
 
 def _number(text: str, lowest: float, highest: float) -> float:
@@ -115,6 +127,7 @@ def _options(given: dict[str, str]) -> Options:
         metrics=_endpoint(given["metrics"]) if "metrics" in given else None,
         profile=given.get("profile"),
         mps=_yes(given.get("mps", "yes")),
+        name=_name(given["name"]) if "name" in given else None,
     )
 
 

@@ -19,6 +19,7 @@ from slurm_colo.watcher import eviction
 from slurm_colo.watcher.job import NodeJob
 from slurm_colo.watcher.lifecycle import Roster
 from slurm_colo.watcher.sampler import Sampler
+from slurm_colo.watcher.serving import Services
 from slurm_colo.watcher.slo.manager import SloKeeper
 
 log = logging.getLogger(__name__)
@@ -44,11 +45,12 @@ class Crowding:
         roster: Roster,
         sampler: Sampler,
         keeper: SloKeeper,
+        services: Services,
         start: Callable[[Awaitable[None]], object],
     ) -> None:
         self._roster, self._sampler, self._keeper, self._start = roster, sampler, keeper, start
         self._sample_s, self._patience_s = settings.watcher.sample_s, settings.control.evict_after_s
-        self._cluster = Cluster()
+        self._services, self._cluster = services, Cluster()
         self._gpus: dict[str, _Gpu] = {}
 
     def check(self) -> None:
@@ -56,6 +58,10 @@ class Crowding:
         for raw_id, job in self._roster.jobs.items():
             if job.record.evicted and not job.ending:  # by the watcher before this one
                 self._evict(raw_id, job.record.evicted)
+            elif job.evictable and job.holdable and self._keeper.out_of_credit(raw_id):
+                self._evict(raw_id, "it was paused for as long as its time limit can make up for")
+        for raw_id in self._services.to_move(self._patience_s):
+            self._evict(raw_id, "an SLO on its GPU stayed missed after it joined another server")
         for uuid, reading in self._sampler.readings.items():
             jobs = self._jobs_on(uuid)
             if len(jobs) < 2:
@@ -157,7 +163,7 @@ class Crowding:
                 job.raw_id,
                 record.began_s,
                 job.borrows,
-                evictable=record.slurm.batch and record.slurm.requeue and not job.serves,
+                evictable=job.evictable and not job.serves,
                 memory_mib=job.memory_mib or 0,
                 load=gpu.loads.get(job.raw_id, 0),
                 placed_load=job.placed_load,

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from slurm_colo import client
+from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.mps import MpsDaemon
 from slurm_colo.model import Options, Role, printable
 from slurm_colo.watcher.job import NodeJob
@@ -16,11 +18,21 @@ def write(job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: Node
     """The plugin reads `task` and its alternative after it has become the user."""
     notices = job.record.notices
     if daemon:
-        plain = _task(job, options, None, folder.job_socket, [*notices, _PRIVATE_SHM])
+        plain = _task(job, options, None, folder, [*notices, _PRIVATE_SHM])
         job.write("task-without-mps", plain, 0o644)
         job.write("shm", shm_identity("self") or "", 0o644)
         job.write("hook", str(folder.hook_socket))
-    job.write("task", _task(job, options, daemon, folder.job_socket, notices), 0o644)
+    job.write("task", _task(job, options, daemon, folder, notices), 0o644)
+
+
+def share_client(folder: NodeDir) -> None:
+    """With no __init__.py above it, this copy yields to a whole slurm_colo on a job's path."""
+    copy = folder.python / "slurm_colo/client"
+    for level in folder.python, copy.parent, copy:
+        level.mkdir(exist_ok=True)
+        level.chmod(0o755)
+    for module in Path(client.__file__).parent.glob("*.py"):
+        write_whole(copy / module.name, module.read_bytes(), 0o644)
 
 
 def memory_fraction(room_mib: int, total_mib: int) -> str:
@@ -30,16 +42,19 @@ def memory_fraction(room_mib: int, total_mib: int) -> str:
 
 
 def _task(
-    job: NodeJob, options: Options, daemon: MpsDaemon | None, socket: Path, notices: list[str]
+    job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: NodeDir, notices: list[str]
 ) -> str:
     record = job.record
     room_mib = options.mem_mib or job.reserved_mib or job.gpu.total_mib
     variables = {
-        "COLO_SOCKET": str(socket),
+        "COLO_SOCKET": str(folder.job_socket),
+        "COLO_PYTHONPATH": str(folder.python),
         "COLO_MEM_MIB": str(room_mib),
         "COLO_MEM_FRACTION": memory_fraction(room_mib, job.gpu.total_mib),
         "COLO_GPU_UUIDS": ",".join(job.uuids),
     }
+    if record.port:
+        variables["COLO_PORT"] = str(record.port)
     if daemon:
         variables |= daemon.client_environment(
             record.threads_pct, options.mem_mib or job.borrowed_mib

@@ -14,6 +14,7 @@ from slurm_colo.gpu.nvml import Device
 from slurm_colo.model import (
     SLOWDOWN_BESIDE_INFERENCE,
     SLOWDOWN_BESIDE_TRAINING,
+    Latency,
     ProfileKey,
     Role,
     Run,
@@ -61,6 +62,9 @@ class Record(Struct):
     evicted: str | None = None  # why it is being made to leave
     requeued: str | None = None  # why it was
     outgrown: bool = False  # it has been told that it is past its reservation
+    port: int | None = None
+    most_credit_min: int | None = None
+    latencies: list[Latency] = []
     company: Company = msgspec.field(default_factory=Company)
 
 
@@ -147,6 +151,11 @@ class NodeJob:
         return bool(self.record.request and self.record.request.options.role is Role.INFER)
 
     @property
+    def evictable(self) -> bool:
+        listed = self.record.slurm
+        return listed.batch and listed.requeue and listed.binding is not None
+
+    @property
     def holdable(self) -> bool:
         return not (self.on_terminal or self.ending or self.record.evicted or self.serves)
 
@@ -163,6 +172,9 @@ class NodeJob:
             server=self.server,
             began_s=record.began_s,
             holdable=self.holdable,
+            leaving=bool(self.ending or record.evicted),
+            port=record.port,
+            most_credit_min=record.most_credit_min,
             time_held=record.time_held,
         )
 
@@ -211,6 +223,7 @@ class NodeJob:
             reserved_mib=self.borrowed_mib or self.reserved_mib,
             borrowed=self.borrows,
             requeued=record.requeued or record.evicted,
+            latencies=list(record.latencies),
         )
 
     def arguments(self) -> str | None:

@@ -28,6 +28,7 @@ class NodeDir:
         self._root = Path(run_dir, node)
         self.jobs, self._ended = self._root / "jobs", self._root / "ended"
         self.mps = self._root / "mps"
+        self.python = self._root / "python"  # a copy of slurm_colo.client, for jobs
         self.lock = self._root / "watcher.lock"
         self.hook_socket = self._root / "hook.sock"
         self.job_socket = self._root / "job.sock"

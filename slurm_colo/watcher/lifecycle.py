@@ -1,6 +1,7 @@
 """The node's GPU jobs, from prolog to epilog. It is also the SLO control's Host."""
 
 import asyncio
+import dataclasses
 import logging
 import shutil
 import time
@@ -17,9 +18,10 @@ from slurm_colo.gpu.nvml import Device
 from slurm_colo.model import ColoError, Options, Run, format_size, printable
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.commands import read_config
+from slurm_colo.slurm.credit import credited_min, with_credit
 from slurm_colo.slurm.request import read_request
 from slurm_colo.slurm.tickets import is_ticket
-from slurm_colo.watcher import environment, gres, joblog, requeue
+from slurm_colo.watcher import environment, gres, joblog, ports, requeue
 from slurm_colo.watcher.job import NodeJob, Record
 from slurm_colo.watcher.jobdir import NodeDir
 from slurm_colo.watcher.mps_daemons import Daemons
@@ -49,6 +51,7 @@ class Roster:
         self.shares, self.lends = bool(settings.slurm.partition), settings.slurm.lend
         self._settings, self._devices, self._on_run = settings, devices, on_run
         self._cluster = Cluster()
+        self._ports: dict[int, int] = {}  # of the jobs that are being admitted
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     def gpus(self) -> dict[int, Device]:
@@ -138,6 +141,9 @@ class Roster:
         models = {device.model for device in devices}
         record.pci_order = record.naming is not Naming.UUIDS and len(models) > 1
         record.threads_pct = options.threads_pct or 100
+        self._count_credit(record)
+        if job.serves:
+            self._give_port(job)
         if (binding := record.slurm.binding) and (count := binding.setbacks):
             record.notices.append(
                 f"sharing had this job requeued; its earlier output, which says why, is in "
@@ -148,6 +154,26 @@ class Roster:
                 await self.daemons.acquire(job)
         except MpsError as error:
             record.notices.append(f"MPS could not start ({error}), {environment.WITHOUT_MPS}")
+
+    def _give_port(self, job: NodeJob) -> None:
+        record = job.record
+        self._ports = {
+            raw_id: port for raw_id, port in self._ports.items() if raw_id in self._locks
+        }
+        given = {*self._ports.values(), *(each.record.port or 0 for each in self.jobs.values())}
+        if port := ports.free_port(*self._settings.watcher.ports, given):
+            record.port = self._ports[job.raw_id] = port
+        else:
+            record.notices.append("no port is free for COLO_PORT; ask your admin for watcher.ports")
+
+    def _count_credit(self, record: Record) -> None:
+        """What an earlier run was credited is still in the limit, and counts as paid ahead."""
+        limit_min, credited = record.slurm.time_limit_min or 0, credited_min(record.slurm.comment)
+        record.time_held.credited_min = credited = credited if credited < limit_min else 0
+        share = self._settings.control.max_credit_pct / 100
+        record.most_credit_min = (
+            int((limit_min - credited) * share) if limit_min and share else None
+        )
 
     async def _name(self, job: NodeJob, arguments: str | None) -> None:
         record = job.record
@@ -235,13 +261,19 @@ class Roster:
         job = self.jobs.get(job_id)
         if not job:
             return False
-        listed = job.record.slurm
-        cap_min = (listed.time_limit_min or 0) * self._settings.control.max_credit_pct / 100
-        if job.record.time_held.credited_min + minutes > cap_min or not await _succeeds(
-            job_id, lambda: self._cluster.extend_time_limit(listed.job_id, minutes)
-        ):
+        record = job.record
+        total_min = record.time_held.credited_min + minutes
+
+        def extend() -> bool:
+            if listed := self._cluster.job(job_id):  # another tool may have changed its comment
+                comment = with_credit(listed.comment, total_min)
+                self._cluster.extend_time_limit(listed.job_id, minutes, comment)
+                record.slurm = dataclasses.replace(record.slurm, comment=comment)
+            return listed is not None
+
+        if total_min > (record.most_credit_min or 0) or not await _succeeds(job_id, extend):
             return False
-        job.record.time_held.credited_min += minutes
+        record.time_held.credited_min = total_min
         job.save()
         return True
 

@@ -16,12 +16,13 @@ from slurm_colo.model import ColoError, Run
 from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.rpc.messages import GpuStatus, NodeReport
 from slurm_colo.slurm.cluster import Cluster
-from slurm_colo.watcher import exporter, status
+from slurm_colo.watcher import environment, exporter, status
 from slurm_colo.watcher.crowding import Crowding
 from slurm_colo.watcher.disk import write_fault
 from slurm_colo.watcher.endings import Endings
 from slurm_colo.watcher.lifecycle import Roster
 from slurm_colo.watcher.sampler import Sampler
+from slurm_colo.watcher.serving import Services
 from slurm_colo.watcher.slo.manager import SloKeeper
 from slurm_colo.watcher.uplink import Uplink
 
@@ -41,10 +42,11 @@ class Watcher:
         self._keeper = SloKeeper(settings.control, self._roster, self._roster.folder.job_socket)
         self._sampler = Sampler(nvml, self._roster, self._keeper.paused_s)
         self._endings = Endings(self._roster, cluster)
+        self._services = Services(self._roster, self._sampler, self._keeper)
         self._crowding = None
         if settings.slurm.lend:
             self._crowding = Crowding(
-                settings, self._roster, self._sampler, self._keeper, self._start
+                settings, self._roster, self._sampler, self._keeper, self._services, self._start
             )
         self._problems = Problems()
         self._metrics = exporter.exporting(settings.export, node, self._gpus, cluster.hides_jobs)
@@ -64,6 +66,7 @@ class Watcher:
         daemons = self._roster.daemons
         with self._claim:
             self._lock()
+            environment.share_client(self._roster.folder)
             self._roster.adopt()
             await daemons.sweep()
             await self._listen()
@@ -94,6 +97,7 @@ class Watcher:
         self._claim.close()
         self._roster.folder.create()
         self._lock()
+        environment.share_client(self._roster.folder)
         self._roster.restore()
         self._keeper.listen()
         await self._listen()
@@ -136,6 +140,7 @@ class Watcher:
             self._start(self._endings.follow(raw_id))
         self._keeper.allow_holds_for(self._settings.sample_s + _BLIND_S)
         self._keeper.sync(self._roster.tenants())
+        self._services.check()
         if self._crowding:
             self._crowding.check()
 

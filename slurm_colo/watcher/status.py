@@ -52,6 +52,7 @@ def _job(job: NodeJob, keeper: SloKeeper) -> JobStatus:
         util_pct=job.util_pct,
         paused_pct=round(keeper.paused_pct(listed.raw_id), 1),
         slo=keeper.slo(listed.raw_id),
+        service=keeper.service(listed.raw_id),
         placement=listed.binding.why if listed.binding else None,
     )
     status.holdable = not (job.on_terminal and status.role == "train")

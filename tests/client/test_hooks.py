@@ -1,11 +1,15 @@
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from slurm_colo import client
+from slurm_colo.client import _middleware
+from slurm_colo.watcher.environment import share_client
+from slurm_colo.watcher.jobdir import NodeDir
 
 
 def call(app, path="/generate", method="POST", kind="http"):
@@ -56,7 +60,7 @@ def test_middleware_reports_errors_and_lets_them_through(events):
 )
 def test_middleware_skips_what_is_not_inference(events, scope):
     assert call(answer(200), **scope)
-    assert events == []
+    assert events == ["source"]
 
 
 def test_context_managers(events):
@@ -84,3 +88,46 @@ print(*{name.partition(".")[0] for name in sys.modules.keys() - before} - sys.st
 """
     env = os.environ | {"COLO_SOCKET": path}
     assert subprocess.check_output([sys.executable, "-c", code], env=env) == b"slurm_colo\n"
+
+
+def test_middleware_waits_for_text_before_it_reports_a_token(events):
+    chunk = b'data: {"choices": [{"delta": %s}]}\n\n'
+    call(answer(200, chunk % b'{"role": "assistant"}', b": ping\n\n", b"data: [DONE]\n\n"))
+    call(answer(200, chunk % b'{"content": "Hi"}'))
+    assert events == ["start", "end", "start", "token", "end"]
+
+
+@pytest.mark.parametrize(
+    "stalls, expected", [("upload", "start drop start end"), ("download", "start drop")]
+)
+def test_middleware_does_not_count_a_stalled_client(events, monkeypatch, stalls, expected):
+    monkeypatch.setattr(_middleware, "STALL_S", 0.01)
+
+    async def stall(side):
+        while side == stalls and "drop" not in events:
+            await asyncio.sleep(0.01)
+        return {"type": "http.request"}
+
+    async def app(scope, receive, send):
+        await receive()
+        await answer(200)(scope, receive, send)
+
+    scope = {"type": "http", "path": "/", "method": "POST"}
+    asyncio.run(client.Middleware(app)(scope, lambda: stall("upload"), lambda _: stall("download")))
+    assert events == expected.split()
+
+
+@pytest.mark.parametrize("python", [sys.executable, "python3.9"])
+def test_the_nodes_copy_needs_no_installation(tmp_path, python):
+    if not shutil.which(python) or subprocess.run([python, "-V"], capture_output=True).returncode:
+        pytest.skip(f"{python} is not installed")
+    folder = NodeDir(str(tmp_path), "n1")
+    folder.create()
+    share_client(folder)
+    code = (
+        "from slurm_colo import client; client.Middleware(client.request()); print(client.__file__)"
+    )
+    env = os.environ | {"PYTHONPATH": str(folder.python)}
+    bare = subprocess.check_output([python, "-S", "-c", code], env=env, cwd=tmp_path, text=True)
+    assert bare.startswith(str(tmp_path))
+    subprocess.run([sys.executable, "-m", "slurm_colo", "--version"], env=env, cwd="/", check=True)

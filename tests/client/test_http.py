@@ -81,3 +81,42 @@ def test_an_upgraded_connection_holds_no_request_open(observer, events):
 def test_http2_is_noticed(observer, events):
     observer.from_client(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
     assert events == ["lost"]
+
+
+def test_a_request_starts_when_its_upload_is_complete(observer, events):
+    observer.from_client(POST[:-1])
+    assert events == []
+    observer.from_client(POST[-1:])
+    assert events == ["start"]
+
+
+def test_an_abandoned_upload_is_not_reported(observer, events):
+    observer.from_client(POST[:-1])
+    observer.close()
+    assert events == []
+
+
+@pytest.mark.parametrize(
+    "request_line, expected",
+    [
+        (b"GET /events", ["start", "endless"]),
+        (b"POST /generate", ["start"]),
+        (b"GET /gradio_api/queue/data?session_hash=x", ["start", "endless"]),
+        (b"POST /gradio_api/queue/join", []),
+        (b"GET /gradio_api/heartbeat/k3x9", []),
+        (b"GET /assets/index.js", []),
+        (b"POST /admin/a/b", []),
+    ],
+)
+def test_a_pages_own_traffic(events, request_line, expected):
+    observer = Observer(["/admin/*"], pytest.fail)
+    observer.from_client(request_line + b" HTTP/1.1\r\n\r\n")
+    observer.from_server(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
+    assert events == expected
+
+
+def test_an_error_within_a_stream_is_a_failure(observer, events):
+    observer.from_client(POST)
+    observer.from_server(b'HTTP/1.0 200 OK\r\n\r\ndata: {"error": {"message": "full"}}\n\n')
+    observer.server_finished()
+    assert events == ["start", "fail"]

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
@@ -55,7 +56,8 @@ class Bench:
 
     def event(self):
         self.link = self.link or self.keep(self.watcher.accept()[0])
-        return self.link.recv(999).split()[0].decode()
+        word = self.link.recv(999).split()[0].decode()
+        return self.event() if word == "source" else word
 
 
 def receive(connection, size=None):
@@ -141,3 +143,56 @@ def test_bad_addresses():
             done = CliRunner().invoke(main, ["proxy", "--listen", listen, "--to", to])
             assert done.exit_code != 0
             assert message in done.stderr
+
+
+def test_a_client_that_stops_reading_is_not_counted(bench):
+    _, server = bench.connect()
+    server.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 999999999\r\n\r\n")
+    server.settimeout(0.3)
+    with pytest.raises(TimeoutError):
+        while True:
+            server.sendall(bytes(1 << 20))
+    assert [bench.event(), bench.event()] == ["start", "drop"]
+
+
+CHILD = """
+import os, socket, sys
+assert sys.argv[1] == "--port=" + os.environ["COLO_PORT"]
+server = socket.create_server(("127.0.0.1", int(os.environ["COLO_PORT"])))
+print("up", flush=True)
+sys.exit(int(server.accept()[0].recv(9)))
+"""
+
+
+@pytest.mark.parametrize("ending, status", [("server", 7), ("proxy", 143)])
+def test_the_proxy_and_its_server_end_together(ending, status):
+    argv = ["proxy", "--listen", "0", "--", sys.executable, "-c", CHILD, "--port={port}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-m", "slurm_colo", *argv], **pipes) as proxy:
+        port = int(re.search(r":(\d+)", proxy.stderr.readline())[1])
+        assert proxy.stdout.readline() == "up\n"
+        [child] = psutil.Process(proxy.pid).children()
+        if ending == "proxy":
+            proxy.terminate()
+        else:
+            with socket.create_connection(("127.0.0.1", port)) as client:
+                client.sendall(b"7")
+        assert proxy.wait(60) == status
+        assert not child.is_running()
+
+
+def test_a_server_is_not_started_on_a_port_that_is_taken(tmp_path, monkeypatch):
+    monkeypatch.delenv("COLO_PORT", raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port, touch = str(taken.getsockname()[1]), ["--", "touch", str(tmp_path / "ran")]
+        for arguments, message in [
+            (["--listen", port, *touch], "cannot listen on"),
+            (["--listen", "0", "--to", port, *touch], "the server cannot have"),
+            (["--listen", port, *touch, f"--port={port}"], "give the server {port}"),
+            (touch, "give --listen"),
+            (["--listen", "0"], "give the server's command"),
+        ]:
+            done = CliRunner().invoke(main, ["proxy", *arguments])
+            assert done.exit_code != 0
+            assert message in done.stderr
+    assert not (tmp_path / "ran").exists()

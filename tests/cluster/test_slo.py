@@ -10,6 +10,7 @@ import pytest
 SERVER = "--colo=infer --colo-mem=4G --colo-util=10 -w n1"
 TRAINER = "--colo --colo-mem=8G --colo-util=30 --colo-slowdown=50 -w n1"
 TRAIN = "colo emulate train --util 30 --seconds 300"
+REQUEST = b"POST /infer HTTP/1.1\r\n\r\n"
 FLOOD = """
 import os, random, socket
 link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -48,12 +49,14 @@ class Pair:
         self.trainer.wait_log("training on")
         self.process = self.trainer.process()
         self.client = socket.create_connection(("127.0.0.1", port))
-        self.far = backend.accept()[0]
-        self.ask()
+        self.client.sendall(REQUEST)
+        while (far := backend.accept()[0]).recv(999) != REQUEST:
+            far.close()  # the watcher asks whether the server is ready
+        self.far = far
         self.answer()
 
     def ask(self):
-        self.client.sendall(b"POST /infer HTTP/1.1\r\n\r\n")
+        self.client.sendall(REQUEST)
         assert self.far.recv(999)
 
     def answer(self):

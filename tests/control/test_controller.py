@@ -97,10 +97,62 @@ def test_a_request_that_never_ends_is_given_up():
     control = controller()
     serve(control, 0)
     control.request_started(1, "leak", 1)
-    assert paused_share(control, 1, 60) > 0.9
+    assert paused_share(control, 1, 6) > 0.9
+    assert paused_share(control, 8, 60) < 0.01
     paused_share(control, 60, 70)
-    assert paused_share(control, 70, 80) < 0.9
     assert control.attainment(1).within_pct == 50
+
+
+@pytest.mark.parametrize("slo", ["p99:200ms", "mean:200ms"])
+@pytest.mark.parametrize("ending, requests", [("request_failed", 1), ("request_ended", 2)])
+def test_a_subscription_frees_training_and_counts_only_if_it_ends_well(slo, ending, requests):
+    control = controller(slo)
+    serve(control, 0)
+    control.request_started(1, "tab", 1)
+    control.request_may_be_endless(1, "tab")
+    assert paused_share(control, 1, 50) < 0.15
+    getattr(control, ending)(1, "tab", 50)
+    assert control.attainment(1).requests == requests
+
+
+def shares_by_minute(control, took_s, minutes):
+    """Four requests a second, which take `took_s(number, free)`. `free`: training is not held."""
+    shares = []
+    for number in range(240 * minutes):
+        at_s = number / 4
+        control.request_started(1, "r", at_s)
+        paused = control.decide(at_s).paused
+        control.request_ended(1, "r", at_s + took_s(number, not paused))
+        shares.append(paused)
+    return [sum(shares[at : at + 240]) / 240 for at in range(0, len(shares), 240)]
+
+
+@pytest.mark.parametrize(
+    "took_s",
+    [
+        lambda number, free: 0.08 if free else 0.04,
+        lambda number, free: 0.005 if number % 4 else 0.04,
+    ],
+    ids=["always late", "as often late with training as without"],
+)
+def test_pausing_stops_when_it_does_not_help(took_s):
+    control = controller("p99:10ms")
+    shares = shares_by_minute(control, took_s, 10)
+    assert shares[0] > 0.4
+    assert sum(shares[2:]) / 8 < 0.15
+    assert control.status(1, 600).state == "unattainable"
+
+
+def test_pausing_goes_on_when_it_helps_without_being_enough():
+    control = controller("p99:10ms")
+    shares = shares_by_minute(control, lambda n, free: 0.04 if free or n % 5 == 0 else 0.005, 10)
+    assert min(shares) > 0.8
+    assert control.status(1, 600).state == "unattainable"
+
+
+def test_a_server_that_met_its_slo_keeps_its_protection_through_an_overload():
+    shares = shares_by_minute(controller("p99:10ms"), lambda n, _: 0.005 if n < 240 else 0.04, 6)
+    assert min(shares[2:]) > 0.8
 
 
 def test_requests_in_flight_are_bounded():
@@ -166,8 +218,28 @@ def test_requests_seen_both_ways_count_once():
 def test_a_bucket_far_wider_than_the_target_does_not_fake_a_miss():
     control = controller("p99:100ms")
     control.scraped(1, Window(50, 2000, ((300, 50), (math.inf, 0))), 0)
-    assert control.attainment(1).met
+    assert control.attainment(1).met is None
     assert control.attainment(1).estimated
+    assert control.status(1, 0).state == "unknown"
+
+
+@pytest.mark.parametrize(
+    "slo, window, met",
+    [
+        ("p99:100ms", Window(50, 2000), None),  # one request of 1.5 s would fit in that sum
+        ("p99:100ms", Window(2, 80), True),
+        ("p99:100ms", Window(50, 9000), False),
+        ("mean:100ms", Window(50, 2000), True),
+        ("p99:100ms", Window(50, 2000, ((100, 50), (math.inf, 0))), True),
+        ("p99:100ms", Window(50, 4600, ((90, 0), (110, 50))), True),
+        ("mean:100ms", Window(50, 2000, flatters=True), None),
+        ("mean:100ms", Window(50, 9000, flatters=True), False),
+    ],
+)
+def test_met_is_said_only_where_the_metrics_show_it(slo, window, met):
+    control = controller(slo)
+    control.scraped(1, window, 0)
+    assert control.attainment(1).met is met
 
 
 @QUICK

@@ -8,10 +8,16 @@ from msgspec.structs import replace
 
 from slurm_colo.cli.status.filter import aliases, spans
 from slurm_colo.cli.status.screen import Screen, cells, pad
-from slurm_colo.model import ColoError, SloStatus, format_size
+from slurm_colo.model import ColoError, ServiceStatus, SloStatus, format_size
 from slurm_colo.rpc.messages import GpuStatus, JobStatus, Status, Totals, Waiting
 
-_SLO_COLOURS = {"met": "green", "missed": "red", "unattainable": "red", "stale": "yellow"}
+_SLO_COLOURS = {
+    "met": "green",
+    "missed": "red",
+    "unattainable": "red",
+    "unknown": "yellow",
+    "stale": "yellow",
+}
 _SHARING = {"mps": "shared by MPS", "time-sliced": "time-sliced", None: ""}
 _ROLES = {"train": "training", "infer": "inference", "whole": "without --colo"}
 _IDLE_MIB = 1024  # the driver keeps some memory for itself
@@ -122,6 +128,8 @@ class _Running:
             )
             if excess := _excess(job):
                 yield from screen.wrap(excess, "     ", "yellow")
+            if job.service:
+                yield from screen.wrap(_service(job.service), "     ")
             if job.slo:
                 yield from _slo(job.slo, screen, "     SLO ")
 
@@ -188,6 +196,8 @@ def _explain_running(job: JobStatus, gpus: list[GpuStatus], screen: Screen) -> l
         facts += [("Paused", f"{job.paused_pct:g}% of the last half minute, for a neighbour")]
     if job.placement:
         facts += [("Placed", f"it {job.placement}")]
+    if job.service:
+        facts += [("Service", _service(job.service))]
     slo = _slo(job.slo, screen, _lead("SLO")) if job.slo else []
     return [*_facts(job, facts, screen), *slo]
 
@@ -212,6 +222,15 @@ def _facts(job: JobStatus | Waiting, facts: list[tuple[str, str]], screen: Scree
 
 def _lead(name: str) -> str:
     return f"  {name:<10}"
+
+
+def _service(service: ServiceStatus) -> str:
+    texts = {
+        "starting": f"starting: it does not answer on COLO_PORT={service.port} yet",
+        "ready": f"ready at {service.url}",
+        "ending": "ending",
+    }
+    return f"{service.name} is {texts[service.state]}" if service.name else texts[service.state]
 
 
 def _slo(slo: SloStatus, screen: Screen, lead: str) -> list[str]:

@@ -15,7 +15,7 @@ _MOST_GRACE = 0.25  # of the target
 _SHORT_QUEUE = 3
 _NEGLIGIBLE = 0.05  # of the target: a delay from queued work that is not worth any training
 _QUEUE_HOLD_S = 1.0  # unless the next scrape comes sooner
-_IDLE_AFTER_S = 10.0
+_IDLE_AFTER_S = 15.0  # some metrics pages are refreshed only every 10 s
 _FORGIVE_S = 60.0  # strain holds training back only while requests keep coming
 _SURVEY_RETRY_S = 10.0
 _RESURVEY_S = 600.0
@@ -26,6 +26,8 @@ _AIMS = {"gate": (0.8, 0.8), "cycle": (0.9, 1.015), "scrape": (0.65, 1.015), "of
 
 
 class Auto(Law):
+    gives_up = True
+
     def __init__(self, job_id: int, slo: Slo, training: Training) -> None:
         super().__init__(job_id, slo, training)
         self._target_s = slo.target_ms / 1000

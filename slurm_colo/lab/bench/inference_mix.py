@@ -20,12 +20,12 @@ _MEMORY_MIB = 16 * 1024
 _LONG_S = 3600
 
 
-def _slo(service: Service, factor: float) -> Slo:
+def _slo(service: Service, factor: float, percentile: float | None) -> Slo:
     server = Server(None, service.service_ms, poisson(service.rate_per_s, _LONG_S, seed=100))
-    return Slo(factor * simulate([server], [], _LONG_S)[0].latency_ms(99), 99)
+    return Slo(factor * simulate([server], [], _LONG_S)[0].latency_ms(percentile), percentile)
 
 
-def mix(workload: Workload, slo_factor: float) -> Workload:
+def mix(workload: Workload, slo_factor: float, percentile: float | None = 99) -> Workload:
     """The workload's first training jobs, and servers that last as long as such jobs do.
 
     Servers arrive three times as often as they do, and six times in the middle third.
@@ -33,7 +33,7 @@ def mix(workload: Workload, slo_factor: float) -> Workload:
     random, training = np.random.default_rng(0), workload.jobs[:_TRAINING_JOBS]
     first_s, span_s = training[0].request.submit_s, np.ptp([j.request.submit_s for j in training])
     shares = [*random.random(3 * len(training)), *random.uniform(1 / 3, 2 / 3, len(training))]
-    slos = {service: _slo(service, slo_factor) for service in _SERVICES}
+    slos = {service: _slo(service, slo_factor, percentile) for service in _SERVICES}
     jobs, history = list(training), list(workload.history)
     history += [(Program(repr(s)), Trace(np.full(240, s.load))) for s in _SERVICES]
     for number, share in enumerate(shares):
@@ -48,19 +48,21 @@ def mix(workload: Workload, slo_factor: float) -> Workload:
 
 def inference(workload: Workload) -> Iterator[Row]:
     cluster = Cluster(GPU_MEM_MIB)
-    for factor in 1.5, 3.0:
-        jobs = mix(workload, factor)
+    for percentile, factor in (99, 1.5), (99, 3.0), (None, 1.5), (None, 3.0):
+        jobs = mix(workload, factor, percentile)
         each = replay(jobs, PlacementSettings("exclusive"), cluster)
-        for limit_pct in 70, 40, 1:
+        for limit_pct in None, 1:
             outcome = replay(jobs, PlacementSettings(inference_load_pct=limit_pct), cluster)
             assert outcome.serving
             yield {
+                "slo": Slo(1, percentile).statistic,
                 "slo_factor": factor,
-                "inference_load_pct": limit_pct,
+                "inference_load_pct": limit_pct or "default",
                 "peak_gpus": outcome.peak_gpus,
                 "a_gpu_each": each.peak_gpus,
                 "gpus_saved_pct": 100 * (1 - outcome.peak_gpus / each.peak_gpus),
                 "gpu_hours_saved_pct": 100 * (1 - outcome.gpu_hours / each.gpu_hours),
                 "violations_pct": outcome.serving.violations_pct,
+                "moved_pct": outcome.serving.moved_pct,
                 "late_pct": outcome.late_pct,
             }

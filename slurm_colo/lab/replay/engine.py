@@ -85,7 +85,10 @@ class _Replay:
         self._siblings: dict[str, list[tuple[Program, Digest]]] = {}
         self._inference = None
         if workload.serves:
-            self._inference = Inference(self._jobs, self._slurm.close_to_training, cluster.control)
+            slurm = self._slurm
+            self._inference = Inference(
+                self._jobs, self._step_s, cluster, slurm.close_to_training, slurm.measured
+            )
 
         count = len(self._jobs)
         self._arrival = [math.ceil(job.request.submit_s / self._step_s) for job in self._jobs]
@@ -146,7 +149,7 @@ class _Replay:
         self._start[number], self._gpus[number] = step, attempt.gpus
         self._by_name[request.program.name][number] = None
         if self._inference:
-            self._inference.move(number, attempt.gpus)
+            self._inference.move(number, attempt.gpus, step * self._step_s)
         handles = [each for job_id in attempt.job_ids for each in self._pool.seats[job_id].handles]
         span = self._traces.begin(number)
         limit_mib = bind.binding.limit_mib or self._cluster.gpu_mem_mib
@@ -185,7 +188,9 @@ class _Replay:
                 meanwhile = self._cluster.speed(np.bincount(gpu, load * free)[gpu], load)
                 speed = shares[gpu] * speed + (1 - shares[gpu]) * meanwhile * free
         if self._inference:
-            speed = self._inference.step(number, gpu, speed)
+            speed = self._inference.step(number, gpu, speed, step * self._step_s)
+            if self._lends:
+                losers = dict.fromkeys(self._inference.to_move(step * self._step_s), False) | losers
         speed = _of_job(np.minimum, speed, firsts)  # a job keeps the pace of its slowest GPU
         if self._cluster.hides_load:
             # NVML tells a GPU's load, which is a job's own if it is alone, or else a bound on it.
@@ -241,7 +246,7 @@ class _Replay:
         request, binding = self._requests[number], self._binding(number)
         attempt, ran_s = self._attempts.pop(number), (step - self._start[number]) * self._step_s
         if self._inference:
-            self._inference.move(number, attempt.gpus)
+            self._inference.move(number, attempt.gpus, step * self._step_s)
         for gpu in attempt.gpus:
             self._tenants[gpu] -= 1
             if not self._tenants[gpu]:
@@ -287,13 +292,14 @@ class _Replay:
         usual = np.where(beside, SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING)
         own = np.array([job.request.options.slowdown or 0 for job in self._jobs])
         budget, slowdown = np.where(own, own, usual), (self._end - arrival) / alone
+        waited = self._start - arrival - self._lost_steps
         return Outcome(
             times_s=steps * self._step_s,
             in_use=in_use,
             gpus=self._gpus,
             arrival_s=arrival * self._step_s,
             start_s=self._start * self._step_s,
-            wait_s=(self._start - arrival - self._lost_steps) * self._step_s,
+            wait_s=waited * self._step_s,
             slowdown=slowdown,
             late=slowdown > budget,
             slowed=self._end - self._start > budget * alone + 1,
@@ -302,7 +308,9 @@ class _Replay:
             restarted=self._restarts > 0,
             redone_pct=100 * float(self._lost_samples @ widths / (alone @ widths)),
             correlations=np.array(self._correlations),
-            serving=self._inference.outcome() if self._inference else None,
+            serving=self._inference.outcome(waited * (self._restarts > 0))
+            if self._inference
+            else None,
         )
 
 

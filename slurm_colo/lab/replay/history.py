@@ -1,12 +1,14 @@
 """What the dispatcher would know of each job's needs: earlier runs, and running ones so far."""
 
 from bisect import insort
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from slurm_colo.history.store import MEASURED_RUNS, RECENT_RUNS
 from slurm_colo.lab.replay.workload import Program
+from slurm_colo.model import Latency, Slo
 from slurm_colo.placement import Profile
+from slurm_colo.placement.headroom import Headroom, learn
 from slurm_colo.placement.profile import Digest, best_profile, combine
 
 _Entry = tuple[float, int, Program, Digest]  # when it started, and its place among those stored
@@ -22,6 +24,11 @@ class History:
         self._measured: dict[Program | str, list[_Entry]] = defaultdict(list)
         self._profiles: dict[str, dict[Program, Profile | None]] = defaultdict(dict)
         self._count = 0
+        self._serving: dict[Program, dict[int, list[Latency]]] = defaultdict(dict)  # by job
+        self._served: dict[Program, deque[list[Latency]]] = defaultdict(
+            lambda: deque(maxlen=RECENT_RUNS)
+        )
+        self._headrooms: dict[Program, dict[Slo, Headroom]] = defaultdict(dict)
 
     def record(self, program: Program, started_s: float, digest: Digest) -> None:
         self._count += 1
@@ -45,6 +52,23 @@ class History:
             return combine(digests, similar=True) if digests else None
 
         return best_profile(known[program], siblings)
+
+    def add_latency(self, program: Program, job: int, latency: Latency) -> None:
+        if latency not in (own := self._serving[program].setdefault(job, [])):
+            own.append(latency)
+            self._headrooms.pop(program, None)
+
+    def close_latencies(self, program: Program, job: int) -> None:
+        if own := self._serving.get(program, {}).pop(job, None):
+            self._served[program].append(own)
+            self._headrooms.pop(program, None)
+
+    def headroom(self, program: Program, slo: Slo) -> Headroom:
+        known = self._headrooms[program]
+        if slo not in known:
+            runs = *self._served[program], *self._serving[program].values()
+            known[slo] = learn(slo, (each for run in runs for each in run))
+        return known[slo]
 
     def _stored(self, program: Program) -> Profile | None:
         tiers = (

@@ -11,6 +11,7 @@ from slurm_colo.placement.arrays import Floats, Ints, Mask
 class Serving(NamedTuple):
     violations_pct: float  # of SLO jobs' time, spent missing an SLO that they would meet alone
     missed_alone: int  # jobs whose SLO is out of reach even on a GPU of their own
+    moved_pct: float = 0.0  # of the servers, those restarted elsewhere for an SLO
 
 
 @dataclass(frozen=True, slots=True, eq=False)

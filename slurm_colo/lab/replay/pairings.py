@@ -28,6 +28,9 @@ class Result(NamedTuple):
     violated: tuple[bool, ...]  # for each server: it misses an SLO that it meets alone
     training_speed: float
     unattainable: bool  # as the controller reports it
+    latencies_ms: tuple[float, ...]  # for each server, its SLO's statistic
+    ever_on_time: tuple[bool, ...]
+    duration_s: float  # that it took to measure them
 
 
 def pairing_of(servers: list[Job], trainers: list[Job]) -> Pairing:
@@ -79,4 +82,14 @@ def run(pairing: Pairing, settings: ControlSettings) -> Result:
     )
     # Training never stands still for good: it has its least share.
     speed = max(outcomes[0].mean_training_speed, 0.01)
-    return Result(violated, min(speed, 1), any(each.state == "unattainable" for each in outcomes))
+    judged = [
+        (slo or Slo(math.inf), o) for (_, slo), o in zip(pairing.servers, outcomes, strict=True)
+    ]
+    return Result(
+        violated,
+        min(speed, 1),
+        any(each.state == "unattainable" for each in outcomes),
+        tuple(outcome.latency_ms(slo.percentile) for slo, outcome in judged),
+        tuple(outcome.late_pct(slo) < 100 for slo, outcome in judged),
+        duration_s,
+    )

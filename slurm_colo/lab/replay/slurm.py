@@ -12,7 +12,7 @@ from itertools import count
 from slurm_colo.config import Settings
 from slurm_colo.lab.replay.history import History
 from slurm_colo.lab.replay.workload import Request
-from slurm_colo.model import Options, SloStatus
+from slurm_colo.model import Latency, Options, SloStatus
 from slurm_colo.placement import Demand
 from slurm_colo.rpc.messages import GpuStatus, JobStatus
 from slurm_colo.scheduler.actions import Bind, Wait
@@ -85,7 +85,7 @@ class Slurm:
         self.waiting += parts
 
     def finish(self, number: int, job_ids: list[str]) -> None:
-        del self._requests[number]
+        self._history.close_latencies(self._requests.pop(number).program, number)
         for job_id in job_ids:
             del self._jobs[job_id]
 
@@ -113,13 +113,21 @@ class Slurm:
             self._gpus[gpu].jobs = _HOPELESS * closed
             self._states = dict(self._states)
 
+    def measured(self, number: int, latency: Latency) -> None:
+        """As a watcher would, with the job's run so far."""
+        self._history.add_latency(self._requests[number].program, number, latency)
+        self._states = dict(self._states)
+
     def knows(self, job: Job, request: colo.Request) -> bool:
         return True
 
     def of(self, job: Job, request: colo.Request, gpu_model: str) -> Demand:
         program = self._requests[job.array_id].program if job.batch else None
         profile = self._history.profile(program) if program else None
-        return _demand(request.options, profile)
+        demand = _demand(request.options, profile)
+        if program and (slo := request.options.slo):
+            return replace(demand, headroom=self._history.headroom(program, slo))
+        return demand
 
     def kind(self, job: Job) -> object:
         return self._requests[job.array_id].program

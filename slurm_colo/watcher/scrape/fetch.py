@@ -2,57 +2,26 @@
 
 import asyncio
 from collections.abc import Collection
-from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import aiohttp
-import psutil
 
 from slurm_colo.model import ColoError, Endpoint
+from slurm_colo.watcher.listeners import Listener, listeners
+from slurm_colo.watcher.scrape.key import find_key
 
 MAX_PAGE_BYTES = 2 << 20
 TIMEOUT_S = 2.0
-_LOOPBACK_OF = {
-    "0.0.0.0": "127.0.0.1",
-    "127.0.0.1": "127.0.0.1",
-    "::ffff:127.0.0.1": "127.0.0.1",
-    "::": "[::1]",
-    "::1": "[::1]",
-}
-
-
-class _Listener(NamedTuple):
-    host: str
-    pid: int
-    fd_link: Path
-    socket: Path  # as in socket:[inode]
-
-    def belongs_to(self, pids: Collection[int]) -> bool:
-        try:
-            return self.pid in pids and self.fd_link.readlink() == self.socket
-        except OSError:
-            return False
-
-
-def _find_listener(port: int, pids: Collection[int]) -> _Listener | None:
-    for pid in sorted(pids):
-        with suppress(psutil.Error, OSError):
-            for held in psutil.Process(pid).net_connections("tcp"):
-                if held.status != psutil.CONN_LISTEN or not held.laddr:
-                    continue
-                if held.laddr.port == port and (host := _LOOPBACK_OF.get(held.laddr.ip)):
-                    link = Path(f"/proc/{pid}/fd/{held.fd}")
-                    return _Listener(host, pid, link, link.readlink())
-    return None
 
 
 class Fetcher:
     """Fetches one endpoint again and again. Make it inside the event loop."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._listener: _Listener | None = None
+    def __init__(self, endpoint: Endpoint, uid: int) -> None:
+        self._endpoint, self._uid = endpoint, uid
+        self._listener: Listener | None = None
+        self._key: str | None = None
+        self._refused = False
         self._session = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(total=TIMEOUT_S),
             headers={"Accept": "text/plain", "Accept-Encoding": "identity"},
@@ -70,15 +39,21 @@ class Fetcher:
         """The page, if one of `pids` listens on the port. Raises ColoError otherwise."""
         port, path = self._endpoint.port, "/" + self._endpoint.path.removeprefix("/")
         if not (self._listener and self._listener.belongs_to(pids)):
-            self._listener = await asyncio.to_thread(_find_listener, port, pids)
+            found = await asyncio.to_thread(listeners, pids)
+            self._listener = next((e for e in found if e.port == port and e.loopback), None)
         if not self._listener:
             raise ColoError(
                 f"the job does not listen on 127.0.0.1:{port} yet; "
                 "if it stays so, correct --colo-metrics or the server's address"
             )
-        url = f"http://{self._listener.host}:{port}{path}"
+        if self._refused:
+            self._key = await asyncio.to_thread(find_key, [self._listener.pid, *pids], self._uid)
+        host = str(self._listener.loopback)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}{path}"
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else None
         try:
-            async with self._session.get(url, allow_redirects=False) as response:
+            async with self._session.get(url, allow_redirects=False, headers=headers) as response:
+                self._refused = response.status in (401, 403)
                 return await _body(response)
         except TimeoutError as error:
             raise ColoError(f"the metrics took over {TIMEOUT_S:g} s to answer") from error
@@ -93,6 +68,11 @@ async def _body(response: aiohttp.ClientResponse) -> bytes:
         raise ColoError(
             "the metrics page redirects, which is not followed; "
             "give its final path, such as --colo-metrics=PORT/metrics/"
+        )
+    if response.status in (401, 403):
+        raise ColoError(
+            "the metrics page wants an API key; set COLO_METRICS_KEY or COLO_METRICS_KEY_FILE "
+            "in the server's environment"
         )
     if response.status != 200:
         raise ColoError(

@@ -4,12 +4,21 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from slurm_colo.control import Window
-from slurm_colo.model import ColoError, Slo
+from slurm_colo.control.latency import FINE_BUCKET
+from slurm_colo.model import ColoError, Endpoint, Slo
+from slurm_colo.watcher.scrape import labels as rules
+from slurm_colo.watcher.scrape.echo import Echo
 from slurm_colo.watcher.scrape.page import MAX_SAMPLES, Labels, Picker, Series, sample_names
 from slurm_colo.watcher.scrape.servers import Source, find_source
 
-_FINE_BUCKET = 1.25  # upper edge ÷ lower edge
+_FRESH_S = 2.0  # a page that stays the same for longer may be a copy, as Ray's is for 10 s
+_COUNTS_SCRAPES = (
+    "the metric counts scrapes, and so perhaps health checks; "
+    "choose one with a label for the path, or put `colo proxy` in front"
+)
 
 
 @dataclass
@@ -24,27 +33,61 @@ class _Totals:
 class Reader:
     """Reads one server's pages, in order. All label sets (models, replicas) count together."""
 
-    def __init__(self, slo: Slo, metric: str | None) -> None:
+    def __init__(self, slo: Slo, endpoint: Endpoint) -> None:
         self._slo = slo
-        self._metric = metric
+        self._endpoint = endpoint
         self._chosen: tuple[Source, Picker] | None = None
         self._previous: dict[Labels, _Totals] = {}
+        self._verdicts: dict[Labels, bool | None] = {}  # whether it failed; None: not counted
         self._first = True
-        self.warning: str | None = None  # why the latest page can't show the SLO exactly
+        self._page, self._page_s, self._depth = b"", 0.0, math.nan
+        self._scrape_ms: float | None = None  # how long the one before took
+        self._warning: str | None = None
+        self.echo = Echo()
 
-    async def read(self, page: bytes) -> Window:
+    @property
+    def warning(self) -> str | None:
+        """Why the latest page can't show the SLO exactly."""
+        return _COUNTS_SCRAPES if self.echo.found else self._warning
+
+    async def read(self, page: bytes, now_s: float = 0.0, took_ms: float = 0.0) -> Window:
         """Raises ColoError if the page lacks the SLO's latency."""
+        before_ms, self._scrape_ms = self._scrape_ms, None
+        if page != self._page or before_ms is None:
+            window = await self._read_anew(page)
+            self._page, self._page_s = page, now_s
+        else:
+            window = Window(0, 0)
+        self._scrape_ms = took_ms
+        if self._depth >= 0 and now_s <= self._page_s + _FRESH_S:
+            window = replace(window, queue_depth=self._depth)
+        return window if before_ms is None else self.echo.without(window, before_ms)
+
+    async def _read_anew(self, page: bytes) -> Window:
         first, self._first = self._first, False
         source, values = await self._pick(page)
+        values = _without_parts(values)
         current = _by_labels(source, values)
         if first:  # these requests came before we looked, perhaps days before
             self._previous = current
+        self._verdicts = {each: self._verdict(each) for each in current}
         depths = [value for series, value in values.items() if series.name == source.waiting]
-        window = self._since_previous(current, source.ms_per_unit, sum(depths) if depths else None)
+        self._depth = sum(depths) if depths else math.nan
+        window = self._since_previous(current, source.ms_per_unit)
         # A series may skip a page, so it is remembered while there is room.
         self._previous = (self._previous if len(self._previous) < MAX_SAMPLES else {}) | current
-        self.warning = _warning(self._slo, [edge for edge, _ in window.buckets or ()])
+        if counted := [current[each] for each in current if self._verdicts[each] is not None]:
+            edges_ms = [edge * source.ms_per_unit for edge in counted[0].at_most]
+            self._warning = _warning(self._slo, edges_ms)
+        elif self._endpoint.labels:
+            self._warning = "no series has the labels in --colo-metrics yet"
         return window
+
+    def _verdict(self, labels: Labels) -> bool | None:
+        if labels in self._verdicts:
+            return self._verdicts[labels]
+        named = dict(labels)
+        return rules.failed(named) if rules.counts(named, self._endpoint) else None
 
     async def _pick(self, page: bytes) -> tuple[Source, dict[Series, float]]:
         if self._chosen:
@@ -52,7 +95,7 @@ class Reader:
             values = await picker.pick(page)
             if any(series.name == source.count for series in values):
                 return source, values
-        source = find_source(await sample_names(page), self._slo.signal, self._metric)
+        source = find_source(await sample_names(page), self._slo.signal, self._endpoint.metric)
         if not self._chosen or self._chosen[0] != source:
             self._chosen, self._previous = (source, Picker(source.names)), {}
         values = await self._chosen[1].pick(page)
@@ -60,25 +103,33 @@ class Reader:
             raise ColoError(f"{source.count} has no readable value; check the server's metrics")
         return source, values
 
-    def _since_previous(
-        self, current: dict[Labels, _Totals], ms_per_unit: float, queue_depth: float | None
-    ) -> Window:
+    def _since_previous(self, current: dict[Labels, _Totals], ms_per_unit: float) -> Window:
         count = total = 0.0
         buckets: dict[float, float] = defaultdict(float)
         for labels, now in current.items():
             before = self._previous.get(labels)
             if not before or now.count < before.count or now.total < before.total:
                 before = _Totals(0.0, 0.0)  # new, or the server was restarted
-            count += now.count - before.count
-            total += now.total - before.total
+            more, took = now.count - before.count, now.total - before.total
+            # As with events, a failure counts only if it was slow.
+            failed = self._verdicts[labels]
+            if failed is None or (failed and took * ms_per_unit <= more * self._slo.target_ms):
+                continue
+            count, total = count + more, total + took
             below = 0.0
             for edge in sorted(now.at_most):
                 at_most = max(below, now.at_most[edge] - before.at_most.get(edge, 0.0))
                 buckets[edge * ms_per_unit] += at_most - below
                 below = at_most
-        return Window(
-            count, total * ms_per_unit, tuple(sorted(buckets.items())) or None, queue_depth
-        )
+        return Window(count, total * ms_per_unit, tuple(sorted(buckets.items())) or None)
+
+
+def _without_parts(values: dict[Series, float]) -> dict[Series, float]:
+    """With priority scheduling, SGLang lists each priority, and their total under an empty one."""
+    totals = {series.name for series in values if ("priority", "") in series.labels}
+    if not totals:
+        return values
+    return {s: v for s, v in values.items() if s.name not in totals or ("priority", "") in s.labels}
 
 
 def _by_labels(source: Source, values: dict[Series, float]) -> dict[Labels, _Totals]:
@@ -103,7 +154,7 @@ def _warning(slo: Slo, edges_ms: list[float]) -> str | None:
             f"the server gives only means, which can't show {slo.statistic}; "
             "put `colo proxy` in front or use a mean: SLO"
         )
-    if high <= low * _FINE_BUCKET:
+    if high <= low * FINE_BUCKET:
         return None
     place = f"from {low:g} to {high:g} ms" if high < math.inf else f"above {low:g} ms"
     return (

@@ -90,6 +90,16 @@ _SERVERS = {
         "ray_serve_deployment_queued_queries",
     ),
     "KServe": _Server({"latency": ("request_predict_seconds",)}),
+    "TensorRT-LLM": _llm("trtllm_", "num_requests_waiting"),
+    "NIM": _llm("", "num_requests_waiting"),
+    "TEI": _Server({"latency": ("te_request_duration",)}, "te_queue_size"),
+    # It counts no requests, so only the time for a token follows from its counters.
+    "llama.cpp": _Server(
+        {"itl": ("llamacpp:tokens_predicted_seconds_total",)},
+        "llamacpp:requests_deferred",
+        counts={"llamacpp:tokens_predicted_seconds_total": "llamacpp:tokens_predicted_total"},
+    ),
+    "BentoML": _Server({"latency": ("bentoml_service_request_duration_seconds",)}),
 }
 _OTHER = _Server({}, "requests_waiting")
 
@@ -118,7 +128,8 @@ def find_source(names: frozenset[str], signal: Signal, metric: str | None) -> So
 def _recognize(names: frozenset[str]) -> tuple[str | None, _Server]:
     for title, server in _SERVERS.items():
         latencies = [name for choices in server.metrics.values() for name in choices]
-        if server.waiting in names or any(_source(name, names, server) for name in latencies):
+        shown = [server.waiting in names, any(_source(name, names, server) for name in latencies)]
+        if all(shown) if title == "NIM" else any(shown):  # others use NIM's names too
             return title, server
     return None, _OTHER
 
@@ -134,6 +145,8 @@ def _guess(names: frozenset[str], signal: Signal) -> list[str]:
             and not (signal == "latency" and _NOT_A_WHOLE_REQUEST.search(name))
         )
         found = [name for name in found if "request" in name] or found
+        # FastAPI's instrumentation has a finer twin, whose lack of labels hides health checks.
+        found = [name for name in found if "_highr_" not in name] or found
         if len(found) > 1:
             raise ColoError(
                 f"several metrics may be the {_MEANINGS[signal]} ({', '.join(found[:3])}); "

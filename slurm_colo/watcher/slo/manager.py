@@ -8,9 +8,11 @@ from typing import Self
 
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.control.controller import Controller, MakeLaw
-from slurm_colo.model import Role, SloStatus
+from slurm_colo.control.latency import Tally
+from slurm_colo.model import Role, ServiceStatus, SloStatus
 from slurm_colo.watcher.hold.holder import Holder, Patrol
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
+from slurm_colo.watcher.slo.inference import Inference
 from slurm_colo.watcher.slo.job_socket import Inbox, JobSocket
 from slurm_colo.watcher.slo.server import Server
 from slurm_colo.watcher.slo.session import Session
@@ -92,6 +94,24 @@ class SloKeeper:
         job = self._jobs.get(job_id)
         return job.status() if isinstance(job, Server) else None
 
+    def service(self, job_id: int) -> ServiceStatus | None:
+        job = self._jobs.get(job_id)
+        return job.service() if isinstance(job, Inference) else None
+
+    def take_latencies(self, job_id: int) -> Tally | None:
+        """Those since the last call."""
+        job = self._jobs.get(job_id)
+        return job.gpus[0].controller.take_latencies(job_id) if isinstance(job, Server) else None
+
+    def ever_on_time(self, job_id: int) -> bool:
+        job = self._jobs.get(job_id)
+        return isinstance(job, Server) and bool(job.attainment().within_pct)
+
+    def out_of_credit(self, job_id: int) -> bool:
+        """Whether it has been held for as long as its time limit may be raised."""
+        job = self._jobs.get(job_id)
+        return isinstance(job, Trainer) and job.out_of_credit
+
     def _admit(self, tenant: Tenant) -> Session:
         for uuid in set(tenant.gpu_uuids) - self._gpus.keys():
             self._gpus[uuid] = GpuLoop(Controller(self._settings, self._law))
@@ -100,7 +120,7 @@ class SloKeeper:
         holder = Holder(tenant.job_id, host.job_of, tenant.time_held, settings, self._patrol)
         if tenant.options.slo:
             return Server(tenant, gpus, host, holder, tenant.options.slo, settings)
-        return (Trainer if tenant.options.role is Role.TRAIN else Session)(
+        return (Trainer if tenant.options.role is Role.TRAIN else Inference)(
             tenant, gpus, host, holder
         )
 

@@ -12,27 +12,27 @@ from typing import Any
 from msgspec.structs import replace
 
 from slurm_colo.config.control import ControlSettings
-from slurm_colo.control import Window
+from slurm_colo.control import Attainment, Window
 from slurm_colo.model import ColoError, Endpoint, Slo, SloStatus
 from slurm_colo.watcher.hold.holder import Holder
 from slurm_colo.watcher.scrape.fetch import Fetcher
 from slurm_colo.watcher.scrape.reader import Reader
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
+from slurm_colo.watcher.slo.inference import Inference
 from slurm_colo.watcher.slo.job_socket import Peer
-from slurm_colo.watcher.slo.session import Session
 from slurm_colo.watcher.tenant import Host, Tenant
 
 log = logging.getLogger(__name__)
 
 _OLDEST_EVENT_S = 5.0
 _IDLE_AFTER_S = 30.0
-_IDLE_SCRAPE_S = 1.0
+_IDLE_SCRAPE_S, _QUICK_SCRAPE_S = 1.0, 0.02
 _SCRAPE_BYTES_PER_S = 1 << 20  # so that a huge page costs its own job precision, not others' CPU
 _GAP_EDGES_MS = [0.01 * 1.02**power for power in range(900)]
 _NO_SOURCE = "nothing reports requests yet; use --colo-metrics, `colo proxy` or slurm_colo.client"
 
 
-class Server(Session):
+class Server(Inference):
     def __init__(
         self,
         tenant: Tenant,
@@ -55,8 +55,8 @@ class Server(Session):
         for gpu in gpus:
             gpu.slo_servers[self.job_id] = tenant.server
             gpu.controller.add_slo(self.job_id, slo, time.monotonic())
-        if tenant.options.metrics:
-            self.start(self._scrape(tenant.options.metrics))
+        if metrics := tenant.options.metrics:
+            self.start(self._scrape(replace(metrics, port=metrics.port or tenant.port or 0)))
 
     def update(self, tenant: Tenant) -> None:
         super().update(tenant)
@@ -70,16 +70,21 @@ class Server(Session):
         # They see the same requests, but any GPU with training left to hold back gives hope.
         shared = [status for status, gpu in zip(statuses, self.gpus, strict=True) if gpu.trainers]
         status = min(shared or statuses, key=lambda status: status.state == "unattainable")
-        notes = [note for note in (status.note, self._advice()) if note]
+        first = self._why_waiting() if status.state == "waiting" else status.note
+        notes = [note for note in (first, self._advice()) if note]
         return replace(status, note="; ".join(notes) or None)
 
+    def attainment(self) -> Attainment:
+        return self._controllers[0].attainment(self.job_id)
+
     def summary(self) -> str:
-        record = self._controllers[0].attainment(self.job_id)
+        record = self.attainment()
         if record.latency_ms is None:
             return f"SLO {self._slo} was not measured: {self._advice() or 'no request finished'}"
         what = "tokens" if self._slo.signal == "itl" else "requests"
+        verdict = {True: "met", False: "missed", None: "unknown"}[record.met]
         text = (
-            f"SLO {self._slo} {'met' if record.met else 'missed'}: {self._slo.statistic} was "
+            f"SLO {self._slo} {verdict}: {self._slo.statistic} was "
             f"{'about ' if record.estimated else ''}{record.latency_ms:.1f} ms; "
             f"{record.within_pct:.1f}% of {record.requests} {what} were within the target"
         )
@@ -95,13 +100,18 @@ class Server(Session):
             case [b"token", name, at]:
                 for controller in self._controllers:
                     controller.first_token(self.job_id, (peer, name), _when(at))
-            case [b"end" | b"fail" as verb, name, at]:
-                at_s = _when(at)
-                began_s = self._open_requests().get((peer, name), at_s)
-                # A quick error says nothing about latency. A client that gave up waiting does.
-                ok = verb == b"end" or (at_s - began_s) * 1000 > self._slo.target_ms
+            case [b"end", name, at]:
                 for controller in self._controllers:
-                    controller.request_ended(self.job_id, (peer, name), at_s, ok)
+                    controller.request_ended(self.job_id, (peer, name), _when(at))
+            case [b"fail", name, at]:
+                for controller in self._controllers:
+                    controller.request_failed(self.job_id, (peer, name), _when(at))
+            case [b"drop", name]:
+                for controller in self._controllers:
+                    controller.request_ended(self.job_id, (peer, name), time.monotonic(), ok=False)
+            case [b"endless", name]:
+                for controller in self._controllers:
+                    controller.request_may_be_endless(self.job_id, (peer, name))
             case [b"itl", *gaps] if self._times_gaps:
                 self._gaps_ms += [gap for gap in map(float, gaps) if 0 <= gap < _GAP_EDGES_MS[-1]]
                 due = time.monotonic() >= self._gaps_sent_s + self._settings.scrape_s
@@ -140,8 +150,17 @@ class Server(Session):
     def _open_requests(self) -> Mapping[Any, float]:
         return self._controllers[0].open_requests(self.job_id)
 
+    def _why_waiting(self) -> str:
+        service, metrics = self.service(), self.tenant.options.metrics
+        if self._open_requests():
+            return "no request has finished yet"
+        if service and service.state == "starting":
+            return "the server is starting"
+        heard = self._sources or self.reporters or (metrics and not self._fault)
+        return "ready, with no traffic yet" if heard else "no source of latency"
+
     def _advice(self) -> str | None:
-        if self._has_events:
+        if self._has_events or (self.reporters and not self.tenant.options.metrics):
             return None
         return (self._fault or self._warning) if self.tenant.options.metrics else _NO_SOURCE
 
@@ -156,13 +175,13 @@ class Server(Session):
         self._gaps_ms.clear()
 
     async def _scrape(self, endpoint: Endpoint) -> None:
-        reader = Reader(self._slo, endpoint.metric)
-        async with Fetcher(endpoint) as fetcher:
+        reader = Reader(self._slo, endpoint)
+        async with Fetcher(endpoint, self.tenant.uid) as fetcher:
             while True:
-                page = b""
+                page, began_s = b"", time.monotonic()
                 try:
                     page = await fetcher.fetch(self.tenant.pids)
-                    window = await reader.read(page)
+                    window = await reader.read(page, began_s, 1000 * (time.monotonic() - began_s))
                 except ColoError as error:
                     self._note(str(error), self._warning)
                 else:
@@ -172,7 +191,9 @@ class Server(Session):
                     self.caught_up()
                     if window.count or window.queue_depth:
                         self._busy_s = time.monotonic()
-                interval_s = max(self._interval_s(), len(page) / _SCRAPE_BYTES_PER_S)
+                hurry = reader.echo.wants_a_look and not self._fault
+                interval_s = _QUICK_SCRAPE_S if hurry else self._interval_s()
+                interval_s = max(interval_s, len(page) / _SCRAPE_BYTES_PER_S)
                 # On a grid, all jobs' scrapes share one wake-up and warm caches: far cheaper.
                 await asyncio.sleep(interval_s - time.monotonic() % interval_s)
 

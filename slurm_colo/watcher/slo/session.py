@@ -18,8 +18,6 @@ _BETWEEN_ENDINGS_S = 0.02
 
 
 class Session:
-    """As it stands, an inference job without an SLO: never paused, and pausing nobody."""
-
     def __init__(self, tenant: Tenant, gpus: Sequence[GpuLoop], host: Host, holder: Holder) -> None:
         self.tenant = tenant
         self.job_id = tenant.job_id

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 _UNCREDITED_S = 2.0  # beyond this a whole minute is credited ahead, as Slurm counts in minutes
 _CREDIT_RETRY_S = 30.0
+_MOST_OWED_S = 60.0  # while Slurm does not take the credit
+_SPARED_S = 10.0
 
 
 class _Supervised(NamedTuple):
@@ -54,7 +56,16 @@ class Trainer(Session):
         if owed_s > _UNCREDITED_S and time.monotonic() >= self._credit_at_s:
             self._credit_at_s = math.inf
             self.start(self._credit_a_minute())
+        if self.out_of_credit or (self.tenant.most_credit_min and owed_s > _MOST_OWED_S):
+            self.holder.spare(_SPARED_S)  # being held must never make it time out
         super().report()
+
+    @property
+    def out_of_credit(self) -> bool:
+        most_min = self.tenant.most_credit_min
+        if most_min is None:
+            return False
+        return self.holder.held_s > max(60 * most_min - _UNCREDITED_S, _UNCREDITED_S)
 
     def summary(self) -> str:
         if not (paused_s := self.holder.held_s):
@@ -64,7 +75,7 @@ class Trainer(Session):
         text = f"paused for {paused_s:.1f} s ({paused_pct:.0f}% of the run) {cause}"
         if self.tenant.time_held.credited_min:
             text += f"; time limit raised by {self.tenant.time_held.credited_min} min"
-        return text
+        return f"{text}; it could be paused no more" if self.out_of_credit else text
 
     def obey(self, peer: Peer, words: list[bytes]) -> None:
         match words:

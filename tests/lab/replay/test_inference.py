@@ -18,7 +18,7 @@ def plan(tmp_path, monkeypatch):
     (tmp_path / "colo.toml").write_text("[placement]\ninference_load_pct = 70")
     monkeypatch.setenv("COLO_CONFIG", str(tmp_path / "colo.toml"))
     (tmp_path / "runs.csv").write_text(RUNS)
-    (tmp_path / "history.csv").write_text("name,run\nserve,serve\nfit,fit\n")
+    (tmp_path / "history.csv").write_text("name,run\nserve,serve\nother,serve\nfit,fit\n")
     (tmp_path / "steady.csv").write_text("time_s\n" + "".join(f"{n / 5}\n" for n in range(3000)))
 
     def run(*jobs):
@@ -41,10 +41,13 @@ def test_training_shares_with_a_server_at_the_pace_that_the_controller_leaves(pl
 
 
 def test_two_servers_can_break_a_tight_slo_that_each_meets_alone(plan):
-    servers = (f"{n},serve,0,4096,serve,,p99:45ms,40,steady.csv" for n in (1, 2))
-    result = plan(*servers, "3,serve,0,4096,serve,infer,,40,5")
+    result = plan(
+        "1,serve,0,4096,serve,,p99:45ms,40,steady.csv", "2,other,0,4096,serve,infer,,40,5"
+    )
     assert result["missed_alone"] == 0
-    assert result["policies"]["joint"]["violations_pct"] == 100
+    joint = result["policies"]["joint"]
+    assert joint["restarted_pct"] == 50  # the later one is moved after 150 of the 600 s
+    assert joint["violations_pct"] == pytest.approx(25, abs=3)
 
 
 def test_an_slo_that_is_missed_alone_is_told_apart(plan):

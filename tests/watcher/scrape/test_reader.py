@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
-from slurm_colo.model import ColoError, Slo
+from slurm_colo.model import ColoError, Endpoint, Slo
 from slurm_colo.watcher.scrape.page import MAX_SAMPLES
 from slurm_colo.watcher.scrape.reader import Reader
 
@@ -22,9 +22,9 @@ def histogram(name, values, edges=(0.1, 0.5), labels='model="a",'):
     return "\n".join(lines) + "\n"
 
 
-def read(*pages, slo="p99:100ms", metric=None):
+def read(*pages, slo="p99:100ms", metric=None, labels=()):
     """The last page's window, and the reader."""
-    reader = Reader(Slo.parse(slo), metric)
+    reader = Reader(Slo.parse(slo), Endpoint(1, metric=metric, labels=labels))
     for page in pages:
         window = asyncio.run(reader.read(page.encode() if isinstance(page, str) else page))
     return window, reader
@@ -51,6 +51,11 @@ DECOYS = histogram("http_request_duration_seconds", [9]) + histogram("queue_late
         ("itl-", "tgi_request_mean_time_per_token_duration", "tgi_queue_size", 250),
         ("", "ray_serve_http_request_latency_ms", "ray_serve_deployment_queued_queries", 0.25),
         ("", "request_predict_seconds", None, 250),
+        ("", "trtllm_e2e_request_latency_seconds", "trtllm_num_requests_waiting", 250),
+        ("ttft-", "trtllm_time_to_first_token_seconds", "trtllm_num_requests_waiting", 250),
+        ("", "e2e_request_latency_seconds", "num_requests_waiting", 250),
+        ("", "te_request_duration", "te_queue_size", 250),
+        ("", "bentoml_service_request_duration_seconds", None, 250),
     ],
 )
 def test_known_servers(slo, name, queue, sum_ms):
@@ -107,7 +112,7 @@ def test_coarse_buckets(slo, warning):
 def test_old_requests_are_not_counted_but_a_new_metrics_first_are():
     page = histogram("latency_seconds", [1, 2])
     assert read(page)[0].count == 0
-    reader = Reader(Slo(100), None)
+    reader = Reader(Slo(100), Endpoint(1))
     with pytest.raises(ColoError):
         asyncio.run(reader.read(b"up 1\n"))
     assert asyncio.run(reader.read(page.encode())).count == 2
@@ -149,12 +154,12 @@ def test_windows_add_up_to_what_prometheus_client_observed(batches):
     registry = CollectorRegistry()
     metric = Histogram("latency_seconds", "", ["model"], registry=registry)
     metric.labels("")
-    reader = Reader(Slo(100), None)
+    reader = Reader(Slo(100), Endpoint(1))
     for batch in [[], *batches]:
         for label, seconds in batch:
             metric.labels(label).observe(seconds)
         window = asyncio.run(reader.read(generate_latest(registry)))
-        assert window.count == len(batch) == sum(count for _, count in window.buckets)
+        assert window.count == len(batch) == sum(count for _, count in window.buckets or ())
         assert window.sum_ms == pytest.approx(sum(s for _, s in batch) * 1000, abs=1e-6)
 
 
@@ -168,3 +173,81 @@ def test_garbage_gives_sane_numbers(pages):
     window, _ = read(*(page + b"\nlatency_count 1\nlatency_sum 1\n" for page in pages))
     assert 0 <= window.count < math.inf
     assert 0 <= window.sum_ms < math.inf
+
+
+def routes(**by_labels):
+    name = "http_request_duration_seconds"
+    return "".join(histogram(name, values, labels=f"{key},") for key, values in by_labels.items())
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        'handler="/metrics",method="GET"',
+        'route="/-/healthz"',
+        'endpoint="/readyz",http_response_code="200"',
+        'handler="none",status="4xx"',
+        'handler="/infer",method="OPTIONS"',
+    ],
+)
+def test_scrapes_probes_and_quick_errors_are_not_requests(labels):
+    finer = histogram("http_request_duration_highr_seconds", [], labels="")
+    page = routes(**{'handler="/infer",method="POST"': [1], labels: [0.001] * 50})
+    window, _ = read(routes(x=[]).replace("x,", "") + finer, page + finer)
+    assert (window.count, window.sum_ms) == (1, 1000)
+
+
+@pytest.mark.parametrize(
+    "labels, count",
+    [
+        ([("path", True, "/v1/*")], 3),
+        ([("path", False, "/v1/b")], 1),
+        ([("path", True, "/ping")], 4),
+    ],
+)
+def test_the_user_chooses_labels(labels, count):
+    def page(n):
+        return routes(
+            **{'path="/v1/a"': [1] * n, 'path="/v1/b"': [1] * 2 * n, 'path="/ping"': [1] * 4 * n}
+        )
+
+    assert read(page(0), page(1), labels=labels)[0].count == count
+    assert "no series" in read(page(0), labels=[("model", True, "x")])[1].warning
+
+
+@pytest.mark.parametrize("counts_scrapes", [True, False])
+def test_a_metric_without_labels_that_counts_our_scrapes(counts_scrapes):
+    reader, seen, windows = Reader(Slo(500, 80), Endpoint(1)), [], []
+    for scrape in range(20):
+        seen += [0.001] * counts_scrapes + [1.0] * (scrape == 10)
+        page = histogram("latency_seconds", seen, labels="").encode()
+        windows.append(asyncio.run(reader.read(page, took_ms=3)))
+    assert sum(each.count for each in windows) == 1
+    assert windows[10].sum_ms == pytest.approx(1000)
+    assert windows[10].flatters is counts_scrapes
+    assert ("counts scrapes" in (reader.warning or "")) is counts_scrapes
+
+
+def test_the_queue_of_a_page_that_is_not_refreshed_is_soon_unknown():
+    reader, page = Reader(Slo(100), Endpoint(1)), histogram("latency", []) + "requests_waiting 3\n"
+    depths = [asyncio.run(reader.read(page.encode(), at_s)).queue_depth for at_s in (0, 1, 5)]
+    assert depths == [3, 3, None]
+
+
+def test_sglangs_priorities_count_once():
+    queue = "".join(
+        f'sglang:num_queue_reqs{{priority="{p}"}} {n}\n' for p, n in [("", 3), (1, 1), (2, 2)]
+    )
+    assert served("sglang:e2e_request_latency_seconds", [1], queue)[0].queue_depth == 3
+
+
+def test_llama_cpp_shows_only_the_mean_time_for_a_token():
+    pages = [
+        f"llamacpp:tokens_predicted_total {n}\nllamacpp:tokens_predicted_seconds_total {n / 50}\n"
+        "llamacpp:requests_deferred 2\n"
+        for n in (0, 100)
+    ]
+    window, _ = read(*pages, slo="itl-mean:50ms")
+    assert (window.count, window.sum_ms, window.queue_depth) == (100, 2000, 2)
+    with pytest.raises(ColoError, match=r"llama\.cpp shows no request latency"):
+        read(*pages)

@@ -1,14 +1,17 @@
 """Scraping a real server, which here runs inside the test's own process."""
 
 import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from watcher.slo.rig import stopped
 
-from slurm_colo.model import Endpoint
+from slurm_colo.model import ColoError, Endpoint
 from slurm_colo.watcher.scrape import fetch
+from slurm_colo.watcher.scrape.key import find_key
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -19,7 +22,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/slow":
             self.rfile.read()
             return
-        self.send_response({"/moved": 307, "/missing": 404}.get(self.path, 200))
+        statuses = {"/moved": 307, "/missing": 404, "/locked": 401}
+        self.send_response(statuses.get(self.path, 200))
         self.send_header("Location", "/metrics")
         self.end_headers()
         self.wfile.write(page.ljust(5000) if self.path == "/large" else page)
@@ -55,7 +59,13 @@ def test_a_port_that_is_not_the_jobs_is_never_called(rig, server):
 
 @pytest.mark.parametrize(
     "path, note",
-    [("/moved", "redirects"), ("/missing", "HTTP 404"), ("/large", "exceeds"), ("/slow", "took")],
+    [
+        ("/locked", "API key"),
+        ("/moved", "redirects"),
+        ("/missing", "HTTP 404"),
+        ("/large", "exceeds"),
+        ("/slow", "took"),
+    ],
 )
 def test_a_bad_page_is_explained(rig, server, monkeypatch, path, note):
     monkeypatch.setattr(fetch, "MAX_PAGE_BYTES", 1000)
@@ -63,3 +73,37 @@ def test_a_bad_page_is_explained(rig, server, monkeypatch, path, note):
     rig.add(1, os.getpid(), slo="p99:100ms", metrics=Endpoint(server.server_port, path))
     rig.sync_until(lambda: note in rig.slo().note and server.paths)
     assert set(server.paths) == {path}
+
+
+LOCKED = """
+from http.server import *
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200 if self.headers["Authorization"] == "Bearer s3cret" else 401)
+        self.end_headers()
+        self.server.n = n = getattr(self.server, "n", 0) + 1
+        self.wfile.write(b"latency_count %d\\nlatency_sum %d\\n" % (n, n))
+server = HTTPServer(("127.0.0.1", 0), Handler)
+print(server.server_port, flush=True)
+server.serve_forever()
+"""
+
+
+@pytest.mark.parametrize("variable", ["COLO_METRICS_KEY", "LLAMA_API_KEY", "COLO_METRICS_KEY_FILE"])
+def test_the_key_comes_from_the_job(rig, tmp_path, variable):
+    (tmp_path / "key").write_bytes(b"\xef\xbb\xbfs3cret\r\n")
+    rig.env[variable] = "key" if variable.endswith("FILE") else "s3cret"
+    job = rig.spawn(sys.executable, "-c", LOCKED, stdout=subprocess.PIPE, cwd=tmp_path)
+    rig.add(1, job.pid, slo="mean:2s", metrics=Endpoint(int(job.stdout.readline())))
+    rig.sync_until(lambda: rig.slo().state == "met")
+
+
+@pytest.mark.parametrize("name, other_user", [("key", True), ("pipe", False), ("gone", False)])
+def test_only_a_plain_file_of_the_jobs_user_is_read(rig, tmp_path, name, other_user):
+    (tmp_path / "key").write_text("s3cret")
+    os.mkfifo(tmp_path / "pipe")
+    rig.env["COLO_METRICS_KEY_FILE"] = str(tmp_path / name)
+    job = rig.spawn("sh", "-c", "echo; sleep 600", stdout=subprocess.PIPE)
+    job.stdout.readline()
+    with pytest.raises(ColoError, match="COLO_METRICS_KEY_FILE"):
+        find_key([job.pid], os.getuid() + other_user)

@@ -1,0 +1,53 @@
+"""One HTTP request and its answer, by the rules that the proxy and the middleware share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from slurm_colo.client._request import Request
+from slurm_colo.client._tokens import Tokens
+
+STALL_S = 1.0  # a client that neither sends nor reads for so long is not waiting for the GPU
+
+_ENDLESS_TYPES = b"text/event-stream", b"multipart/x-mixed-replace", b"application/x-ndjson"
+
+
+class Exchange:
+    def __init__(self, method: str, path: str) -> None:
+        self._method, self._path = method, path
+        self._request = Request()
+        self._tokens: Tokens | None = None
+        self._started = self._ok = False
+
+    def start(self) -> None:
+        """The server has the whole request."""
+        if not self._started:
+            self._started = True
+            self._request.start()
+
+    def await_upload(self) -> None:
+        """Forget the time so far. It begins again with `start`, or with the answer."""
+        self._request.drop()
+        self._started = False
+
+    def drop(self) -> None:
+        self._request.drop()
+
+    def answer(self, status: int, headers: Mapping[bytes, bytes]) -> None:
+        """`headers` are in lower case."""
+        self.start()
+        self._ok = status < 400
+        kind = headers.get(b"content-type", b"")
+        if self._method == "GET" and self._path == "/" and kind.startswith(b"text/html"):
+            self._request.drop()  # the front page
+        elif self._ok and b"content-length" not in headers:
+            self._tokens = Tokens(kind, headers.get(b"content-encoding", b""))
+            if self._method == "GET" and kind.startswith(_ENDLESS_TYPES):
+                self._request.may_be_endless()
+
+    def body(self, data: bytes) -> None:
+        for _ in range(self._tokens.feed(data) if self._tokens else 0):
+            self._request.token()
+
+    def finish(self, complete: bool) -> None:
+        self._request.finish(complete and self._ok and not (self._tokens and self._tokens.failed))

@@ -1,0 +1,130 @@
+"""Learns each service's latency by the company it is in, and parts servers that harm an SLO."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+from slurm_colo.control.giving_way import Serving, server_to_move
+from slurm_colo.control.latency import Tally
+from slurm_colo.history.series import known_mean
+from slurm_colo.model import MOST_LATENCIES, Latency, Slo
+from slurm_colo.watcher.job import NodeJob
+from slurm_colo.watcher.lifecycle import Roster
+from slurm_colo.watcher.sampler import Sampler
+from slurm_colo.watcher.slo.manager import SloKeeper
+
+_NOTE_S = 5.0
+_FEWEST = 20  # requests, for an SLO that is plainly missed
+
+
+@dataclass
+class _Spell:
+    """One service's time among the same neighbours."""
+
+    servers: frozenset[int]  # the other ones
+    trained: bool
+    tally: Tally
+    place: int | None = None  # in the record's latencies
+    missed_s: float = 0.0
+    gpu_pct: list[float] = field(default_factory=lambda: [0.0, 0.0])  # sum and count
+
+
+class Services:
+    def __init__(self, roster: Roster, sampler: Sampler, keeper: SloKeeper) -> None:
+        self._roster, self._sampler, self._keeper = roster, sampler, keeper
+        self._spells: dict[int, _Spell] = {}
+        self._checked_s = self._noted_s = time.monotonic()
+
+    def check(self) -> None:
+        """Call it after each sample."""
+        now_s, jobs = time.monotonic(), self._roster.jobs
+        passed_s, self._checked_s = now_s - self._checked_s, now_s
+        if due := now_s >= self._noted_s + _NOTE_S:
+            self._noted_s = now_s
+        self._spells = {raw_id: each for raw_id, each in self._spells.items() if raw_id in jobs}
+        for job in jobs.values():
+            if (slo := _slo(job)) and (fresh := self._keeper.take_latencies(job.raw_id)):
+                self._follow(job, slo, fresh, passed_s)
+                if due:
+                    self._note(job, slo)
+
+    def to_move(self, patience_s: float) -> Iterator[int]:
+        suffering = [raw_id for raw_id, each in self._spells.items() if each.missed_s >= patience_s]
+        jobs = self._roster.jobs
+        for uuid in set(chain.from_iterable(jobs[each].uuids for each in suffering)):
+            servers = [job for job in jobs.values() if uuid in job.uuids and job.serves]
+            if not any(job.record.evicted for job in servers):
+                raw_id = server_to_move([self._serving(job) for job in servers], patience_s)
+                if raw_id is not None:
+                    yield raw_id
+
+    def _follow(self, job: NodeJob, slo: Slo, fresh: Tally, passed_s: float) -> None:
+        mates = [each for each in self._mates(job) if each.gpu_pids]
+        servers = frozenset(each.raw_id for each in mates if each.serves)
+        trained, spell = len(servers) < len(mates), self._spells.get(job.raw_id)
+        if not spell or (spell.servers, spell.trained) != (servers, trained):
+            self._spells[job.raw_id] = _Spell(servers, trained, Tally(slo))
+            return  # these requests may have met either company
+        spell.tally.merge(fresh)
+        reading = self._sampler.readings.get(job.gpu.uuid)
+        if reading and reading.util_pct is not None:
+            spell.gpu_pct[0] += reading.util_pct
+            spell.gpu_pct[1] += 1
+        # Unattainable: holding back training, if there is any, has not been enough.
+        status = self._keeper.slo(job.raw_id) if servers else None
+        late = status and status.state == "unattainable" and spell.tally.met() is False
+        missed = late and status and (status.latency_ms or 0) > slo.target_ms
+        spell.missed_s = spell.missed_s + passed_s if missed else 0.0
+
+    def _note(self, job: NodeJob, slo: Slo) -> None:
+        spell, latencies = self._spells[job.raw_id], job.record.latencies
+        tally, jobs = spell.tally, self._roster.jobs
+        plainly_missed = tally.late >= _FEWEST
+        if (tally.count < tally.enough and not plainly_missed) or tally.met() is None:
+            return
+        own_pct = _load_pct(job)
+        others_pct = sum(_load_pct(jobs[each]) for each in spell.servers if each in jobs)
+        if spell.gpu_pct[1] and not spell.trained:  # a neighbour may be idler than it said
+            others_pct = min(others_pct, spell.gpu_pct[0] / spell.gpu_pct[1])
+        if others_pct and own_pct + others_pct >= 100:  # a load is not known
+            return
+        latency_ms = tally.statistic_ms() or 0.0
+        seen = Latency(slo.statistic, latency_ms, own_pct, others_pct, spell.trained)
+        if spell.place is None:
+            del latencies[
+                1 : max(1, len(latencies) - MOST_LATENCIES + 2)
+            ]  # the first is often alone
+            spell.place = len(latencies)
+        latencies[spell.place : spell.place + 1] = [seen]
+
+    def _mates(self, job: NodeJob) -> Sequence[NodeJob]:
+        jobs = self._roster.jobs.values()
+        return [each for each in jobs if each is not job and set(each.uuids) & set(job.uuids)]
+
+    def _serving(self, job: NodeJob) -> Serving:
+        record, spell, slo = job.record, self._spells.get(job.raw_id), _slo(job)
+        listed, meets_alone = record.slurm, None
+        for each in record.latencies if slo else ():
+            met = slo is not None and each.latency_ms <= slo.target_ms
+            if not each.others_pct and (met or not each.beside_training):
+                meets_alone = met
+        return Serving(
+            job.raw_id,
+            record.began_s,
+            evictable=job.evictable,
+            setbacks=listed.binding.setbacks if listed.binding else 0,
+            missed_s=spell.missed_s if spell else 0.0,
+            meets_alone=meets_alone,
+            ever_on_time=self._keeper.ever_on_time(job.raw_id),
+        )
+
+
+def _slo(job: NodeJob) -> Slo | None:
+    return job.record.request.options.slo if job.record.request else None
+
+
+def _load_pct(job: NodeJob) -> float:
+    """As placement knows it."""
+    seen_pct = known_mean(job.record.recording.util_pct)
+    return 100 * job.placed_load if seen_pct is None else seen_pct
