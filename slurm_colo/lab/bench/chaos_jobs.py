@@ -68,7 +68,7 @@ def borrower(uid: int, node: str, tag: str) -> Order:
     script = f"""[ "$SLURM_RESTART_COUNT" ] && exit
         trap 'touch {tag}.warned; sleep 2; exit 1' USR1
         {_TRAIN.format(40, 25)} & touch {tag}.wake; wait"""
-    colo = f"{_DECLARED.format(42, 5)} --signal=B:USR1@10"
+    colo = f"{_DECLARED.format(78, 5)} --signal=B:USR1@10"
     return Order(uid, colo, script, node=node, must_complete=True)
 
 
