@@ -8,8 +8,8 @@ local PARKED_S = 5 * 365 * 86400
 local MAX_ARGUMENTS = 1000
 local ENFORCE_BINDING, TASKS_SET, CPUS_SET = 16, 16384, 32768 -- bitflags, from slurm.h
 local GPU_FIELDS = { "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task" }
-local OPTIONS = "role,mem,util,threads,slowdown,slo,metrics,profile,mps,name"
-local NOTES = "model,deadline,reserved,whole,wrapper,signal,default" -- from the user's side
+local OPTIONS = "role,mem,util,threads,slowdown,slo,metrics,profile,mps,lease,name"
+local NOTES = "model,deadline,reserved,whole,wrapper,signal,default,gpus,bound" -- the user's side's
 local MIB = { M = 1, G = 1024, T = 1024 * 1024 }
 
 -- What the dispatcher owns while a job waits.
@@ -70,12 +70,17 @@ local function split_gpus(list)
     return count, model, table.concat(rest, ",")
 end
 
--- colo_cli.lua has srun ask for a shard, for the sake of its step. Puts the GPU back, and returns
--- whether it did.
+-- For the sake of its step, colo_cli.lua has srun ask for one shard, or for no gres if it wants
+-- several GPUs. Puts the GPUs back, and returns whether the step now relies on sharing.
 local function unmask(job)
-    local model = (sent(job, NOTES).model or ""):match("^[%w_.-]+$")
-    local list, count = ((job.tres_per_node or "") .. ","):gsub("%f[%w]shard:1,",
-        model and "gpu:" .. model .. ":1," or "gpu:1,")
+    local notes = sent(job, NOTES)
+    local model = (notes.model or ""):match("^[%w_.-]+$")
+    local gpu = model and "gpu:" .. model or "gpu"
+    if (notes.gpus or ""):find("^%d%d?%d?$") then
+        job.tres_per_node = "gres/" .. gpu .. ":" .. notes.gpus
+        return notes.bound ~= nil
+    end
+    local list, count = ((job.tres_per_node or "") .. ","):gsub("%f[%w]shard:1,", gpu .. ":1,")
     if count > 0 then
         job.tres_per_node = list:sub(1, -2)
     end
@@ -95,14 +100,17 @@ local function site_default(pool, partitions, job, key)
     return (defaults[name] or {})[key] or (defaults[""] or {})[key]
 end
 
--- What the job asks for, with all that it gives per GPU worked out for the whole job.
+-- What the job asks of each of its nodes, with all that it gives per GPU worked out.
 local function read_needs(pool, partitions, job)
     local need = { nodes = job.req_nodes, exclude = job.exc_nodes, features = job.features }
     for _, field in ipairs(GPU_FIELDS) do
         local count, model = split_gpus(job[field])
         need[field], need.model = given(count), model or need.model
     end
-    local tasks = given(job.num_tasks) or given(job.ntasks_per_node)
+    local nodes = given(job.min_nodes) or 1
+    local tasks = given(job.num_tasks) and math.ceil(job.num_tasks / nodes)
+        or given(job.ntasks_per_node)
+    need.node_count, need.tres_per_job = nodes, need.tres_per_job and need.tres_per_job / nodes
     local per_gpu = given(job.ntasks_per_tres)
     need.gpus = need.tres_per_job or need.tres_per_node
         or need.tres_per_task and need.tres_per_task * (tasks or 1)
@@ -124,7 +132,7 @@ local function read_needs(pool, partitions, job)
     return need
 end
 
--- Whether the job's counts add up on one node. If not, it needs several, or Slurm refuses it.
+-- Whether the job's counts add up on each node. If not, it needs more nodes, or Slurm refuses it.
 local function adds_up(job, need)
     local tasks, sockets = need.tasks or 1, given(job.sockets_per_node)
     return (need.tres_per_node or need.gpus) == need.gpus
@@ -140,21 +148,34 @@ local function has_early_deadline(notes)
     return notes.deadline and slurm.ESLURM_NOT_SUPPORTED
 end
 
+-- Slurm gives each of a job's nodes the same gres, and we choose the nodes.
+local function unshared_span(pool, job, need, options)
+    local per_task = need.tres_per_task or given(job.ntasks_per_tres)
+    if pool.mixed or options.role == "infer" then
+        return pool.mixed and "multi-node jobs" or "multi-node servers"
+    elseif (given(job.max_nodes) or job.min_nodes) ~= job.min_nodes or need.gpus % 1 > 0
+        or per_task and (given(job.num_tasks) or 0) % job.min_nodes > 0
+        or (job.features or ""):find("[*%[]") then
+        return "jobs whose nodes may differ"
+    elseif given(job.req_switch) or given(job.contiguous) or given(job.segment_size) then
+        return "jobs with --switches, --contiguous or --segment"
+    end
+end
+
 -- The kind of job that it is, if that kind does not share.
-local function unshared_kind(pool, job, need, notes)
+local function unshared_kind(pool, job, need, notes, options)
+    local span = need.node_count > 1 and unshared_span(pool, job, need, options)
     if job.het_job_offset ~= slurm.NO_VAL then
         return "heterogeneous jobs"
-    elseif (given(job.min_nodes) or 1) > 1 then
-        return "multi-node jobs"
+    elseif span then
+        return span
     elseif need.gpus > (pool.gpus_per_node or 1) then
         return "node-spanning jobs"
-    elseif need.gpus > 1 and not job.script then
-        return "interactive multi-GPU jobs"
     elseif need.gpus > 1 and (job.tres_bind or ""):find("ma%l+_gpu") then
         return "map_gpu and mask_gpu jobs"
     elseif notes.whole then
-        return "srun jobs with options per GPU"
-    elseif has_early_deadline(notes) and (need.gpus > 1 or pool.mixed) then
+        return notes.whole == "1" and "srun jobs with these options" or notes.whole:sub(1, 60)
+    elseif has_early_deadline(notes) and (need.gpus * need.node_count > 1 or pool.mixed) then
         return "jobs with a deadline"
     end
 end
@@ -186,6 +207,9 @@ local function why_refused(pool, job, options, model)
         return string.format(
             "--colo-mem=%s exceeds the pool's largest GPU (%gG); lower it or drop --colo",
             options.mem, math.floor(largest_mib / 102.4) / 10)
+    elseif options.lease and not (job.script and job.requeue ~= 0 and sent(job, NOTES).signal) then
+        return "--colo-lease is for a batch job that can be requeued and saves its work on a "
+            .. "signal; add one, such as --signal=B:USR1@60, and drop any --no-requeue"
     elseif options.slo and not may_set_slo(pool, job) then
         return "only some users may set an SLO here; drop --colo-slo or ask your admin"
     elseif select(3, split_gpus(job.tres_per_node)):find("%f[%w]shard%f[%W]") then
@@ -195,22 +219,26 @@ end
 
 -- Restates each per-GPU request for the whole job, since Slurm will see no GPU request.
 local function remove_gpu_request(job, need)
+    local nodes = need.node_count
     for _, field in ipairs(GPU_FIELDS) do
         if job[field] then
             job[field] = select(3, split_gpus(job[field]))
         end
     end
     if need.tasks and not given(job.num_tasks) and not given(job.ntasks_per_node) then
-        job.num_tasks, job.min_cpus = need.tasks, need.cpus
+        job.num_tasks, job.min_cpus = need.tasks * nodes, need.cpus * nodes
         set_flag(job, TASKS_SET, true)
+    end
+    if nodes > 1 and need.tasks and (need.tres_per_task or given(job.ntasks_per_tres)) then
+        job.ntasks_per_node = need.tasks -- or Slurm would crowd them on the first node
     end
     job.ntasks_per_tres = slurm.NO_VAL16
     if need.tasks and need.cpus > need.tasks * (given(job.cpus_per_task) or 1) then
         -- On one node, Slurm gives a job no more CPUs than its tasks need.
-        job.cpus_per_task, job.min_cpus = need.cpus / need.tasks, need.cpus
+        job.cpus_per_task, job.min_cpus = need.cpus / need.tasks, need.cpus * nodes
     end
     if need.cpus_per_gpu then
-        job.pn_min_cpus, job.min_cpus, job.cpus_per_tres = need.cpus, need.cpus, ""
+        job.pn_min_cpus, job.min_cpus, job.cpus_per_tres = need.cpus, need.cpus * nodes, ""
     end
     if need.mem_per_gpu then
         job.min_mem_per_node, job.mem_per_tres = need.mem_mib, ""
@@ -220,7 +248,7 @@ local function remove_gpu_request(job, need)
     end
     job.tres_bind, job.tres_freq = "", ""
     set_flag(job, ENFORCE_BINDING, false)
-    job.min_nodes, job.max_nodes = 1, 1
+    job.min_nodes, job.max_nodes = nodes, nodes
 end
 
 local function arguments(job)
@@ -248,6 +276,7 @@ end
 -- Saves the request, and moves the job to the pool without its GPUs.
 local function take_over(pool, job, request, need)
     request.gpus = need.gpus > 1 and whole(need.gpus) or nil
+    request.node_count = need.node_count > 1 and whole(need.node_count) or nil
     remove_gpu_request(job, need)
     request.model, request.gres, request.args = need.model, job.tres_per_node, arguments(job)
     request.nodes, request.exclude = job.req_nodes, job.exc_nodes
@@ -290,7 +319,7 @@ end
 -- Why the pool could never run the job, and whether it could run nowhere else either.
 local function why_unfit(pool, partitions, job, need)
     local why, hopeless = fit.why_not_admitted(pool, partitions, job)
-    return why or not adds_up(job, need) and "its counts of GPUs and tasks do not fit one node"
+    return why or not adds_up(job, need) and "its counts of GPUs and tasks do not fit its nodes"
         or fit.why_no_node(pool, partitions, need), hopeless
 end
 
@@ -324,14 +353,14 @@ local function shares_by_default(pool, partitions, job)
     need.reserved = notes.reserved
     local has_gpus = need.tres_per_job or need.tres_per_node or need.tres_per_socket
         or need.tres_per_task
-    return has_gpus and not (would_lose(job, notes) or unshared_kind(pool, job, need, notes)
+    return has_gpus and not (would_lose(job, notes) or unshared_kind(pool, job, need, notes, {})
         or why_refused(pool, job, {}, need.model) or why_unfit(pool, partitions, job, need))
 end
 
 local function submit(pool, partitions, job, options, masked)
     local need, notes = read_needs(pool, partitions, job), sent(job, NOTES)
     need.reserved = notes.reserved
-    local kind = unshared_kind(pool, job, need, notes)
+    local kind = unshared_kind(pool, job, need, notes, options)
     if kind then
         return leave_to_slurm(pool, job, kind .. " do not share", masked)
     end
@@ -385,12 +414,13 @@ local function modify(pool, partitions, change, job)
         return refuse_change("the dispatcher sets a --colo job's start time, GPUs, node and "
             .. "partition; to change them, cancel the job and submit it again")
     end
-    local cpus = math.max(given(change.min_cpus) or 0, given(change.pn_min_cpus) or 0,
-        (given(change.num_tasks) or 1) * (given(change.cpus_per_task) or 1))
+    local nodes = given(job.min_nodes) or 1
+    local cpus = math.max((given(change.min_cpus) or 0) / nodes, given(change.pn_min_cpus) or 0,
+        math.ceil((given(change.num_tasks) or 1) / nodes) * (given(change.cpus_per_task) or 1))
     local why = fit.why_no_node(pool, partitions, {
         features = change.features, cpus = cpus,
         mem_mib = change.min_mem_per_node
-            or change.min_mem_per_cpu and change.min_mem_per_cpu * math.max(cpus, job.min_cpus),
+            or change.min_mem_per_cpu and change.min_mem_per_cpu * math.max(cpus, job.min_cpus / nodes),
     })
     if why then
         return refuse_change("%s; ask for less, or submit the job again without --colo", why)

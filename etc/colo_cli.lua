@@ -80,9 +80,16 @@ local function split_gpus(list)
     return request, rest
 end
 
+-- srun takes no more nodes than it has tasks. It has yet to give each node one, if it names none.
+local function nodes_of(options)
+    local nodes, tasks = positive(options.nodes) or 1, positive(options.ntasks) or 1
+    return (tasks > 1 or os.getenv("SLURM_NTASKS")) and math.min(nodes, tasks) or nodes
+end
+
+-- On each node.
 local function tasks_of(options)
     return not os.getenv("SLURM_NTASKS") and positive(options["ntasks-per-node"])
-        or positive(options.ntasks) or 1
+        or math.ceil((positive(options.ntasks) or 1) / nodes_of(options))
 end
 
 local function per_task_request(options)
@@ -90,7 +97,7 @@ local function per_task_request(options)
         or inherited("gpus-per-task") or split_gpus(inherited("tres-per-task"))
 end
 
--- The count and model of the GPUs that srun asks for, by Slurm's order of precedence.
+-- The count and model of the GPUs that srun asks for on each node, by Slurm's order of precedence.
 local function requested_gpus(options)
     local per_node = split_gpus(options.gres) or text(options["gpus-per-node"])
         or not text(options.gpus) and inherited("gpus-per-node")
@@ -102,7 +109,9 @@ local function requested_gpus(options)
         local count, model = count_and_model(per_task)
         return count * tasks_of(options), model
     elseif in_all then
-        return count_and_model(in_all)
+        local count, model = count_and_model(in_all)
+        local nodes = not text(options.gpus) and positive(os.getenv("SLURM_JOB_NUM_NODES"))
+        return math.ceil(count / (nodes or nodes_of(options))), model
     elseif per_gpu then
         return math.ceil(tasks_of(options) / per_gpu)
     elseif text(options["gpus-per-socket"]) then
@@ -276,13 +285,33 @@ end
 
 -- srun asks for its job and for its step in the same words. A request that this leaves as it is,
 -- job_submit leaves unshared.
-local function rewrite_job(options)
+local function rewrite_job(pool, options)
     local gpus, model = requested_gpus(options)
-    local one_node = (options.nodes or "1"):match("^1%f[%D]")
-    if not one_node or (gpus or 1) > 1 or per_gpu_option(options) then
-        return tell("whole", "1")
+    local nodes, binding = nodes_of(options), binding_of(options)
+    local gres, others = split_gpus(options.gres)
+    local in_all = text(options.gpus) and count_and_model(options.gpus)
+    if (gpus or 1) > (pool.gpus_per_node or 1) or (nodes > 1 and pool.mixed) then
+        return
+    elseif per_gpu_option(options) then
+        return tell("whole", "srun jobs with options per GPU")
+    elseif (in_all or 0) % nodes > 0 or (options.nodes or ""):find(nodes .. "%-")
+            and options.nodes ~= nodes .. "-" .. nodes and nodes > 1
+        or per_task_request(options) and (positive(options.ntasks) or 1) > nodes
+            and positive(options.ntasks) % nodes > 0 then
+        return tell("whole", "jobs whose nodes may differ")
+    elseif (gpus or 1) == 1 then
+        replace_gpu_request(options, gpus and "shard:1")
+    elseif #others > 0 or (gres and not os.getenv("COLO_FILTER_DROPS_GRES")) then
+        return tell("whole", "srun jobs with this --gres")
+    else -- a step that names no gres has all of its job's
+        replace_gpu_request(options)
+        tell("gpus", whole(gpus))
+        if binding then
+            tell("BINDING", binding == "closest" and "single:"
+                .. whole(math.ceil(tasks_of(options) / gpus)) or binding)
+            tell("bound", "1")
+        end
     end
-    replace_gpu_request(options, gpus and "shard:1")
     if model then
         tell("model", model)
     end
@@ -332,10 +361,10 @@ local function pre_submit(pool, options)
         return
     end
     describe_job(options)
-    return options.type == "srun" and rewrite_job(options)
+    return options.type == "srun" and rewrite_job(pool, options)
 end
 
--- pool: { partition = NAME, by_default = { NAME } }
+-- pool: as for colo.lua
 return function(pool)
     return function(options)
         local ok, fault = pcall(pre_submit, pool, options)

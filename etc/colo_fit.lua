@@ -105,14 +105,17 @@ local function unmet(nodes, partition, need)
     local left = nodes
     for _, test in ipairs(tests) do
         if test[1] and test[1] ~= "" then
-            local passing, of_all = {}, false
+            local passing, count, of_all = {}, 0, false
             for name, node in pairs(nodes) do
                 local passes = test[3](name, node)
                 passing[name], of_all = passes and left[name] or nil, of_all or passes
+                count = count + (passing[name] and 1 or 0)
             end
             if not next(passing) then
                 return "no pool node " .. (of_all and "that suits the job otherwise " or "")
                     .. string.format(test[2], test[1])
+            elseif count < (need.node_count or 1) then
+                return string.format("fewer than %.0f pool nodes suit the job", need.node_count)
             end
             left = passing
         end
@@ -120,7 +123,7 @@ local function unmet(nodes, partition, need)
 end
 
 -- Why no pool node can hold the job, if so. `need` may have nodes, exclude, reserved, features,
--- model, gpus, cpus and mem_mib.
+-- model and node_count, and for each node gpus, cpus and mem_mib.
 local function why_no_node(pool, partitions, need)
     local partition = partitions[pool.partition] or {}
     local members, nodes = partition.nodes or "", pool.nodes or {}
@@ -130,6 +133,11 @@ local function why_no_node(pool, partitions, need)
     end
     if named and members ~= "" and not has_host(members, named) then
         return "node " .. named .. " is outside the pool"
+    end
+    if (need.node_count or 1) > math.max(partition.total_nodes or 0, 1) then
+        return string.format("the pool has fewer than %.0f nodes", need.node_count)
+    elseif (need.node_count or 1) > limit(partition.max_nodes) then
+        return string.format("the pool gives a job at most %.0f nodes", partition.max_nodes)
     end
     local known = 0
     for _ in pairs(nodes) do

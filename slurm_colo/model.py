@@ -14,6 +14,7 @@ Signal = Literal["latency", "ttft", "itl"]
 SHARDS_PER_GPU = 100  # a job holds one for each percent of a GPU's memory
 SLOWDOWN_BESIDE_TRAINING = 1.25  # what a job accepts unless it says otherwise
 SLOWDOWN_BESIDE_INFERENCE = 2.0
+PROTECTED_SLOWDOWN = 1.1  # with this or less, others run only in a trainer's bubbles
 QUIET_PCT = 5  # a shared GPU's load up to this counts as each of its jobs' own
 SATURATED_PCT = 90  # from this load on, a GPU's jobs may slow each other
 MOST_NEIGHBOURS = 100  # that a run names
@@ -81,6 +82,7 @@ class Options(Struct, frozen=True):
     metrics: Endpoint | None = None
     profile: str | None = None
     mps: bool = True
+    lease_s: int | None = None
     name: str | None = None  # of the service that it is a replica of
 
 
@@ -107,6 +109,7 @@ class Sharing(Struct, frozen=True, kw_only=True):
     """What a run with --colo had of its GPUs, and what its neighbours cost it."""
 
     neighbours: Annotated[list[str], Meta(max_length=MOST_NEIGHBOURS)] = []  # job ids
+    placed_s: int = 0  # Unix time, the same on each of the job's nodes
     shared_s: Amount = 0.0
     used_gpu_s: Amount = 0.0  # its part of its GPUs' time, which their jobs split evenly
     paused_s: Amount = 0.0
@@ -116,6 +119,7 @@ class Sharing(Struct, frozen=True, kw_only=True):
     reserved_mib: int | None = None
     borrowed: bool = False
     requeued: str | None = None  # why sharing had it run again
+    resumes: bool = False  # then its work was kept, since it has a lease
     latencies: Annotated[list[Latency], Meta(max_length=MOST_LATENCIES)] = []
 
 

@@ -5,6 +5,7 @@
  */
 #define _GNU_SOURCE
 #include <ctype.h>
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -19,9 +20,16 @@ const char *const request_variables[] = {
 };
 
 static const char *const notes[] = { "COLO_model", "COLO_deadline", "COLO_reserved", "COLO_whole",
-	"COLO_signal", "COLO_default", NULL };
+	"COLO_signal", "COLO_default", "COLO_gpus", "COLO_bound", NULL };
 
 static int notes_fd = -1;
+
+/*
+ * Slurm gives a filter no way to remove an option, and srun's step must lose its --gres in order to
+ * inherit several GPUs' shards. srun exports these two. If it ever stops, such a job runs unshared.
+ */
+static bool (*reset_option)(void *options, const char *name);
+static void *srun_options;
 
 void filter_begin(void)
 {
@@ -30,6 +38,10 @@ void filter_begin(void)
 	notes_fd = memfd_create("colo", MFD_CLOEXEC);
 	snprintf(number, sizeof(number), "%d", notes_fd);
 	setenv("COLO_FILTER_FD", number, 1);
+	*(void **)&reset_option = dlsym(RTLD_DEFAULT, "slurm_option_reset");
+	srun_options = dlsym(RTLD_DEFAULT, "opt");
+	if (reset_option && srun_options)
+		setenv("COLO_FILTER_DROPS_GRES", "1", 1);
 }
 
 /* The filter reads the request under the new names, and the tasks get the old ones back. */
@@ -60,6 +72,7 @@ void filter_end(spank_t spank)
 
 	notes_fd = -1; /* a heterogeneous job comes here once for each of its parts */
 	unsetenv("COLO_FILTER_FD");
+	unsetenv("COLO_FILTER_DROPS_GRES");
 	for (const char *const *each = notes; *each; each++)
 		spank_job_control_unsetenv(spank, *each); /* srun inherits a calling job's */
 	if (!file)
@@ -68,6 +81,8 @@ void filter_end(spank_t spank)
 		*value++ = '\0';
 		value[strcspn(value, "\n")] = '\0';
 		snprintf(name, sizeof(name), "%s%s", islower(line[0]) ? "COLO_" : KEPT, line);
+		if (strcmp(line, "gpus") == 0 && reset_option && srun_options)
+			reset_option(srun_options, "gres");
 		if (islower(line[0]))
 			spank_job_control_setenv(spank, name, value, 1);
 		else

@@ -34,7 +34,7 @@ static bool objective(const char *text)
 	return above_zero(strchr(text, ':') + 1);
 }
 
-enum { ROLE, MEM, UTIL, THREADS, SLOWDOWN, SLO, METRICS, PROFILE, MPS, NAME, COUNT };
+enum { ROLE, MEM, UTIL, THREADS, SLOWDOWN, SLO, METRICS, PROFILE, MPS, LEASE, NAME, COUNT };
 
 static struct option_rule {
 	char *name, *key, *argument, *help;
@@ -69,6 +69,8 @@ static struct option_rule {
 	[NAME] = { "colo-name", "name", "NAME", "[colo] The service's name, by which `colo endpoint` finds it.",
 		   "^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$", NULL,
 		   "up to 63 letters, digits, dots, dashes and underscores, such as --colo-name=chat", "" },
+	[LEASE] = { "colo-lease", "lease", "TIME", "[colo] After this long, the job may be requeued on its --signal.",
+		    "^[0-9]{1,6}[smh]$", above_zero, "a time with s, m or h, such as --colo-lease=30m", "" },
 };
 
 static bool given(int option) { return rules[option].value[0]; }

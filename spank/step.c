@@ -5,6 +5,7 @@
 #include <glob.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "colo.h"
@@ -27,14 +28,15 @@ FILE *step_open(const char *name, const char *mode)
 
 static void find_job_dir(spank_t spank, const char *run_dir)
 {
+	const char *node = getenv("COLO_NODE");
 	char pattern[PATH_MAX];
 	uint32_t job_id;
 	glob_t found;
 
 	if (spank_get_item(spank, S_JOB_ID, &job_id) != ESPANK_SUCCESS)
 		return;
-	/* SPANK cannot name the node, and the environment is still the user's. */
-	snprintf(pattern, sizeof(pattern), "%s/*/jobs/%u", run_dir, job_id);
+	/* SPANK cannot name the node. Where a host runs several, each slurmd is given its name. */
+	snprintf(pattern, sizeof(pattern), "%s/%s/jobs/%u", run_dir, node ? node : "*", job_id);
 	if (glob(pattern, 0, NULL, &found) == 0) {
 		snprintf(job_dir, sizeof(job_dir), "%s", found.gl_pathv[0]);
 		globfree(&found);

@@ -11,7 +11,7 @@ from slurm_colo.config import Settings
 from slurm_colo.model import ColoError
 from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.slurm.cluster import Cluster
-from slurm_colo.slurm.constraint import allows
+from slurm_colo.slurm.constraint import alike_gpus, allows
 from slurm_colo.slurm.lost_shards import forgotten_before_s
 from slurm_colo.slurm.records import Gpu, Job, Node
 from slurm_colo.slurm.request import Request, read_request
@@ -30,25 +30,25 @@ class _Detour:
     def __init__(self, nodes: list[Node], jobs: list[Job], forgotten: set[Gpu]) -> None:
         self._nodes, self._forgotten = nodes, forgotten
         bindings = (job.binding for job in jobs if not job.parked(time.time()))
-        self._ahead = Counter((each.node, gpu) for each in bindings if each for gpu in each.gpus)
+        self._ahead = Counter(gpu for each in bindings if each for gpu in each.places)
 
     def choose(self, job: Job, request: Request) -> tuple[list[int], str]:
-        """The GPUs with the fewest jobs to wait for, and their node."""
+        """The GPUs with the fewest jobs to wait for, and their nodes."""
         options = []
         for node in (node for node in self._nodes if allows(node, job, request)):
             numbers = job.pinned_gpus or node.pool_gpus
             safe = [gpu for gpu in numbers if (node.name, gpu) not in self._forgotten]
-            gpus = sorted(safe, key=lambda gpu: self._ahead[node.name, gpu])[: request.gpus]
-            if node.usable and len(gpus) == request.gpus:
-                options.append((max(self._ahead[node.name, gpu] for gpu in gpus), gpus, node.name))
-        if not options:
+            gpus = sorted(safe, key=lambda gpu: self._ahead[node.name, gpu])
+            if node.usable and len(gpus) >= request.gpus:
+                options.append((self._ahead[node.name, gpus[request.gpus - 1]], gpus, node.name))
+        if not (found := alike_gpus({name: gpus for _, gpus, name in sorted(options)}, request)):
             raise ColoError(
                 "since slurmctld restarted it would double-book every GPU that the job may use; "
                 "restore again once a running job has ended"
             )
-        _, gpus, name = min(options)
-        self._ahead.update((name, gpu) for gpu in gpus)
-        return gpus, name
+        names, gpus = found
+        self._ahead.update(itertools.product(names.split(","), gpus))
+        return gpus, names
 
 
 def _forgotten_gpus(cluster: Cluster, jobs: list[Job]) -> set[Gpu]:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
+from slurm_colo.client._idle import idle
 from slurm_colo.client._link import Link
 from slurm_colo.client._middleware import Middleware
 from slurm_colo.client._request import Request
 
-__all__ = ["Middleware", "request", "step"]
+__all__ = ["Middleware", "idle", "request", "step"]
 
 
 def request() -> Request:

@@ -15,7 +15,7 @@ _link = Link()
 
 @contextmanager
 def idle() -> Iterator[None]:
-    """Wrap each wait for another stage in `with idle():`, and a neighbour may use the GPU meanwhile.
+    """Wrap each wait for another stage in `with idle():`, to lend the GPU meanwhile.
 
     It takes effect for a job with a --colo-slowdown of 1.1 or less. The wait must block the host,
     so under NCCL synchronize before it and inside it.

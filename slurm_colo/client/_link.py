@@ -12,6 +12,8 @@ job's copy of this package may be older or newer than the node's. T is time.mono
     endless ID          it may be a subscription, which stays open while the server does nothing
     itl MS...           milliseconds between tokens
     step                asks for `beside`, now and on each change
+    idle UUID           a trainer leaves this GPU idle
+    busy SECONDS        it needs the GPU again, after so long
     supervise PCT 0|1   the command of `colo exec` has PCT% of the threads, and can restart or
                         not; asks for `threads`, now and on each change
     ending              that command is ending, so don't pause it for the next seconds

@@ -6,6 +6,8 @@ Borrowers give way first, and then owners that use more than they were placed fo
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from slurm_colo.model import SLOWDOWN_BESIDE_TRAINING
+
 _HEADROOM = 0.05  # of the owners' memory: they should find room for their next allocation
 _OVERUSE = 0.15  # of a GPU, above the load that a job was placed for
 _SPENT = 0.7  # of the time that a job accepts to lose; from there on others are held for it
@@ -34,6 +36,11 @@ class Occupant(NamedTuple):
     @property
     def allowed_s(self) -> float:
         return (self.slowdown - 1) * self.done_s
+
+
+def share_of_slowdown(slowdown: float | None, nodes: int) -> float:
+    """What one node may cost a job. A loss on any node stalls all, and none knows the others'."""
+    return 1 + ((slowdown or SLOWDOWN_BESIDE_TRAINING) - 1) / nodes
 
 
 def short_of_memory(occupants: Sequence[Occupant], total_mib: float) -> list[int]:

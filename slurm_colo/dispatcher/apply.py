@@ -23,7 +23,7 @@ class Applier:
 
     def apply(self, decided: Iterable[Action]) -> list[Failure]:
         """The binds come first: a ticket that has won holds their GPUs until it is cancelled."""
-        calls = [action for action in decided if not isinstance(action, Wait)]
+        calls = [action for action in decided if not isinstance(action, Wait | actions.Recall)]
         results = list(self._workers.map(self._try, (a for a in calls if isinstance(a, Bind))))
         results += map(self._try, (action for action in calls if not isinstance(action, Bind)))
         return [failure for failure in results if failure]

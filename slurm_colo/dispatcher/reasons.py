@@ -53,7 +53,7 @@ class Reasons:
     def _write(self, tasks: list[Job], text: str) -> None:
         try:
             if request := read_request(tasks[0].comment):
-                text = f"{request.gpus} GPU{'s' * (request.gpus > 1)}; {text}"
+                text = f"{request.all_gpus} GPU{'s' * (request.all_gpus > 1)}; {text}"
                 if with_reason(tasks[0].comment, text) != tasks[0].comment:
                     self._allowance -= 1
                     self._cluster.tell(tasks, text)

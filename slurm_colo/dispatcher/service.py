@@ -117,7 +117,10 @@ class DispatcherService:
         if self._reports.take(report) and self._outcome.waiting:
             self._wake.set()
         stored = not report.finished or await self.history.add(report.finished)
-        return None if stored else Receipt([])
+        recalled = {e.job.job_id: e.why for e in self._outcome.recalls if e.node == report.node}
+        if stored and not recalled:
+            return None
+        return Receipt([run.run_id for run in report.finished if stored], recalled)
 
     async def _decide(self, caller: Caller, request: Decide) -> str:
         self._asked.add(request.job_id)

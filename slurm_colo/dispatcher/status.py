@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from slurm_colo.dispatcher import exporter
 from slurm_colo.rpc.messages import GpuStatus, JobStatus, Status, Waiting
-from slurm_colo.scheduler.actions import Action, Bind, Park, Wait
+from slurm_colo.scheduler.actions import Action, Bind, Park, Recall, Wait
 from slurm_colo.scheduler.snapshot import Failure, NodeState, PoolJob, Snapshot
 from slurm_colo.slurm.records import Node
 
@@ -24,12 +24,13 @@ class Outcome:
     waiting: Mapping[str, str] = field(default_factory=dict)  # by job id, why
     bound: Mapping[str, str] = field(default_factory=dict)  # by job id, what it got and why
     reserved_mib: Mapping[str, int] = field(default_factory=dict)  # by job id, in the ledger
+    recalls: Sequence[Recall] = ()
 
     @classmethod
     def of(
         cls,
         snapshot: Snapshot,
-        actions: Iterable[Action],
+        actions: Sequence[Action],
         failures: Iterable[Failure],
         reserved_mib: Mapping[str, int],
     ) -> Self:
@@ -42,7 +43,8 @@ class Outcome:
             elif isinstance(action, Bind):
                 bound[action.job.job_id] = action.binding.why
         waiting |= {f.action.job.job_id: f.error for f in failures if isinstance(f.action, Bind)}
-        return cls(snapshot.jobs, snapshot.nodes, waiting, bound, reserved_mib)
+        recalls = [action for action in actions if isinstance(action, Recall)]
+        return cls(snapshot.jobs, snapshot.nodes, waiting, bound, reserved_mib, recalls)
 
     def line(self, array_id: int, visible: Visible) -> str:
         """For the wrapper. It is empty unless the job is visible, and in the pool."""

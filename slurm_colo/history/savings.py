@@ -2,18 +2,20 @@
 
 A run saves the GPU time that its work would have taken alone, less its part of its GPUs' time.
 While n jobs are on a GPU, each has 1/n of it. A run that is requeued saves nothing and still has
-its part, since its work may be lost.
+its part, since its work may be lost, unless it has a lease.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from slurm_colo.history.series import known_mean
 from slurm_colo.model import Run, Sharing
 
 _MOST_GUESSED = 0.05  # of a run's time; past this its slowdown is unknown
+_SUMMED = "used_gpu_s", "paused_s", "slowed_s", "guessed_s"  # a loss on one node stalls them all
 _NOISE_S = 5  # a probe or two
 
 
@@ -39,7 +41,9 @@ class Savings(Struct):
             self.slowed_runs += run.duration_s > sharing.slowdown * alone_s + _NOISE_S
         self.restarts += sharing.requeued is not None
         self.paused_s += sharing.paused_s
-        self.gpu_hours_alone += 0 if sharing.requeued else alone_s * run.gpus / 3600
+        self.gpu_hours_alone += (
+            0 if sharing.requeued and not sharing.resumes else alone_s * run.gpus / 3600
+        )
         self.gpu_hours_used += sharing.used_gpu_s / 3600
         self.gpu_hours_saved = self.gpu_hours_alone - self.gpu_hours_used
 
@@ -69,7 +73,7 @@ class JobReport(Struct, kw_only=True):
 
 def total(runs: Iterable[Run]) -> Savings:
     savings = Savings()
-    for run in runs:
+    for run in _whole_runs(runs):
         savings.add(run)
     return savings
 
@@ -108,12 +112,37 @@ def report(job_id: str, runs: Sequence[Run]) -> JobReport:
 def _attempts(runs: Sequence[Run]) -> list[list[Run]]:
     """For each task, its last run and those that led to it. Slurm uses a job id again one day."""
     tasks: dict[str | None, list[Run]] = defaultdict(list)
-    for run in runs:
+    for run in _whole_runs(runs):
         earlier = tasks[run.job_id]
         if earlier and not (earlier[-1].sharing and earlier[-1].sharing.requeued):
             earlier.clear()
         earlier.append(run)
     return list(tasks.values())
+
+
+def _whole_runs(runs: Iterable[Run]) -> Iterable[Run]:
+    """Each node of a job records a run of its own. Those of one start are joined."""
+    starts: dict[object, Run] = {}
+    for run in runs:
+        key = (
+            (run.job_id, run.sharing.placed_s) if run.sharing and run.sharing.placed_s else id(run)
+        )
+        first = starts.setdefault(key, run)
+        if first is not run and (one := first.sharing) and (other := run.sharing):
+            sharing = replace(
+                one,
+                neighbours=one.neighbours + other.neighbours,
+                shared_s=max(one.shared_s, other.shared_s),
+                requeued=one.requeued or other.requeued,
+                **{name: getattr(one, name) + getattr(other, name) for name in _SUMMED},
+            )
+            starts[key] = replace(
+                first,
+                gpus=first.gpus + run.gpus,
+                peak_mem_mib=_most([first.peak_mem_mib, run.peak_mem_mib]),
+                sharing=sharing,
+            )
+    return starts.values()
 
 
 def _alone_s(run: Run, sharing: Sharing) -> float:

@@ -18,6 +18,7 @@ from slurm_colo.placement.headroom import Headroom
 from slurm_colo.placement.joint import joint
 from slurm_colo.placement.ledger import CLAIMED, RESERVED, USED, Ledger
 from slurm_colo.placement.profile import samples_of
+from slurm_colo.placement.span import Span, pick_span
 from slurm_colo.placement.tenants import Tenants
 
 Policy = Callable[[Candidates, Demand, PlacementSettings], Verdict]
@@ -186,31 +187,42 @@ class Fleet:
         return self._decision(int(offer.cost.argmin()), demand, offer)
 
     def decide_group(
-        self, demand: Demand, count: int, eligible: Eligible, node_of: Ints, links: Links
+        self,
+        demand: Demand,
+        count: int,
+        eligible: Eligible,
+        node_of: Ints,
+        links: Links,
+        span: Span | None = None,
     ) -> list[Decision]:
-        """A decision for each of `count` GPUs of one node, or a single one to wait."""
-        if count == 1:
+        """A decision for each of `count` GPUs of each node, or a single one to wait."""
+        nodes, node_of = span.nodes if span else 1, np.asarray(node_of)
+        if count == nodes == 1:
             return [self.decide(demand, eligible)]
-        no_room = Decision(Action.WAIT, f"no node has {count} GPUs with room for it")
-        if not self._might_fit(demand, count, np.asarray(node_of)):
+        lacking = f"no {nodes} nodes have the same" if span else "no node has"
+        no_room = Decision(
+            Action.WAIT, f"{lacking} {count} GPU{'s' * (count > 1)} with room for it"
+        )
+        if self._roomy_nodes(demand, count, node_of) < nodes:
             return [no_room]
-        demand = replace(demand, ranks=count)
+        demand = replace(demand, ranks=count * nodes)
         offer = self._offer(demand, eligible)
         # A pause on one GPU stalls every rank, so training yields to inference on just one.
         scarce = offer.serving & (not demand.inference)
-        if gpus := pick_group(offer.cost, scarce, count, np.asarray(node_of), links):
+        terms = offer.cost, scarce, count, node_of, links
+        if gpus := pick_span(*terms, span) if span else pick_group(*terms):
             return [self._decision(gpu, demand, offer) for gpu in gpus]
         if np.isfinite(offer.cost).any():
             return [no_room]
         return [Decision(Action.WAIT, offer.why_wait)]
 
-    def _might_fit(self, demand: Demand, count: int, node_of: Ints) -> bool:
+    def _roomy_nodes(self, demand: Demand, count: int, node_of: Ints) -> int:
         """A quick test, since in a long queue most jobs of several GPUs find no memory."""
         need_mib = demand.memory_mib or (
             _TRIAL_ROOM * self.ledger.size_mib if demand.may_borrow else np.inf
         )
         roomy = self._empty | (self.ledger.free_mib[USED] >= need_mib)
-        return bool(np.bincount(node_of[roomy], minlength=1).max() >= count)
+        return int((np.bincount(node_of[roomy]) >= count).sum())
 
     def _shards_of(self, memory_mib: float, gpu: int) -> int:
         share = min(memory_mib / self.ledger.size_mib[gpu], 1)

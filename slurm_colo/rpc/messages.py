@@ -21,6 +21,7 @@ class JobStatus(Struct, kw_only=True):
     util_pct: float | None = None
     paused_pct: float = 0.0
     holdable: bool = True  # False for a training job that its watcher will not pause
+    protected: bool = False  # a trainer in whose bubbles others may run
     slo: SloStatus | None = None
     service: ServiceStatus | None = None
     placement: str | None = None
@@ -60,6 +61,7 @@ class Receipt(Struct):
     """The reply to a report. The node keeps every other finished run, and sends it again."""
 
     stored: list[str]  # run ids
+    recalled: dict[str, str] = {}  # jobs whose lease has run out and that must leave, and why
 
 
 class Waiting(Struct):

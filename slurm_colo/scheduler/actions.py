@@ -41,6 +41,14 @@ class Park(NamedTuple):
     reason: str
 
 
+class Recall(NamedTuple):
+    """Have this node's watcher requeue a job whose lease has run out."""
+
+    job: Job
+    node: str
+    why: str
+
+
 class Demote(NamedTuple):
     """Undo the top priority that its bind gave a job."""
 
@@ -64,4 +72,4 @@ class CancelTickets(NamedTuple):
     tickets: Sequence[Job]
 
 
-Action = Wait | Bind | Park | Demote | SubmitTicket | RerankTicket | CancelTickets
+Action = Wait | Bind | Park | Recall | Demote | SubmitTicket | RerankTicket | CancelTickets

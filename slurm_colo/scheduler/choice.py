@@ -9,6 +9,7 @@ from msgspec.structs import replace as replace_option
 from slurm_colo.model import Role
 from slurm_colo.placement import Action, Decision, Demand
 from slurm_colo.placement.arrays import Mask
+from slurm_colo.placement.span import Span
 from slurm_colo.rpc.messages import GpuStatus
 from slurm_colo.scheduler.needs import adapted
 from slurm_colo.scheduler.pool import Pool
@@ -27,21 +28,35 @@ class Choice:
     demand: Demand
 
     @property
+    def nodes(self) -> str:
+        return ",".join(dict.fromkeys(gpu.node for gpu in self.gpus))
+
+    @property
+    def numbers(self) -> list[int]:
+        return sorted({gpu.index for gpu in self.gpus})
+
+    @property
     def limit_mib(self) -> int:
         """A job that borrows on any of its GPUs is a borrower, with one limit for all."""
         return min((each.limit_mib for each in self.decisions if each.limit_mib), default=0)
 
 
-def choose(pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask) -> Choice:
+def choose(
+    pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask, switches: Sequence[Mask]
+) -> Choice:
     """A server goes to another node than its replicas if it can, and else to another GPU."""
-    choice = _choose(pool, waiter, demands, eligible)  # first, since it tells the job's program
+    choice = _choose(
+        pool, waiter, demands, eligible, switches
+    )  # first, since it tells the job's program
     if not choice.gpus or waiter.request.options.role is not Role.INFER:
         return choice
     taken = pool.among(pool.replicas(waiter.job, waiter.request))
     for near in np.isin(pool.node_of, pool.node_of[taken]), taken:
         if not any(near[pool.slots[gpu.node, gpu.index]] for gpu in choice.gpus):
             break
-        if (far := eligible & ~near).any() and (apart := _choose(pool, waiter, demands, far)).gpus:
+        if (far := eligible & ~near).any() and (
+            apart := _choose(pool, waiter, demands, far, switches)
+        ).gpus:
             opens = "it is kept apart from its service's other replicas"
             decisions = [
                 replace(d, reason=d.reason if d.neighbours else opens) for d in apart.decisions
@@ -50,7 +65,9 @@ def choose(pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask) -> Choi
     return choice
 
 
-def _choose(pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask) -> Choice:
+def _choose(
+    pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask, switches: Sequence[Mask]
+) -> Choice:
     """Prefer joining a GPU, then opening one. A job's demand differs by GPU model.
 
     If its demand cannot be looked up, it gets what a job without history would. Where that is
@@ -60,24 +77,27 @@ def _choose(pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask) -> Cho
     if options.mem_mib and not demands.knows(job, request):
         # A look-up is dear, and needless if the job would not fit even without any load.
         lightest = Demand.of(replace_option(options, util_pct=options.util_pct or 0))
-        if not (choice := _decide(pool, waiter, lightest, eligible)).gpus:
+        if not (choice := _decide(pool, waiter, lightest, eligible, switches)).gpus:
             return choice
     try:
         choices = [
-            _decide(pool, waiter, demands.of(job, request, model), wanted)
+            _decide(pool, waiter, demands.of(job, request, model), wanted, switches)
             for model, of_model in pool.models.items()
             if (wanted := eligible & of_model).any()
         ]
     except DemandUnknownError:
-        if (choice := _decide(pool, waiter, Demand.of(options), eligible)).gpus:
+        if (choice := _decide(pool, waiter, Demand.of(options), eligible, switches)).gpus:
             return choice
         raise
     return min(choices, key=lambda choice: max(_PREFERENCE[d.action] for d in choice.decisions))
 
 
-def _decide(pool: Pool, waiter: Waiter, demand: Demand, eligible: Mask) -> Choice:
+def _decide(
+    pool: Pool, waiter: Waiter, demand: Demand, eligible: Mask, switches: Sequence[Mask]
+) -> Choice:
     demand = adapted(demand, waiter.job, waiter.setbacks)
-    count = waiter.request.gpus
-    decisions = pool.fleet.decide_group(demand, count, eligible, pool.node_of, pool.links)
+    count, nodes = waiter.request.gpus, waiter.request.node_count
+    span = Span(nodes, pool.index_of, switches) if nodes > 1 else None
+    decisions = pool.fleet.decide_group(demand, count, eligible, pool.node_of, pool.links, span)
     gpus = [pool.gpus[decision.gpu] for decision in decisions if decision.gpu is not None]
     return Choice(decisions, gpus, demand)

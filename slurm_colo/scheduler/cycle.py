@@ -6,6 +6,7 @@ from slurm_colo.config import Settings
 from slurm_colo.scheduler import readiness
 from slurm_colo.scheduler.actions import Action, Bind, Cause, SubmitTicket, Wait
 from slurm_colo.scheduler.backoff import Backoff
+from slurm_colo.scheduler.leases import Leases
 from slurm_colo.scheduler.mixed import Mixed, Sharing
 from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.order import Order
@@ -34,6 +35,7 @@ class Scheduler:
         self._sharing = Mixed(self._backoff) if settings.slurm.mixed else Sharing()
         self._quotas = Quotas(self._backoff)
         self._refusals = Refusals(self._backoff, self._quotas, self._sharing)
+        self._leases = Leases(settings.fairness, self.pool)
         self._order = Order(settings.fairness)
         self._waiters: dict[str, Waiter] = {}  # by job id, until it starts
         self._started: set[PoolJob] = set()
@@ -50,7 +52,9 @@ class Scheduler:
         actions: list[Action] = [*self._refusals.review(bound, snapshot.now_s, miscounts)]
         self.unfinished = bool(actions)
         actions += self._left_to_slurm(bound)
-        if ready := self._sort_out(pending, snapshot.now_s, actions):
+        ready = self._sort_out(pending, snapshot.now_s, actions)
+        self._leases.begin(ready, snapshot.now_s)
+        if ready:
             nodes = self._nodes_of(snapshot)
             for each in bound:
                 nodes.take(each.job, each.binding.node if each.binding else "")
@@ -67,6 +71,7 @@ class Scheduler:
                 room=Room(self.pool, nodes, self._sharing, snapshot, settled=settled),
                 search=search,
                 order=self._order,
+                leases=self._leases,
                 quotas=self._quotas,
                 refusals=self._refusals,
                 sharing=self._sharing,
@@ -76,6 +81,7 @@ class Scheduler:
             actions += placing.give_turns(ready)
             self._booked.update(placing.booked)
             self.unfinished |= search.unfinished
+        actions += self._leases.recalls()
         actions += self._sharing.end()
         return actions
 
@@ -140,8 +146,9 @@ class Scheduler:
                 waiter = Waiter(job, request)
             elif waiter.job is not job:
                 waiter.update(job, request)
-            if (last := each.binding) and last.setbacks > waiter.setbacks:
+            if (last := each.binding) and last.restarts > waiter.setbacks + waiter.recalls:
                 waiter.setbacks, waiter.since_s = last.setbacks, last.since_s or None
+                waiter.recalls, waiter.ran_s = last.recalls, last.ran_s
                 if (left_s := last.bound_s + _AFTER_SETBACK_S - now_s) > 0:
                     self._backoff.add(job.job_id, left_s, f"it was requeued: {last.why}")
             self._waiters[job.job_id] = waiter

@@ -4,20 +4,22 @@ from collections.abc import Sequence
 
 from slurm_colo.model import format_size
 from slurm_colo.scheduler.choice import Choice
+from slurm_colo.slurm import hostlist
 from slurm_colo.slurm.records import ANY_NODE
 from slurm_colo.slurm.request import Request
+
+_NAMED = 16  # of its neighbours; the line goes into AdminComment
 
 
 def describe(choice: Choice, request: Request, partition: str, *, name_others: bool) -> str:
     """What follows "job 12". Of several GPUs, it explains the one with the most neighbours."""
     decision = max(choice.decisions, key=lambda decision: len(decision.neighbours))
-    numbers = sorted(gpu.index for gpu in choice.gpus)
-    place = f"{choice.gpus[0].node} {_listed('GPU', [str(number) for number in numbers])}"
-    size = format_size(decision.memory_mib) + (" each" if len(numbers) > 1 else "")
+    place = f"{_short(choice.nodes)} {_listed('GPU', [str(number) for number in choice.numbers])}"
+    size = format_size(decision.memory_mib) + (" each" if len(choice.gpus) > 1 else "")
     terms = f"{size}, {request.options.threads_pct or 100}% of threads"
     neighbours = list(dict.fromkeys(job for each in choice.decisions for job in each.neighbours))
     if neighbours:
-        others = _listed("job", neighbours) if name_others else "other work"
+        others = _listed("job", neighbours[:_NAMED]) if name_others else "other work"
         correlation = "n/a" if decision.correlation is None else f"{decision.correlation:.2f}"
         text = f"shares {place} with {others} (correlation {correlation}, {terms})"
     else:
@@ -33,13 +35,17 @@ def describe_whole(
     node: str, numbers: Sequence[int], why: str, request: Request, partition: str
 ) -> str:
     gpus = _listed("GPU", [str(number) for number in numbers])
-    place = "wherever Slurm puts it" if node == ANY_NODE else f"on {node} {gpus}"
+    place = "wherever Slurm puts it" if node == ANY_NODE else f"on {_short(node)} {gpus}"
     return _with_notes(f"runs unshared {place}", request, partition, why)
 
 
 def _with_notes(text: str, request: Request, partition: str, *notes: str | None) -> str:
     moved = request.partition and f"it runs in partition {partition}, not {request.partition}"
     return f"{text}: {'; '.join(note for note in (*notes, moved) if note)}"
+
+
+def _short(nodes: str) -> str:
+    return hostlist.compress(nodes.split(","))
 
 
 def _listed(noun: str, names: list[str]) -> str:

@@ -24,6 +24,8 @@ class Nodes:
         sizes = [(n.cpus, n.mem_mib, n.free_cpus, n.free_mem_mib) for n in nodes]
         self._cpus, self._mem_mib, *self._listed_free = np.array(sizes, np.int64).reshape(-1, 4).T
         self._allowed: dict[object, Mask] = {}
+        self._below: Sequence[Collection[str]] = ()
+        self._switches: list[Mask] = []
         self.begin(0, ())
 
     def begin(self, now_s: float, reservations: Iterable[Reservation]) -> None:
@@ -37,19 +39,23 @@ class Nodes:
         mask[[self._numbers[name] for name in names if name in self._numbers]] = True
         return mask
 
-    def take(self, job: Job, node: str, times: int = 1) -> None:
+    def switches(self, below: Sequence[Collection[str]]) -> list[Mask]:
+        if below is not self._below:
+            self._below, self._switches = below, [self.named(names) for names in below]
+        return self._switches
+
+    def take(self, job: Job, nodes: str, times: int = 1) -> None:
         """Count a bound job that Slurm has yet to start; or with -1, one that is about to end."""
-        if (number := self._numbers.get(node)) is not None:
+        for number in (self._numbers[name] for name in nodes.split(",") if name in self._numbers):
             self._free_cpus[number] -= times * job.cpus
             self._free_mem_mib[number] -= times * job.mem_mib
 
-    def holds(self, node: str, *jobs: Job) -> bool:
+    def holds(self, node: str, *jobs: Job, without: Sequence[Job] = ()) -> bool:
         """Whether all of these would fit beside what runs there."""
         number = self._numbers[node]
-        return bool(
-            sum(job.cpus for job in jobs) <= self._free_cpus[number]
-            and sum(job.mem_mib for job in jobs) <= self._free_mem_mib[number]
-        )
+        cpus = sum(job.cpus for job in jobs) - sum(job.cpus for job in without)
+        mem_mib = sum(job.mem_mib for job in jobs) - sum(job.mem_mib for job in without)
+        return bool(cpus <= self._free_cpus[number] and mem_mib <= self._free_mem_mib[number])
 
     def fits(self, job: Job) -> Mask:
         return (self._free_cpus >= job.cpus) & (self._free_mem_mib >= job.mem_mib)
@@ -61,6 +67,8 @@ class Nodes:
     def obstacles(self, waiter: Waiter, refused: Mapping[str, str]) -> str:
         """Why the job has no GPU to choose from. `refused`: Slurm's reason, by node."""
         job, left = waiter.job, self._large_enough(waiter)
+        if 0 < left.sum() < waiter.request.node_count:
+            return "too few pool nodes suit it; cancel and resubmit it"
         if not left.any():
             return (
                 "no pool node has its GPUs, CPUs and memory and matches its -w, -x and -C; "

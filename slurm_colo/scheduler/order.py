@@ -1,5 +1,6 @@
 """The order in which waiting jobs get their turn."""
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
 from itertools import chain, islice, zip_longest
@@ -26,9 +27,9 @@ class Order:
         """It also gives each job the priority that it would have, had it not been parked."""
         self._note_ages(ready, snapshot.now_s)
         weights, fair = snapshot.site.weights, self._settings.order == "finish-time-fair"
-        if fair or weights.age or weights.gpu:
+        if fair or weights.age or weights.gpu or self._settings.lease_priority:
             self._pool_gpus = max(sum(len(node.pool_gpus) for node in snapshot.nodes), 1)
-        if weights.age or weights.gpu:
+        if weights.age or weights.gpu or self._settings.lease_priority:
             for waiter in ready:
                 waiter.priority = self._priority(waiter, weights)
         ordered = sorted(ready, key=lambda waiter: (-waiter.priority, waiter.job.array_id))
@@ -39,7 +40,7 @@ class Order:
         return self._waited_s(waiter) > self._settings.patience_s
 
     def _waited_s(self, waiter: Waiter) -> float:
-        return max((self._now_s or 0) - (waiter.since_s or 0), 0)
+        return max((self._now_s or 0) - (waiter.since_s or 0) - waiter.ran_s, 0)
 
     def _note_ages(self, ready: Sequence[Waiter], now_s: float) -> None:
         """As in Slurm, a job ages only once it may run. After a restart that time is unknown."""
@@ -52,8 +53,10 @@ class Order:
     def _priority(self, waiter: Waiter, weights: Weights) -> int:
         job, request = waiter.job, waiter.request
         gpu = weights.gpu.get("", 0) + (weights.gpu.get(request.model, 0) if request.model else 0)
-        hidden = gpu * request.gpus / (self._pool_gpus if weights.normalized else 1)
+        hidden = gpu * request.all_gpus / (self._pool_gpus if weights.normalized else 1)
         hidden += weights.age * min(self._waited_s(waiter) / weights.max_age_s, 1)
+        if (request.options.lease_s or math.inf) <= self._settings.short_lease_s:
+            hidden += self._settings.lease_priority
         # Slurm shows 1 for any sum below that, such as one that --nice has made negative.
         shown = -max(job.nice, 0) if job.priority == 1 else job.priority
         return min(max(int(shown + hidden), 1), TOP_PRIORITY - 1)
@@ -82,7 +85,7 @@ class Order:
         return [*front, *filter(None, chain.from_iterable(rounds))]
 
     def _contender(self, queue: deque[Waiter], held: int, to_come_s: float) -> Contender:
-        lengths = [(expected_s(each.job.time_limit_min), each.request.gpus) for each in queue]
+        lengths = [(expected_s(each.job.time_limit_min), each.request.all_gpus) for each in queue]
         return Contender(
             widths=[gpus for _, gpus in lengths[:LOOKAHEAD]],
             waited_s=self._waited_s(queue[0]),

@@ -5,16 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from slurm_colo.config import Settings
+from slurm_colo.placement import Action
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.scheduler import explain
 from slurm_colo.scheduler.actions import Bind, Cause, Wait
 from slurm_colo.scheduler.backoff import Backoff
 from slurm_colo.scheduler.choice import Choice, choose
+from slurm_colo.scheduler.leases import Leases
 from slurm_colo.scheduler.mixed import Sharing
 from slurm_colo.scheduler.needs import WHOLE_GPU
 from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.order import Order
-from slurm_colo.scheduler.pool import Pool
+from slurm_colo.scheduler.pool import Pool, Seat
 from slurm_colo.scheduler.quotas import Bar, Quotas
 from slurm_colo.scheduler.refusals import RETRY_S, Refusals
 from slurm_colo.scheduler.room import Room
@@ -37,6 +39,7 @@ class Placing:
     room: Room
     search: Search
     order: Order
+    leases: Leases
     quotas: Quotas
     refusals: Refusals
     sharing: Sharing
@@ -52,13 +55,15 @@ class Placing:
         ordered = self.order.sort(ready, self.pool.seats.values(), self.snapshot)
         if self.snapshot.tickets:
             ordered.sort(key=lambda waiter: not sharing.has_won(waiter))
+        if claims := self.leases.claims:
+            ordered.sort(key=lambda waiter: waiter.job.job_id not in claims)
         for waiter in ordered:
             result = self._obstacle(waiter) or self._try(waiter)
             if isinstance(result, Wait):
                 if sharing.has_won(waiter):  # in vain, and another ticket would idle another GPU
                     self.backoff.add(waiter.job.job_id, RETRY_S, result.text)
                 elif result.cause is Cause.NO_ROOM:
-                    result = self._make_room(waiter, result)
+                    result = self._recall(waiter, result) or self._make_room(waiter, result)
             yield result
 
     def _obstacle(self, waiter: Waiter) -> Wait | None:
@@ -69,6 +74,30 @@ class Placing:
             if self._tasks[job.array_id] >= throttle:
                 return Wait(job, Cause.NOT_READY, f"its array runs {throttle} at a time")
         return self.refusals.obstacle(waiter)
+
+    def _recall(self, waiter: Waiter, wait: Wait) -> Wait | None:
+        claim = self.leases.claims.get(waiter.job.job_id)
+        # On mixed nodes an ordinary job might take the GPUs.
+        if not claim and self.leases.may_claim and not self.settings.slurm.mixed:
+            slots = self.room.slots_for(waiter, self.refusals.closed_to(waiter))
+            claim = self.leases.claim(waiter, slots, self.nodes, self._fits_elsewhere)
+        if not claim:
+            return None
+        self.room.claim(claim.gpus)
+        return wait._replace(text="jobs whose lease has run out are making room for it")
+
+    def _fits_elsewhere(self, seat: Seat) -> bool:
+        """Whether a running job would join other jobs, even while another GPU is empty."""
+        job, request, binding = seat.tenant.job, seat.tenant.request, seat.tenant.binding
+        assert request and binding
+        again = Waiter(job, request, setbacks=binding.setbacks)
+        if not (eligible := self.room.open_to(again, ()) & ~self.pool.among(seat.gpus)).any():
+            return False
+        try:
+            decision = choose(self.pool, again, self.demands, eligible, ()).decisions[0]
+        except DemandUnknownError:
+            return False
+        return decision.action is Action.JOIN
 
     def _make_room(self, waiter: Waiter, wait: Wait) -> Wait:
         if self.room.may_keep and self.order.is_overdue(waiter):
@@ -86,6 +115,7 @@ class Placing:
         if bar and not bar.gpus:
             return Wait(job, Cause.LIMIT, bar.reason)
         won = self.sharing.has_won(waiter)
+        won |= job.job_id in self.leases.claims
         if not (won or self.search.allows(waiter) or self._has_opening(waiter, bar)):
             if (last := waiter.refusal) and last.job is job:
                 return last
@@ -130,7 +160,8 @@ class Placing:
             text = "the GPUs are taken, or others come first"
         else:
             try:
-                choice = choose(self.pool, waiter, self.demands, eligible)
+                switches = self.nodes.switches(self.snapshot.site.switches)
+                choice = choose(self.pool, waiter, self.demands, eligible, switches)
             except DemandUnknownError as error:
                 return Wait(job, Cause.FAULT, str(error))
             if choice.gpus:
@@ -138,6 +169,12 @@ class Placing:
             text = "; ".join([choice.decisions[0].reason, *dict.fromkeys(refused.values())])
         if blind := self.room.blind(waiter, refused, among):
             return self._bind_whole(waiter, *blind)
+        # Only a request that names no GPU can have other numbers on each node.
+        request, unnamed = waiter.request, self.snapshot.site.rebinds and self.may_hand_over
+        if request.node_count > request.gpus == 1 and unnamed and not bar:
+            untried = self.refusals.may_hand_over(waiter)
+            if untried and self.room.has_empty(waiter, eligible):
+                return self._bind_whole(waiter, ANY_NODE, [0], "its nodes have other GPUs empty")
         return Wait(job, cause, bar.reason if bar else text)
 
     def _among(self, waiter: Waiter, bar: Bar | None) -> frozenset[Gpu] | None:
@@ -154,8 +191,7 @@ class Placing:
         shards = min(each.shards for each in decisions)
         name_others = not self.snapshot.site.hides_jobs
         why = explain.describe(choice, waiter.request, partition, name_others=name_others)
-        numbers = [gpu.index for gpu in choice.gpus]
-        return self._book(waiter, choice.gpus[0].node, numbers, shards, why, choice)
+        return self._book(waiter, choice.nodes, choice.numbers, shards, why, choice)
 
     def _bind_whole(self, waiter: Waiter, node: str, numbers: list[int], reason: str) -> Bind:
         partition = self.settings.slurm.partition
@@ -181,12 +217,15 @@ class Placing:
             util_pct=round(100 * choice.demand.load.mean) if choice else 100,
             setbacks=waiter.setbacks,
             since_s=int(waiter.since_s or 0),
+            recalls=waiter.recalls,
+            ran_s=waiter.ran_s,
         )
         self.pool.seat(PoolJob(job, request, binding), choice.demand if choice else WHOLE_GPU)
         self.nodes.take(job, node)
         self.quotas.count(self.pool.seats[job.job_id])
         self.refusals.bound(waiter)
         self._count_task(waiter)
+        self.leases.claims.pop(job.job_id, None)
         self.booked.append(job.job_id)
         first = ours and self.sharing.goes_first
         any_gpu = not ours and request.gpus == 1 and self.snapshot.site.rebinds

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from slurm_colo.placement.arrays import Mask
 from slurm_colo.rpc.messages import GpuStatus
 from slurm_colo.scheduler.needs import WHOLE_GPU, adapted
 from slurm_colo.scheduler.snapshot import Demands, DemandUnknownError, NodeState, PoolJob
+from slurm_colo.slurm.constraint import hosts
 from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu, Job, Node
 from slurm_colo.slurm.request import Request
 
@@ -48,6 +50,7 @@ class Pool:
     def __init__(self, settings: Settings, *, crowded: bool = False) -> None:
         self._settings, self._crowded = settings, crowded
         self.seats: dict[str, Seat] = {}  # by job id
+        self.leased: set[Seat] = set()
         self.gpus: list[GpuStatus] = []  # by slot
         self._on: dict[Gpu, dict[str, Seat]] = defaultdict(dict)
         self._states: Mapping[str, NodeState] = {}
@@ -72,6 +75,8 @@ class Pool:
         self.usable = np.array([gpu.usable for gpu in self.gpus], bool)
         self._seen: dict[str, list[Gpu]] = defaultdict(list)
         self._unholdable: set[str] = set()
+        self._protected: set[str] = set()
+        self.hosting = np.zeros(len(self.gpus), bool)  # GPUs with a protected trainer
         for slot, gpu in enumerate(self.gpus):
             hopeless = any(job.slo and job.slo.state == "unattainable" for job in gpu.jobs)
             self.fleet.close_to_training(slot, hopeless)
@@ -80,6 +85,9 @@ class Pool:
                 self._seen[status.job_id].append((gpu.node, gpu.index))
                 if not status.holdable:
                     self._unholdable.add(status.job_id)
+                if status.protected:
+                    self._protected.add(status.job_id)
+                    self.hosting[slot] = True
         for seat in list(self.seats.values()):
             if rebuilt or len(seat.handles) < len(seat.gpus):
                 self._enter(seat)
@@ -99,6 +107,8 @@ class Pool:
             seat = self.seats[job_id] = Seat(tenant, gpus, demand, run)
             for gpu in gpus:
                 self._on[gpu][job_id] = seat
+            if gpus and tenant.binding and tenant.request and tenant.request.options.lease_s:
+                self.leased.add(seat)
             self._enter(seat)
             return
         seat.tenant, holdable = tenant, seat.demand and seat.demand.holdable
@@ -108,6 +118,7 @@ class Pool:
 
     def unseat(self, job_id: str) -> None:
         if seat := self.seats.pop(job_id, None):
+            self.leased.discard(seat)
             for gpu in seat.gpus:
                 del self._on[gpu][job_id]
                 if (slot := self.slots.get(gpu)) is not None:
@@ -155,11 +166,11 @@ class Pool:
     def _gpus_of(self, tenant: PoolJob) -> list[Gpu]:
         job, binding = tenant.job, tenant.binding
         if binding and binding.node != ANY_NODE:
-            return [(binding.node, number) for number in binding.gpus]
+            return binding.places
         if job.pending:
             return []
         if numbers := job.pinned_gpus:  # Slurm chose the node
-            return [(job.node, number) for number in sorted(numbers)]
+            return list(product(sorted(hosts(job.node)), sorted(numbers)))
         return list(tenant.picked) or self._seen.get(job.job_id, [])
 
     def _enter(self, seat: Seat) -> None:
@@ -194,6 +205,8 @@ class Pool:
                 seat.demand = replace(seat.demand, memory_mib=binding.mem_mib)
         if seat.demand.holdable and job.job_id in self._unholdable:
             seat.demand = replace(seat.demand, holdable=False)
+        if job.job_id in self._protected:  # as beside a server, others get the time that it leaves
+            return replace(seat.demand, inference=True, has_slo=True)
         return seat.demand
 
     def _review_headroom(self, seat: Seat) -> None:

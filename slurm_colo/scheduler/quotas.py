@@ -83,7 +83,7 @@ class Quotas:
     def bar(self, job: Job, request: Request) -> Bar | None:
         if not self._books:
             return None
-        kind = _holder(job), request.gpus, job.time_limit_min
+        kind = _holder(job), request.gpus, request.node_count, job.time_limit_min
         if kind not in self._bars:
             bars = [self._bar(job, request, limit) for limit in self._books.limits(kind[0])]
             found = [bar for bar in (*bars, self._slurms_bar(kind[0])) if bar]
@@ -119,7 +119,8 @@ class Quotas:
     def _bar(self, job: Job, request: Request, limit: Limit) -> Bar | None:
         """A limit on one GPU model leaves the other models open."""
         timed = "Mins" in limit.kind
-        wanted = request.gpus * ((job.time_limit_min or math.inf) if timed else 1)
+        gpus_wanted = request.gpus if limit.kind == "MaxTRESPN" else request.all_gpus
+        wanted = gpus_wanted * ((job.time_limit_min or math.inf) if timed else 1)
         if limit.kind == "GrpTRESMins" and not self._safe:
             wanted = 1
         used = self._used(limit)

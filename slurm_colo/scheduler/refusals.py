@@ -42,7 +42,7 @@ class Refusals:
         for terms in [terms for terms in self._strikes if ("struck", terms) not in self._backoff]:
             self._forget(terms)
         pending = [(each.job, each.request, each.binding) for each in bound]
-        blocked = {b.node for job, _, b in pending if b and job.reason == "Resources"}
+        blocked = {n for j, _, b in pending if b and j.reason == "Resources" for n in b.nodes}
         self._on_trial = {}
         struck: set[tuple[str, str]] = set()
         for job, request, binding in pending:
@@ -91,8 +91,10 @@ class Refusals:
         return {n: why for n in nodes if (why := self._backoff.reason((waiter.terms, n)))}
 
     def calls_for_slurm(self, waiter: Waiter) -> bool:
-        strikes = self._strikes.get(waiter.terms, 0)
-        return strikes >= _STRIKES and ("handed", waiter.terms) not in self._backoff
+        return self._strikes.get(waiter.terms, 0) >= _STRIKES and self.may_hand_over(waiter)
+
+    def may_hand_over(self, waiter: Waiter) -> bool:
+        return ("handed", waiter.terms) not in self._backoff
 
     def _needs_no_verdict(
         self, job: Job, binding: Binding, now_s: float, miscounts: bool
@@ -115,13 +117,14 @@ class Refusals:
             return False  # at first, the reason may be that of the parked job
         if binding.node == ANY_NODE:
             return job.reason == "Resources" or (job.reason in _UNDECIDED and waited_s > _START_S)
-        behind = binding.node in blocked and job.reason.startswith(_BEHIND_ANOTHER)
+        behind = not blocked.isdisjoint(binding.nodes) and job.reason.startswith(_BEHIND_ANOTHER)
         return waited_s > _START_S or not (behind or job.reason in _UNDECIDED)
 
-    def _strike(self, terms: str, node: str, reason: str) -> None:
-        self._nodes[terms].add(node)
+    def _strike(self, terms: str, nodes: str, reason: str) -> None:
+        for node in nodes.split(","):
+            self._nodes[terms].add(node)
+            self._backoff.add((terms, node), RETRY_S, reason)
         self._strikes[terms] += 1
-        self._backoff.add((terms, node), RETRY_S, reason)
         self._backoff.add(("struck", terms), _MEMORY_S)
 
     def _forget(self, terms: str) -> None:

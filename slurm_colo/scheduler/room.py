@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from itertools import compress
+from itertools import compress, product
 
 import numpy as np
 
+from slurm_colo.model import Role
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.placement.ledger import RESERVED
 from slurm_colo.scheduler.mixed import Sharing
@@ -14,6 +15,7 @@ from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.pool import Pool, Seat
 from slurm_colo.scheduler.snapshot import Snapshot
 from slurm_colo.scheduler.waiter import Waiter
+from slurm_colo.slurm.constraint import alike_gpus
 from slurm_colo.slurm.records import Gpu, Node
 
 
@@ -36,6 +38,7 @@ class Room:
             self.most_vacant = int(np.bincount(pool.node_of[empty], minlength=1).max())
         self._kept: Mask | None = None
         self._kept_until_s = 0.0
+        self._claimed = np.zeros(len(pool.gpus), bool)
         self._roomless: set[object] = set()
 
     def open_to(self, waiter: Waiter, refused: Iterable[str]) -> Mask:
@@ -44,6 +47,9 @@ class Room:
         if refused:
             nodes &= ~self._nodes.named(refused)
         eligible = self._of_nodes(waiter, nodes) & self._pool.may_share_with(waiter.job)
+        if waiter.request.options.role is Role.INFER:  # it cannot be held outside the bubbles
+            eligible &= ~self._pool.hosting
+        eligible &= ~self._claimed
         # As in Slurm's backfill, a job may use kept GPUs if it is gone before they are needed.
         if self._kept is not None and waiter.end_s(self._now_s) >= self._kept_until_s:
             eligible &= ~self._kept
@@ -53,7 +59,8 @@ class Room:
         """Whether the job is sure of a place, whatever its history."""
         pool = self._pool
         empty = eligible & pool.fleet.holds_alone(waiter.request.options.mem_mib)
-        return bool(empty.any() and np.bincount(pool.node_of[empty]).max() >= waiter.request.gpus)
+        roomy = np.bincount(pool.node_of[empty]) >= waiter.request.gpus
+        return bool(roomy.sum() >= waiter.request.node_count)
 
     def blind(
         self, waiter: Waiter, refused: Collection[str], among: Collection[Gpu] | None
@@ -63,15 +70,20 @@ class Room:
         if not (preempts or self._unseen.any()):
             return None
         possible = self._nodes.possible(waiter) & ~self._nodes.named(refused)
-        unseen = possible & self._unseen & self._nodes.fits(waiter.job)
-        for node, numbers in self._vacancies(waiter, unseen, among):
-            why = "the node is powered down" if node.asleep else "the node's watcher is silent"
-            return node.name, numbers[: waiter.request.gpus], why
+        fitting, request = possible & self._nodes.fits(waiter.job), waiter.request
+        unseen = dict(self._vacancies(waiter, fitting & self._unseen, among))
+        others = fitting & self._ours & bool(unseen) & (request.node_count > 1)
+        offers = [*unseen.items(), *self._vacancies(waiter, others, among)]
+        if found := alike_gpus({node.name: free for node, free in offers}, request):
+            asleep = any(node.asleep and node.name in found[0].split(",") for node in unseen)
+            return *found, "the node is powered down" if asleep else "the node's watcher is silent"
         usable = possible & self._nodes.usable & bool(preempts)
-        for node, numbers in self._vacancies(waiter, usable, among, preempts):
-            chosen = numbers[: waiter.request.gpus]
-            if any(self._pool.on((node.name, number)) for number in chosen):
-                return node.name, chosen, "its QOS preempts the jobs there"
+        offers = list(self._vacancies(waiter, usable, among, preempts))
+        for first in range(len(offers)):
+            if found := alike_gpus({node.name: free for node, free in offers[first:]}, request):
+                nodes, numbers = found
+                if any(map(self._pool.on, product(nodes.split(","), numbers))):
+                    return nodes, numbers, "its QOS preempts the jobs there"
         return None
 
     def numbers_for_slurm(self, waiter: Waiter) -> list[int] | None:
@@ -79,6 +91,8 @@ class Room:
         nodes = self._nodes.possible(waiter) & self._nodes.fits(waiter.job)
         nodes &= self._nodes.usable | self._nodes.asleep
         vacancies = [numbers for _, numbers in self._vacancies(waiter, nodes, None)]
+        if len(vacancies) < waiter.request.node_count:
+            return None
         count = Counter(number for numbers in vacancies for number in numbers)
         groups = (sorted(numbers, key=lambda number: -count[number]) for numbers in vacancies)
         best = (group[: waiter.request.gpus] for group in groups)
@@ -90,6 +104,15 @@ class Room:
         counts = Counter(self._pool.gpus[slot].node for slot in slots)
         return [node for node, count in counts.items() if count >= waiter.request.gpus]
 
+    def claim(self, gpus: Iterable[Gpu]) -> None:
+        """Close them to all later jobs."""
+        self._claimed |= self._pool.among(gpus)
+
+    def slots_for(self, waiter: Waiter, refused: Iterable[str]) -> list[int]:
+        """The GPUs on which we could start the job if its nodes were empty."""
+        nodes = self._nodes.possible(waiter) & self._ours & ~self._nodes.named(refused)
+        return self._large_enough(waiter, nodes)
+
     def keep_for(self, waiter: Waiter, refused: Iterable[str]) -> None:
         """Close to later jobs the GPUs that will be empty soonest for this one, to drain them."""
         if (
@@ -98,20 +121,39 @@ class Room:
             return
         self._roomless.add(kind)
         pool, count = self._pool, waiter.request.gpus
-        nodes = self._nodes.possible(waiter) & self._ours & ~self._nodes.named(refused)
         fits = self._nodes.fits(waiter.job)
-        outlook = {slot: self._outlook(slot) for slot in self._large_enough(waiter, nodes)}
+        outlook = {slot: self._outlook(slot) for slot in self.slots_for(waiter, refused)}
         by_node: dict[int, list[int]] = {}
         for slot in sorted(outlook, key=outlook.__getitem__):
             by_node.setdefault(int(pool.node_of[slot]), []).append(slot)
         # If it lacks CPUs or host memory, the whole node must drain.
-        groups = [s[:count] if fits[n] else s for n, s in by_node.items() if len(s) >= count]
-        # Where all are empty already, something other than our tenants keeps the job out.
-        if groups := [slots for slots in groups if outlook[slots[-1]][0]]:
-            slots = min(groups, key=lambda slots: outlook[slots[-1]])
+        ranked = sorted(
+            (slots for slots in by_node.values() if len(slots) >= count),
+            key=lambda slots: outlook[slots[count - 1 if fits[pool.node_of[slots[0]]] else -1]],
+        )
+        if waiter.request.node_count == 1:
+            # Where all are empty already, something other than our tenants keeps the job out.
+            groups = (slots[:count] if fits[pool.node_of[slots[0]]] else slots for slots in ranked)
+            kept = next((slots for slots in groups if outlook[slots[-1]][0]), [])
+        else:
+            kept = self._alike_slots(waiter, ranked, fits)
+        if until_s := max((outlook[slot][0] for slot in kept), default=0):
             self._kept = np.zeros(len(pool.gpus), bool)
-            self._kept[slots], self.may_keep = True, False
-            self._kept_until_s = outlook[slots[-1]][0] if len(slots) == count else 0
+            self._kept[kept], self.may_keep = True, False
+            self._kept_until_s = until_s if len(kept) == waiter.request.all_gpus else 0
+
+    def _alike_slots(self, waiter: Waiter, ranked: list[list[int]], fits: Mask) -> list[int]:
+        """On each node the same GPUs, or all of a node that lacks its CPUs or host memory."""
+        pool = self._pool
+        by_name = {pool.gpus[slots[0]].node: slots for slots in ranked}
+        offers = {name: pool.index_of[slots].tolist() for name, slots in by_name.items()}
+        names, numbers = alike_gpus(offers, waiter.request) or ("", [])
+        return [
+            slot
+            for name in filter(None, names.split(","))
+            for slot in by_name[name]
+            if pool.index_of[slot] in numbers or not fits[pool.node_of[slot]]
+        ]
 
     def _outlook(self, slot: int) -> tuple[float, bool, int]:
         """Less for a GPU that should be empty sooner. A server seldom ends by itself."""

@@ -60,6 +60,7 @@ class Site:
     preempts: Mapping[str, Collection[str]] = field(default_factory=dict)  # by QOS, other QOSes
     rebinds: bool = True  # Slurm 22.05 adds a job's second GPU number to its first
     forgotten_before_s: float = 0  # Slurm has lost count of the shards of jobs as old as this
+    switches: Sequence[Collection[str]] = ()  # the nodes below each switch, or in each block
 
 
 @dataclass(frozen=True, slots=True)

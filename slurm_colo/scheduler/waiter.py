@@ -16,6 +16,7 @@ def terms_of(job: Job, request: Request) -> str:
             *(job.uid, job.account, job.qos, job.reservation, job.licenses, job.constraint),
             *(job.cpus, job.mem_mib, job.time_limit_min, job.time_min_min, array_id, job.requeue),
             *(request.gpus, request.model, request.gres, request.nodes, request.exclude),
+            request.node_count,
         )
     )
 
@@ -27,6 +28,8 @@ class Waiter:
     terms: str = field(init=False)
     priority: int = field(init=False)  # what it would have, had it not been parked
     setbacks: int = 0
+    recalls: int = 0
+    ran_s: int = 0
     since_s: float | None = None  # when it became ready
     tried_s: float = -math.inf
     refusal: Wait | None = None  # at that try

@@ -11,6 +11,7 @@ from dataclasses import replace
 from slurm_colo.model import ColoError, ProfileKey
 from slurm_colo.slurm import accounting, hostlist, ordinary_jobs, records
 from slurm_colo.slurm.commands import listing, own_sbatch, raw_listing, read_config, run
+from slurm_colo.slurm.constraint import hosts
 from slurm_colo.slurm.identity import Identity, identify
 from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu, Job, Node
 from slurm_colo.slurm.request import (
@@ -27,6 +28,10 @@ from slurm_colo.slurm.reservations import Reservation, read_reservations
 def hides_jobs(config: Mapping[str, str]) -> bool:
     """Whether PrivateData keeps users from seeing each other's jobs."""
     return "jobs" in config.get("privatedata", "")
+
+
+def has_topology(config: Mapping[str, str]) -> bool:
+    return not config.get("topologyplugin", "none").endswith(("none", "default"))
 
 
 def _gres_with(request: Request, gpus: Sequence[str]) -> str:
@@ -75,7 +80,8 @@ class Cluster:
         text = run("scontrol", "--details", "show", "job", job.job_id)
         gpus = [
             (node, int(gpu))
-            for node, gres in re.findall(r" Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", text)
+            for nodes, gres in re.findall(r" Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", text)
+            for node in hostlist.expand(nodes)
             for gpu in re.findall(r"(?:gpu|shard):g(\d+):[1-9]", gres)
         ]
         return min(map(int, re.findall(r" StartTime=(\d+)", text)), default=0), gpus
@@ -98,6 +104,13 @@ class Cluster:
     def nodes(self, partition: str) -> list[Node]:
         found = listing(records.NODE_FIELDS, "sinfo", "--Node", f"--partition={partition}")
         return [records.read_node(row) for row in found]
+
+    def switches(self) -> list[frozenset[str]]:
+        """The nodes below each switch, or in each block. Some topologies have neither."""
+        with suppress(ColoError):
+            shown = run("scontrol", "show", "topology")
+            return [hosts(nodes) for nodes in re.findall(r" Nodes=(\S+)", shown)]
+        return []
 
     def reservations(self) -> list[Reservation]:
         return read_reservations(run("scontrol", "--oneliner", "show", "reservation"))

@@ -1,13 +1,16 @@
 """Whether a job's -w, -x, -C and GPU request let it run on one node."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import combinations, islice
 
 from slurm_colo.model import ColoError
 from slurm_colo.slurm import hostlist
 from slurm_colo.slurm.records import Job, Node
 from slurm_colo.slurm.request import Request
+
+_MOST_COMBINATIONS = 70  # all that a node of eight GPUs has
 
 
 @lru_cache(maxsize=1024)
@@ -27,6 +30,21 @@ def allows(node: Node, job: Job, request: Request) -> bool:
         and not (request.exclude and node.name in hosts(request.exclude))
         and meets(job.constraint, node.features)
     )
+
+
+def alike_gpus(
+    offers: Mapping[str, Sequence[int]], request: Request
+) -> tuple[str, list[int]] | None:
+    """The job's nodes, with commas, and its GPU numbers. Slurm gives each node the same gres.
+
+    `offers`: the GPUs to be had on each node. Earlier nodes and earlier numbers are preferred.
+    """
+    for numbers in dict.fromkeys(tuple(each) for each in offers.values()):
+        for chosen in islice(combinations(numbers, request.gpus), _MOST_COMBINATIONS):
+            having = (node for node, each in offers.items() if set(chosen) <= set(each))
+            if len(nodes := list(islice(having, request.node_count))) == request.node_count:
+                return ",".join(nodes), list(chosen)
+    return None
 
 
 def meets(constraint: str, features: Collection[str]) -> bool:

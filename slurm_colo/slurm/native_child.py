@@ -41,7 +41,8 @@ def _dependency(kinds: Mapping[str, Any] | None) -> str:
 def _read(job: Any) -> Iterator[Job]:
     """One record stands for all of an array's tasks that have not been split off."""
     mem_mib = job.cpus * (job.memory_per_cpu or 0) or job.memory_per_node
-    if not mem_mib:  # --mem=0 is a whole node's, and only squeue says how much that is
+    # --mem=0 is a whole node's, and only squeue says how much that is, or a job has of several.
+    if not mem_mib or (job.num_nodes or 1) > 1:
         raise _BeyondPyslurmError
     task = job.array_task_id or 0  # pyslurm reads task 0 as None
     whole = Job(

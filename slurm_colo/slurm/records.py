@@ -1,5 +1,6 @@
 """Jobs and nodes, read from the text that squeue and sinfo print."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Job:
     state: str
     reason: str
     priority: int
-    cpus: int
+    cpus: int  # on each of its nodes, as is the next
     mem_mib: int
     eligible_s: int
     submit_s: int
@@ -55,7 +56,7 @@ class Job:
     qos: str
     nice: int
     gres: str
-    node: str = ""  # where it runs
+    node: str = ""  # where it runs, as a hostlist
     reservation: str = ""  # one name, or several with commas
     licenses: str = ""
     time_min_min: int | None = None  # --time-min
@@ -163,6 +164,8 @@ def _minutes(text: str) -> int | None:
 
 def read_job(row: Mapping[str, str]) -> Job:
     tres = dict(item.partition("=")[::2] for item in row["tres-alloc"].split(","))
+    nodes = _whole(tres.get("node", "")) or 1
+    mem_mib = parse_size_mib(tres["mem"]) if tres.get("mem", "0").strip("0M") else 0
     return Job(
         raw_id=int(row["JobID"]),
         job_id=row["JobArrayID"],
@@ -173,8 +176,8 @@ def read_job(row: Mapping[str, str]) -> Job:
         state=row["State"],
         reason=row["Reason"],
         priority=_whole(row["PriorityLong"]),
-        cpus=_whole(tres.get("cpu", "")) or 1,
-        mem_mib=parse_size_mib(tres["mem"]) if tres.get("mem", "0").strip("0M") else 0,
+        cpus=math.ceil(_whole(tres.get("cpu", "")) / nodes) or 1,
+        mem_mib=math.ceil(mem_mib / nodes),
         eligible_s=_whole(row["EligibleTime"]),
         submit_s=_whole(row["SubmitTime"]),
         time_limit_min=_minutes(row["TimeLimit"]),

@@ -47,7 +47,7 @@ class Request(Struct, frozen=True):
     """A --colo job's options, and the parts of its request that parking and binding overwrite."""
 
     options: Options
-    gpus: Annotated[int, Meta(ge=1)] = 1
+    gpus: Annotated[int, Meta(ge=1)] = 1  # on each node
     model: str | None = None
     gres: str = ""  # its gres other than GPUs
     args: str = ""
@@ -57,6 +57,11 @@ class Request(Struct, frozen=True):
     throttle: int = 0  # an array's %limit; 0 for none
     partition: str | None = None  # the one it asked for, if not the pool
     signal: str = ""  # as given to --signal
+    node_count: Annotated[int, Meta(ge=1)] = 1
+
+    @property
+    def all_gpus(self) -> int:
+        return self.gpus * self.node_count
 
     @property
     def warning(self) -> EarlyWarning | None:
@@ -67,8 +72,8 @@ class Request(Struct, frozen=True):
 
 
 class Binding(Struct, frozen=True):
-    node: str
-    gpus: tuple[int, ...]
+    node: str  # several have commas between them
+    gpus: tuple[int, ...]  # the same on each node
     shards: int  # of each GPU
     bound_s: int
     why: str
@@ -79,6 +84,20 @@ class Binding(Struct, frozen=True):
     util_pct: int = 100  # the load that it was placed for
     setbacks: int = 0  # how often the job was requeued because it shared
     since_s: int = 0  # when it first became ready, which is its place in the queue
+    recalls: int = 0  # how often it was requeued because its lease had run out
+    ran_s: int = 0  # in its earlier runs, if it has a lease
+
+    @property
+    def restarts(self) -> int:
+        return self.setbacks + self.recalls
+
+    @property
+    def nodes(self) -> list[str]:
+        return self.node.split(",")
+
+    @property
+    def places(self) -> list[tuple[str, int]]:
+        return [(node, number) for node in self.nodes for number in self.gpus]
 
 
 def _fields(comment: str, tag: str) -> dict[str, str] | None:
@@ -110,6 +129,12 @@ def _number(text: str, lowest: float, highest: float) -> float:
     return number
 
 
+def _seconds(text: str) -> int:
+    if not re.fullmatch("0*[1-9][0-9]{0,5}[smh]", text):
+        raise ValueError(f"{text!r} is not a time")
+    return int(text[:-1]) * {"s": 1, "m": 60, "h": 3600}[text[-1]]
+
+
 def _yes(text: str) -> bool:
     if text not in ("yes", "no"):
         raise ValueError(f"{text!r} is neither yes nor no")
@@ -127,6 +152,7 @@ def _options(given: dict[str, str]) -> Options:
         metrics=_endpoint(given["metrics"]) if "metrics" in given else None,
         profile=given.get("profile"),
         mps=_yes(given.get("mps", "yes")),
+        lease_s=_seconds(given["lease"]) if "lease" in given else None,
         name=_name(given["name"]) if "name" in given else None,
     )
 

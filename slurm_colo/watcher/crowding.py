@@ -12,10 +12,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from slurm_colo.config import Settings
-from slurm_colo.control.giving_way import Occupant, duties, short_of_memory, too_slow
-from slurm_colo.model import SATURATED_PCT, SLOWDOWN_BESIDE_TRAINING
-from slurm_colo.slurm.cluster import Cluster
-from slurm_colo.watcher import eviction
+from slurm_colo.control.giving_way import (
+    Occupant,
+    duties,
+    share_of_slowdown,
+    short_of_memory,
+    too_slow,
+)
+from slurm_colo.model import SATURATED_PCT
+from slurm_colo.watcher.eviction import Evictions
 from slurm_colo.watcher.job import NodeJob
 from slurm_colo.watcher.lifecycle import Roster
 from slurm_colo.watcher.sampler import Sampler
@@ -46,19 +51,18 @@ class Crowding:
         sampler: Sampler,
         keeper: SloKeeper,
         services: Services,
+        evictions: Evictions,
         start: Callable[[Awaitable[None]], object],
     ) -> None:
         self._roster, self._sampler, self._keeper, self._start = roster, sampler, keeper, start
         self._sample_s, self._patience_s = settings.watcher.sample_s, settings.control.evict_after_s
-        self._services, self._cluster = services, Cluster()
+        self._services, self._evict = services, evictions.begin
         self._gpus: dict[str, _Gpu] = {}
 
     def check(self) -> None:
         """Call it after each sample."""
         for raw_id, job in self._roster.jobs.items():
-            if job.record.evicted and not job.ending:  # by the watcher before this one
-                self._evict(raw_id, job.record.evicted)
-            elif job.evictable and job.holdable and self._keeper.out_of_credit(raw_id):
+            if job.evictable and job.holdable and self._keeper.out_of_credit(raw_id):
                 self._evict(raw_id, "it was paused for as long as its time limit can make up for")
         for raw_id in self._services.to_move(self._patience_s):
             self._evict(raw_id, "an SLO on its GPU stayed missed after it joined another server")
@@ -75,6 +79,7 @@ class Crowding:
                 self._evict(raw_id, "the owner of the GPU memory that it borrowed needs it")
             # Beside an SLO, that controller alone decides when training runs.
             serves = any(job.record.request and job.record.request.options.slo for job in jobs)
+            serves |= any(job.protected for job in jobs)  # and so do its bubbles
             saturated = (reading.util_pct or 0) >= SATURATED_PCT
             if saturated and not (serves or gpu.busy) and sum(bool(j.gpu_pids) for j in jobs) > 1:
                 gpu.busy = True
@@ -167,24 +172,11 @@ class Crowding:
                 memory_mib=job.memory_mib or 0,
                 load=gpu.loads.get(job.raw_id, 0),
                 placed_load=job.placed_load,
-                slowdown=(record.request and record.request.options.slowdown)
-                or SLOWDOWN_BESIDE_TRAINING,
+                slowdown=share_of_slowdown(request.options.slowdown, request.node_count),
                 done_s=now_s - record.began_s - record.lost_s,
                 lost_s=record.lost_s,
             )
             for job in jobs
             for record in [job.record]
+            if (request := record.request)
         ]
-
-    def _evict(self, raw_id: int, why: str) -> None:
-        if (job := self._roster.jobs.get(raw_id)) and not job.leaving:
-            job.leaving = True
-            self._start(self._try_to_evict(job, why))
-
-    async def _try_to_evict(self, job: NodeJob, why: str) -> None:
-        """If slurmctld is away, the next sample tries again."""
-        try:
-            await eviction.evict(self._roster, job, self._cluster, why)
-        except BaseException:
-            job.leaving = False
-            raise

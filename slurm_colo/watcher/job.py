@@ -60,6 +60,7 @@ class Record(Struct):
     lent: bool = False  # whether it ever shared a GPU on which a job borrowed
     lost_s: float = 0.0  # to its neighbours' load, as estimated
     evicted: str | None = None  # why it is being made to leave
+    recalled: bool = False  # it leaves for its lease, which is no setback
     requeued: str | None = None  # why it was
     outgrown: bool = False  # it has been told that it is past its reservation
     port: int | None = None
@@ -80,6 +81,7 @@ class NodeJob:
     on_terminal: bool = False  # then a shell would take a pause for Ctrl-Z
     util_pct: float | None = None
     memory_mib: int | None = None
+    busy_pct: float | None = None  # a protected trainer's, by its own word
     leaving: bool = False  # this watcher is seeing its eviction through
     unreported: bool = True  # it has samples that the dispatcher lacks
 
@@ -143,6 +145,14 @@ class NodeJob:
         return self.borrowed_mib is not None
 
     @property
+    def lease_s(self) -> int | None:
+        return self.record.request.options.lease_s if self.record.request else None
+
+    @property
+    def protected(self) -> bool:
+        return self.busy_pct is not None
+
+    @property
     def placed_load(self) -> float:
         return binding.util_pct / 100 if (binding := self.record.slurm.binding) else 1
 
@@ -175,6 +185,7 @@ class NodeJob:
             leaving=bool(self.ending or record.evicted),
             port=record.port,
             most_credit_min=record.most_credit_min,
+            nodes=request.node_count,
             time_held=record.time_held,
         )
 
@@ -213,6 +224,8 @@ class NodeJob:
         # Beside an SLO a job accepts more unless it said otherwise, and a server has no pace.
         accepted = SLOWDOWN_BESIDE_INFERENCE if company.served else SLOWDOWN_BESIDE_TRAINING
         return Sharing(
+            placed_s=binding.bound_s if (binding := record.slurm.binding) else 0,
+            resumes=bool(self.lease_s and record.evicted),
             neighbours=list(company.neighbours),
             shared_s=min(company.shared_s, ran_s),
             used_gpu_s=max(ran_s * len(record.gpus) - company.others_gpu_s, 0),

@@ -144,7 +144,7 @@ class Roster:
         self._count_credit(record)
         if job.serves:
             self._give_port(job)
-        if (binding := record.slurm.binding) and (count := binding.setbacks):
+        if (binding := record.slurm.binding) and (count := binding.restarts):
             record.notices.append(
                 f"sharing had this job requeued; its earlier output, which says why, is in "
                 f"{record.slurm.log_path}.{count}"

@@ -38,8 +38,16 @@ def requeue(job: NodeJob, cluster: Cluster, why: str, requeued: bool) -> None:
     """`requeued`: it has done so itself, as submitit does on its signal."""
     listed, binding = job.record.slurm, job.record.slurm.binding
     assert binding
-    again = replace(binding, why=why, bound_s=int(time.time()), setbacks=binding.setbacks + 1)
+    now_s, recalled = int(time.time()), job.record.recalled
+    again = replace(
+        binding,
+        why=why,
+        bound_s=now_s,
+        setbacks=binding.setbacks + (not recalled),
+        recalls=binding.recalls + recalled,
+        ran_s=binding.ran_s + (now_s - binding.bound_s if job.lease_s else 0),
+    )
     joblog.append(listed, f"{why}, so it is requeued")
-    joblog.keep(listed, again.setbacks)
+    joblog.keep(listed, again.restarts)
     cluster.requeue(listed, with_binding(listed.comment, again), requeued=requeued)
     job.record.requeued = why

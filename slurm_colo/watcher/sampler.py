@@ -110,6 +110,8 @@ class Sampler:
             for present, since_s in occupants
         )
         job.util_pct = attribution.utilization(readings, job.pids, alone=alone)
+        if job.busy_pct is not None:
+            job.util_pct = job.busy_pct
         job.memory_mib = attribution.memory_mib(readings, job.pids, alone=alone)
 
     def _count_company(self, job: NodeJob, passed_s: float) -> None:
@@ -122,10 +124,14 @@ class Sampler:
         others = [other for each in mates.values() for other in each if other is not job]
         for other in others:
             listed, request = other.record.slurm, other.record.request
-            record.company.served |= bool(request and request.options.slo)
+            record.company.served |= bool(request and request.options.slo) or other.protected
             if listed.uid == record.slurm.uid or not record.site.hides_jobs:
                 record.company.meet(listed.job_id)
-        if job.gpu_pids and not self._roster.lends and not any(each.serves for each in others):
+        if (
+            job.gpu_pids
+            and not self._roster.lends
+            and not any(e.serves or e.protected for e in (job, *others))
+        ):
             for uuid, each in mates.items():  # nobody measures their loads
                 if (self.readings.get(uuid, _UNREAD).util_pct or 0) >= SATURATED_PCT:
                     busy = sum(bool(mate.gpu_pids) for mate in each)

@@ -20,6 +20,7 @@ from slurm_colo.watcher import environment, exporter, status
 from slurm_colo.watcher.crowding import Crowding
 from slurm_colo.watcher.disk import write_fault
 from slurm_colo.watcher.endings import Endings
+from slurm_colo.watcher.eviction import Evictions
 from slurm_colo.watcher.lifecycle import Roster
 from slurm_colo.watcher.sampler import Sampler
 from slurm_colo.watcher.serving import Services
@@ -43,10 +44,17 @@ class Watcher:
         self._sampler = Sampler(nvml, self._roster, self._keeper.paused_s)
         self._endings = Endings(self._roster, cluster)
         self._services = Services(self._roster, self._sampler, self._keeper)
+        self._evictions = Evictions(self._roster, self._start)
         self._crowding = None
         if settings.slurm.lend:
             self._crowding = Crowding(
-                settings, self._roster, self._sampler, self._keeper, self._services, self._start
+                settings,
+                self._roster,
+                self._sampler,
+                self._keeper,
+                self._services,
+                self._evictions,
+                self._start,
             )
         self._problems = Problems()
         self._metrics = exporter.exporting(settings.export, node, self._gpus, cluster.hides_jobs)
@@ -131,6 +139,8 @@ class Watcher:
     async def _sample(self) -> None:
         if not self._roster.intact():
             await self._restore()
+        for raw_id, job in self._roster.jobs.items():
+            job.busy_pct = self._keeper.take_busy_pct(raw_id)
         await self._sampler.sample()
         now_s = time.monotonic()
         self._retry_s = {raw_id: at_s for raw_id, at_s in self._retry_s.items() if at_s > now_s}
@@ -141,6 +151,7 @@ class Watcher:
         self._keeper.allow_holds_for(self._settings.sample_s + _BLIND_S)
         self._keeper.sync(self._roster.tenants())
         self._services.check()
+        self._evictions.resume()
         if self._crowding:
             self._crowding.check()
 
@@ -166,6 +177,7 @@ class Watcher:
         if await asyncio.to_thread(self._uplink.send, report):
             for job in fresh:
                 job.unreported = False
+            self._evictions.recall(self._uplink.recalled)
 
     def _gpus(self) -> list[GpuStatus]:
         return status.gpus(self._roster, self._sampler, self._keeper, usable=not self._disk_fault)

@@ -55,5 +55,6 @@ def _job(job: NodeJob, keeper: SloKeeper) -> JobStatus:
         service=keeper.service(listed.raw_id),
         placement=listed.binding.why if listed.binding else None,
     )
+    status.protected = job.protected
     status.holdable = not (job.on_terminal and status.role == "train")
     return status

@@ -24,6 +24,7 @@ class Tenant:
     leaving: bool = False  # it is ending, or is being evicted
     port: int | None = None  # an inference job's COLO_PORT
     most_credit_min: int | None = None  # None: it has no time limit, or the site credits nothing
+    nodes: int = 1  # that its job runs on
     time_held: HeldTime = field(default_factory=HeldTime)
 
 

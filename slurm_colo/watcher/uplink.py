@@ -24,6 +24,7 @@ class Uplink:
         self._dispatcher, self._spool, self._problems = dispatcher, spool, problems
         self._link = Problems()  # only logged: it would be stale by the time that it arrived
         self._unsaved: list[Run] = []  # held in memory while the disk is full
+        self.recalled: dict[str, str] = {}  # as in the last receipt
         spool.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def queue(self, run: Run) -> None:
@@ -55,6 +56,7 @@ class Uplink:
             self._link.note("the dispatcher", f"{error}; runs wait on this node meanwhile")
             return False
         self._link.note("the dispatcher", None)
+        self.recalled = receipt.recalled if receipt else {}
         stored = set(receipt.stored) if receipt else {run.run_id for run in report.finished}
         self._unsaved[: len(unsaved)] = [run for run in unsaved if run.run_id not in stored]
         for file, run_id in files.items():

@@ -28,6 +28,9 @@ JOBS = [
     "--gpus=2 --ntasks-per-gpu=2",
     "--gres=gpu:2 -n 2 --gpu-bind=single:1",
     "--gpus-per-task=1 -n 2 --export=NONE",
+    "-N2 --gres=gpu:2",
+    "-N2 --gpus=4 --cpus-per-gpu=2 --mem-per-gpu=1G",
+    "-N2 --gpus-per-task=1 --ntasks-per-node=2",
 ]
 STEPS = [
     "-n1 --gres=gpu:1",
@@ -115,6 +118,12 @@ def test_every_way_for_a_step_to_ask(cluster, see):
     compare(cluster, ["--gres=gpu:a100:4 -n 4"], cluster.script("\n".join(steps)))
 
 
+def test_steps_of_a_job_of_two_nodes(cluster, see):
+    forms = "--gpus=2", "-n2 --gres=gpu:1", "-n4 --gpus-per-task=1", "-N1 -n1 --gpus=2"
+    steps = [f"srun {form} {see} {form.replace(' ', '')} && echo result" for form in forms]
+    compare(cluster, ["-N2 --gres=gpu:2 --ntasks-per-node=2"], cluster.script("\n".join(steps)))
+
+
 def test_interactive_jobs(cluster, see):
     commands = [
         f"srun @ --gres=gpu:a100:1 -c 2 {see} task",
@@ -123,6 +132,12 @@ def test_interactive_jobs(cluster, see):
         f"srun @ --gpus=1 --mem-per-gpu=2G {see} task",
         f"salloc @ --gpus=1 --cpus-per-gpu=2 --mem-per-gpu=2G srun {see} task",
         f"salloc @ --gpus-per-node=1 srun --gres=gpu:1 {see} task",
+        f"srun @ --gres=gpu:2 {see} task",
+        f"srun @ --gpus-per-task=1 -n 2 {see} task",
+        f"salloc @ --gres=gpu:2 srun {see} task",
+        f"srun @ -N2 --gres=gpu:2 {see} task",
+        f"srun @ -N2 --gpus=2 {see} task",
+        f"salloc @ -N2 --gpus-per-node=2 srun {see} task",
     ]
 
     def twins(command):

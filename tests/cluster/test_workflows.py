@@ -94,12 +94,6 @@ def test_a_heterogeneous_job_runs_unshared(cluster):
     assert job.field("Partition") == "gpu"
 
 
-def test_a_multi_node_job_is_left_to_slurm(cluster):
-    done = cluster.run("sbatch", *SMALL.split(), "-N2", "--gres=gpu:1", "--wrap", "true")
-    assert "multi-node jobs do not share" in done.stderr
-    assert "colo" not in cluster.out("squeue", "-h", "-o", "%P")
-
-
 def test_submitit(cluster):
     program = """
 import os, submitit

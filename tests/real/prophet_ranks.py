@@ -1,4 +1,4 @@
-"""One rank of a data-parallel job: `prophet_ranks.py RANK ADDRESS check|bench`. Rank 0 prints JSON."""
+"""A data-parallel rank: `prophet_ranks.py RANK ADDRESS check|bench`. Rank 0 prints JSON."""
 
 import copy
 import heapq
@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 from contextlib import nullcontext
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 import torch.distributed as dist
@@ -59,7 +59,7 @@ def train(model, way, shape, steps, accumulate=False):
                 call(torch.randn(shape, generator=data)).square().mean().backward()
         optimizer.step()
         schedule.step()
-    took_s = [after - before for before, after in zip(times_s[5:], times_s[6:], strict=False)]
+    took_s = [after - before for before, after in pairwise(times_s[5:])]
     return model.state_dict(), statistics.median(took_s)
 
 

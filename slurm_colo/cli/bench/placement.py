@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from slurm_colo.cli.columns import format_table
-from slurm_colo.lab.bench import campus, inference_mix, placement
+from slurm_colo.lab.bench import campus, inference_mix, leases, placement
 from slurm_colo.lab.replay.folder import read_folder
 from slurm_colo.lab.replay.workload import Workload
 
@@ -21,6 +21,8 @@ _PARTS: dict[str, Callable[[Workload], Iterator[placement.Row]]] = {
     "inference": inference_mix.inference,
     "learned": campus.learned,
     "queued": campus.queued,
+    "leased": campus.leased,
+    "leases": leases.leases,
 }
 
 

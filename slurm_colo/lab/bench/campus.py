@@ -1,7 +1,11 @@
 """Our policy with nothing declared, beside Slurm's shards with everything declared."""
 
+import random
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import cast
+
+from msgspec.structs import replace as replace_option
 
 from slurm_colo.config import PlacementSettings
 from slurm_colo.config.placement import PolicyName
@@ -12,6 +16,7 @@ from slurm_colo.lab.replay.workload import Workload
 
 _NODE_GPUS = 4
 _LOAD = 1.05
+_LEASE_S = 1800
 
 
 def learned(workload: Workload) -> Iterator[Row]:
@@ -26,10 +31,32 @@ def learned(workload: Workload) -> Iterator[Row]:
 
 def queued(workload: Workload) -> Iterator[Row]:
     """On the whole nodes that the jobs would load to 105% without sharing."""
-    span_h = (workload.jobs[-1].request.submit_s - workload.jobs[0].request.submit_s) / 3600
-    gpus = _NODE_GPUS * max(round(workload.gpu_hours_alone / span_h / _LOAD / _NODE_GPUS), 1)
+    gpus = _gpus_for(workload)
     for policy in "joint", SHARDS:
         yield {"policy": policy, "gpus": gpus, **_score(workload, policy, _cluster(gpus))}
+
+
+def leased(workload: Workload) -> Iterator[Row]:
+    """The same cluster, where half of the batch jobs have a lease, or all."""
+    cluster = _cluster(_gpus_for(workload))
+    for share in 0.5, 1:
+        yield {"leased_pct": 100 * share} | _score(with_leases(workload, share), "joint", cluster)
+
+
+def with_leases(workload: Workload, share: float) -> Workload:
+    """About that share of the batch jobs, drawn by chance, get a lease of half an hour."""
+    rng, jobs = random.Random(0), []
+    for job in workload.jobs:
+        if rng.random() < share and not job.request.interactive:
+            options = replace_option(job.request.options, lease_s=_LEASE_S)
+            job = replace(job, request=replace(job.request, options=options))
+        jobs.append(job)
+    return replace(workload, jobs=jobs)
+
+
+def _gpus_for(workload: Workload) -> int:
+    span_h = (workload.jobs[-1].request.submit_s - workload.jobs[0].request.submit_s) / 3600
+    return _NODE_GPUS * max(round(workload.gpu_hours_alone / span_h / _LOAD / _NODE_GPUS), 1)
 
 
 def _cluster(gpus: int | None, *, lend: bool = True) -> Cluster:

@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from slurm_colo.config import PlacementSettings, Settings, SlurmSettings
-from slurm_colo.control.giving_way import Occupant
+from slurm_colo.control.giving_way import Occupant, share_of_slowdown
 from slurm_colo.lab.replay import crowding
 from slurm_colo.lab.replay.cluster import SHARDS, Cluster
 from slurm_colo.lab.replay.history import History
@@ -42,9 +43,10 @@ class _Running:
         self.columns: Ints = np.zeros((6, 0), np.intp)
         self.position: Floats = np.zeros(0)  # in samples
 
-    def add(self, rows: list[tuple[int, ...]]) -> None:
-        self.columns = np.concatenate([self.columns, np.array(rows).T], axis=1)
-        self.position = np.concatenate([self.position, np.zeros(len(rows))])
+    def add(self, rows: list[tuple[int, ...]], saved: Floats) -> None:
+        """`saved`: by job, the position from which it starts."""
+        self.columns = np.concatenate([self.columns, added := np.array(rows).T], axis=1)
+        self.position = np.concatenate([self.position, saved[added[0]]])
 
     def keep(self, rows: Ints) -> None:
         self.columns, self.position = self.columns.take(rows, axis=1), self.position[rows]
@@ -52,11 +54,11 @@ class _Running:
 
 @dataclass(slots=True)
 class _Attempt:
-    """One run of a job, from when it first holds a GPU."""
+    """One run of a job."""
 
-    job_ids: list[str] = field(default_factory=list)  # of its parts
-    gpus: list[int] = field(default_factory=list)
-    binding: Binding | None = None
+    job_id: str
+    gpus: list[int]
+    binding: Binding
 
 
 class _Replay:
@@ -93,6 +95,7 @@ class _Replay:
         count = len(self._jobs)
         self._arrival = [math.ceil(job.request.submit_s / self._step_s) for job in self._jobs]
         self._start, self._end, self._lost_steps, self._lost_samples = np.zeros((4, count))
+        self._saved = np.zeros(count)  # the position of its checkpoint, if it has a lease
         self._restarts = np.zeros(count, np.intp)
         self._gpus: list[list[int]] = [[] for _ in range(count)]
         self._shared, self._failed = np.zeros((2, count), bool)
@@ -126,15 +129,13 @@ class _Replay:
         self._siblings.clear()
         started = list(self._slurm.start_jobs(step * self._step_s))
         if rows := [row for bind, gpus in started for row in self._begin(bind, gpus, step)]:
-            self._running.add(rows)
+            self._running.add(rows, self._saved)
         self._in_use.append((step, len(self._tenants)))
 
     def _begin(self, bind: Bind, gpus: list[int], step: int) -> list[tuple[int, ...]]:
         number = bind.job.array_id
-        request, attempt = self._requests[number], self._attempts.setdefault(number, _Attempt())
-        attempt.job_ids.append(bind.job.job_id)
-        attempt.gpus += gpus
-        attempt.binding = bind.binding
+        request = self._requests[number]
+        attempt = self._attempts[number] = _Attempt(bind.job.job_id, gpus, bind.binding)
         for gpu in gpus:
             self._tenants[gpu] += 1
         for decision in bind.decisions:
@@ -144,13 +145,11 @@ class _Replay:
                 ] = True
             if decision.correlation is not None:
                 self._correlations.append(decision.correlation)
-        if len(attempt.gpus) < request.gpus:
-            return []
         self._start[number], self._gpus[number] = step, attempt.gpus
         self._by_name[request.program.name][number] = None
         if self._inference:
             self._inference.move(number, attempt.gpus, step * self._step_s)
-        handles = [each for job_id in attempt.job_ids for each in self._pool.seats[job_id].handles]
+        handles = self._pool.seats[attempt.job_id].handles
         span = self._traces.begin(number)
         limit_mib = bind.binding.limit_mib or self._cluster.gpu_mem_mib
         return [
@@ -174,7 +173,9 @@ class _Replay:
             def occupant(row: int) -> Occupant:
                 return self._occupant(row, step, float(load[row]), float(memory_mib[row]))
 
-            growth_mib = memory_mib - traces.memory_mib[at - 1] * (at > offset)
+            growth_mib = memory_mib - traces.memory_mib[at - 1] * (
+                running.position > self._saved[number]
+            )
             losers = dict.fromkeys(number[memory_mib > limit_mib].tolist(), True)
             size_mib, patience_s = self._cluster.gpu_mem_mib, self._cluster.control.evict_after_s
             losers |= crowding.for_memory(gpu, memory_mib, growth_mib, size_mib, occupant, losers)
@@ -204,6 +205,8 @@ class _Replay:
 
         running.position += speed
         done = running.position >= length
+        recalled = self._slurm.recalled - losers.keys()
+        losers |= dict.fromkeys(recalled, False)
         if not (losers or done.any()):
             return False, 0
         finished = 0
@@ -212,15 +215,15 @@ class _Replay:
             each, position = int(number[row]), float(running.position[row])
             out_of_memory = losers.get(each, False)
             complete = bool(done[row]) and not out_of_memory
-            finished += self._leave(each, step, position, complete, out_of_memory)
+            finished += self._leave(each, step, position, complete, out_of_memory, each in recalled)
         running.keep((~leaving).nonzero()[0])
         return True, finished
 
     def _occupant(self, row: int, step: int, load: float, memory_mib: float) -> Occupant:
         number = int(self._running.columns[0, row])
-        binding, request = self._binding(number), self._requests[number]
+        binding, request = self._attempts[number].binding, self._requests[number]
         began_s = self._start[number] * self._step_s
-        done_s = self._running.position[row] * self._step_s
+        done_s = (self._running.position[row] - self._saved[number]) * self._step_s
         return Occupant(
             number,
             began_s,
@@ -229,21 +232,22 @@ class _Replay:
             memory_mib=memory_mib,
             load=load,
             placed_load=binding.util_pct / 100,
-            slowdown=request.options.slowdown or SLOWDOWN_BESIDE_TRAINING,
+            slowdown=share_of_slowdown(request.options.slowdown, len(binding.nodes)),
             done_s=done_s,
             lost_s=(step - 1) * self._step_s - began_s - done_s,
         )
 
-    def _binding(self, number: int) -> Binding:
-        binding = self._attempts[number].binding
-        assert binding
-        return binding
-
     def _leave(
-        self, number: int, step: int, position: float, complete: bool, out_of_memory: bool
+        self,
+        number: int,
+        step: int,
+        position: float,
+        complete: bool,
+        out_of_memory: bool,
+        recalled: bool,
     ) -> bool:
         """Returns whether the job is over, rather than queued again."""
-        request, binding = self._requests[number], self._binding(number)
+        request, binding = self._requests[number], self._attempts[number].binding
         attempt, ran_s = self._attempts.pop(number), (step - self._start[number]) * self._step_s
         if self._inference:
             self._inference.move(number, attempt.gpus, step * self._step_s)
@@ -251,22 +255,32 @@ class _Replay:
             self._tenants[gpu] -= 1
             if not self._tenants[gpu]:
                 del self._tenants[gpu]
-        self._slurm.finish(number, attempt.job_ids)
+        self._slurm.finish(number, attempt.job_id)
         del self._by_name[request.program.name][number]
         if (out_of_memory or ran_s >= self._min_run_s) and not request.interactive:
             started_s = self._start[number] * self._step_s
             room_mib = (binding.limit_mib or binding.mem_mib) if out_of_memory else None
             digest = self._traces.digest(number, position, started_s, ran_s, room_mib)
             self._history.record(request.program, started_s, digest)
-        if complete or request.interactive or not self._lends:
+        if complete or request.interactive or not (self._lends or recalled):
             self._end[number], self._failed[number] = step, not complete
             return True
         self._restarts[number] += 1
         self._lost_steps[number] += step - self._start[number]
-        self._lost_samples[number] += position
+        saved, leased = self._saved[number], bool(request.options.lease_s and not out_of_memory)
+        if leased:  # saving and loading its work are counted as work done again
+            restart = self._cluster.fairness.restart_s / self._step_s
+            self._saved[number] = max(position - restart, saved)
+        self._lost_samples[number] += position - self._saved[number]
+        last = replace(
+            binding,
+            setbacks=binding.setbacks + (not recalled),
+            recalls=binding.recalls + recalled,
+            ran_s=binding.ran_s + int(ran_s) * leased,
+        )
         due = step + math.ceil(self._cluster.requeue_delay_s / self._step_s)
         self._due.add(due)
-        self._slurm.submit(number, request, int(self._restarts[number]), due * self._step_s)
+        self._slurm.submit(number, request, last, due * self._step_s)
         return False
 
     def _so_far(self, name: str) -> list[tuple[Program, Digest]]:
@@ -275,7 +289,7 @@ class _Replay:
             self._siblings[name] = found = []
             for number in reversed(self._by_name[name]):
                 rows = (self._running.columns[0] == number).nonzero()[0]
-                seat = self._pool.seats[self._attempts[number].job_ids[0]]
+                seat = self._pool.seats[self._attempts[number].job_id]
                 ran_s = self._pool.fleet.elapsed_s(seat.handles[0])
                 if rows.size and ran_s >= self._min_run_s:
                     position, started_s = self._running.position[rows[0]], self._start[number]
@@ -302,7 +316,7 @@ class _Replay:
             wait_s=waited * self._step_s,
             slowdown=slowdown,
             late=slowdown > budget,
-            slowed=self._end - self._start > budget * alone + 1,
+            slowed=self._end - self._start > budget * (alone - self._saved) + 1,
             shared=self._shared,
             failed=self._failed,
             restarted=self._restarts > 0,

@@ -10,12 +10,13 @@ from functools import lru_cache
 from itertools import count
 
 from slurm_colo.config import Settings
+from slurm_colo.lab.replay.cluster import SHARDS
 from slurm_colo.lab.replay.history import History
 from slurm_colo.lab.replay.workload import Request
 from slurm_colo.model import Latency, Options, SloStatus
 from slurm_colo.placement import Demand
 from slurm_colo.rpc.messages import GpuStatus, JobStatus
-from slurm_colo.scheduler.actions import Bind, Wait
+from slurm_colo.scheduler.actions import Bind, Recall, Wait
 from slurm_colo.scheduler.cycle import Scheduler
 from slurm_colo.scheduler.snapshot import NodeState, PoolJob, Snapshot
 from slurm_colo.slurm import records
@@ -30,11 +31,7 @@ _demand = lru_cache(maxsize=256)(Demand.of)
 
 
 class Slurm:
-    """GPUs are numbered through all nodes. Without `node_gpus` they are all in one.
-
-    A job of several nodes does not share. It is queued as one part for each node, and each part
-    holds its GPUs until all have theirs. A part's id is the job's number, a dot and its own.
-    """
+    """GPUs are numbered through all nodes. Without `node_gpus` they are all in one."""
 
     def __init__(
         self,
@@ -53,13 +50,20 @@ class Slurm:
         self._gpus: list[GpuStatus] = []
         self._nodes: list[Node] = []
         self._states: dict[str, NodeState] = {}
+        self._spans_share = str(settings.placement.policy) != SHARDS
         self.waiting = 0
+        self.recalled: set[int] = set()  # the numbers of the jobs that must leave for their lease
         self._add_gpus(gpus or 0)
 
-    def submit(self, number: int, request: Request, setbacks: int = 0, begin_s: float = 0) -> None:
-        parts = math.ceil(request.gpus / (self._node_gpus or request.gpus))
+    def submit(
+        self, number: int, request: Request, last: colo.Binding | None = None, begin_s: float = 0
+    ) -> None:
+        """`last`: as the watcher leaves it in a job that it requeues."""
+        nodes = math.ceil(request.gpus / (self._node_gpus or request.gpus))
         job = replace(
             _BLANK,
+            job_id=f"{number}_0" if "_" in request.job_id else str(number),
+            time_limit_min=request.time_limit_min,
             array_id=number,
             uid=self._uids.setdefault(request.user, len(self._uids)),
             state="PENDING",
@@ -69,25 +73,19 @@ class Slurm:
             batch=not request.interactive,
             requeue=not request.interactive,
         )
-        options = request.options if parts == 1 else Options()
-        asked = colo.Request(options, math.ceil(request.gpus / parts), begin=int(begin_s))
-        # Setbacks are read from the last binding, and after two a job runs alone.
-        setbacks = setbacks if parts == 1 else colo.ALONE_AFTER
-        last = (
-            colo.Binding("", (), 0, 0, "", setbacks=setbacks, since_s=int(request.submit_s))
-            if setbacks
-            else None
-        )
+        options = request.options
+        if nodes > 1 and not self._spans_share:  # after two setbacks a job runs alone
+            options, last = Options(), colo.Binding("", (), 0, 0, "", setbacks=colo.ALONE_AFTER)
+        count = math.ceil(request.gpus / nodes)
+        asked = colo.Request(options, count, begin=int(begin_s), node_count=nodes)
         self._requests[number] = request
-        for part in range(parts):
-            job_id = f"{number}{'_' if '_' in request.job_id else '.'}{part}"
-            self._jobs[job_id] = PoolJob(replace(job, job_id=job_id), asked, last)
-        self.waiting += parts
+        self._jobs[job.job_id] = PoolJob(job, asked, last)
+        self.waiting += 1
 
-    def finish(self, number: int, job_ids: list[str]) -> None:
+    def finish(self, number: int, job_id: str) -> None:
         self._history.close_latencies(self._requests.pop(number).program, number)
-        for job_id in job_ids:
-            del self._jobs[job_id]
+        self.recalled.discard(number)
+        del self._jobs[job_id]
 
     def start_jobs(self, now_s: float) -> Iterator[tuple[Bind, list[int]]]:
         """Each job that starts, with its GPUs. An elastic cluster grows until none waits."""
@@ -98,11 +96,15 @@ class Slurm:
             for action in actions:
                 if isinstance(action, Bind):
                     yield action, self._start(action)
+                elif isinstance(action, Recall) and not self._elastic:  # which would rather grow
+                    self.recalled.add(action.job.array_id)
             if not self._elastic and not self.scheduler.unfinished:
                 return
             if self._elastic:
                 waiting = (self._jobs[a.job.job_id] for a in actions if isinstance(a, Wait))
-                due = [e.request.gpus for e in waiting if e.request and e.request.begin <= now_s]
+                due = [
+                    e.request.all_gpus for e in waiting if e.request and e.request.begin <= now_s
+                ]
                 if not due:
                     return
                 self._add_gpus(max(max(due), len(self._gpus) // 8, 8))
@@ -137,8 +139,7 @@ class Slurm:
         running = replace(job, state="RUNNING", eligible_s=binding.bound_s)
         self._jobs[job.job_id] = PoolJob(running, bind.request, binding)
         self.waiting -= 1
-        first = int(binding.node) * (self._node_gpus or 0)
-        return [first + index for index in binding.gpus]
+        return [int(node) * (self._node_gpus or 0) + index for node, index in binding.places]
 
     def _add_gpus(self, more: int) -> None:
         total = len(self._gpus) + more

@@ -40,6 +40,7 @@ class Request:
     options: Options
     user: str = ""
     interactive: bool = False  # srun or salloc: it has no history, and cannot be requeued
+    time_limit_min: int | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

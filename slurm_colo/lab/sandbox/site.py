@@ -111,7 +111,7 @@ class Site:
             }
             watcher = [*colo, "watcher", "--node", node]
             daemons += [
-                Daemon(f"slurmd-{node}", slurmd, local),
+                Daemon(f"slurmd-{node}", slurmd, local | {"COLO_NODE": node}),
                 Daemon(f"emulator-{node}", emulator, env, address),
                 Daemon(f"watcher-{node}", watcher, env | driver, f"{root}/run/{node}/hook.sock"),
             ]

@@ -18,6 +18,7 @@ class GpuLoop:
         self.controller = controller
         self.trainers: dict[int, Callable[[], None]] = {}  # by job: called after each decision
         self.slo_servers: dict[int, str] = {}  # by job: its MPS server
+        self.closed_by: set[int] = set()  # protected trainers that are not in a bubble
         self.paused = False
         self.threads_pct: int | None = None  # the controller's advice
         self._alarm = Alarm(self.decide)
@@ -38,6 +39,12 @@ class GpuLoop:
             follow()
         if self.slo_servers and self.trainers:
             self._alarm.ring_by(next_s)
+
+    def close_for(self, job_id: int, closed: bool) -> None:
+        if closed != (job_id in self.closed_by):
+            self.closed_by ^= {job_id}
+            for follow in self.trainers.values():
+                follow()
 
     def remove(self, job_id: int) -> None:
         self.controller.remove(job_id, time.monotonic())

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+from msgspec.structs import replace
+
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.control.controller import Controller, MakeLaw
 from slurm_colo.control.latency import Tally
@@ -18,6 +20,8 @@ from slurm_colo.watcher.slo.server import Server
 from slurm_colo.watcher.slo.session import Session
 from slurm_colo.watcher.slo.trainer import Trainer
 from slurm_colo.watcher.tenant import Host, Tenant
+
+_LONGEST_STALL_S = 60  # of a rank; PyTorch gives up on NCCL after ten minutes
 
 
 class SloKeeper:
@@ -107,6 +111,11 @@ class SloKeeper:
         job = self._jobs.get(job_id)
         return isinstance(job, Server) and bool(job.attainment().within_pct)
 
+    def take_busy_pct(self, job_id: int) -> float | None:
+        """Of a protected trainer, since the last call."""
+        job = self._jobs.get(job_id)
+        return job.pipeline.take_busy_pct() if isinstance(job, Trainer) else None
+
     def out_of_credit(self, job_id: int) -> bool:
         """Whether it has been held for as long as its time limit may be raised."""
         job = self._jobs.get(job_id)
@@ -117,6 +126,8 @@ class SloKeeper:
             self._gpus[uuid] = GpuLoop(Controller(self._settings, self._law))
         gpus = [self._gpus[uuid] for uuid in tenant.gpu_uuids]
         host, settings = self._host, self._settings
+        if tenant.nodes * len(gpus) > 1:
+            settings = replace(settings, max_pause_s=min(settings.max_pause_s, _LONGEST_STALL_S))
         holder = Holder(tenant.job_id, host.job_of, tenant.time_held, settings, self._patrol)
         if tenant.options.slo:
             return Server(tenant, gpus, host, holder, tenant.options.slo, settings)

@@ -6,9 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from slurm_colo.model import PROTECTED_SLOWDOWN
 from slurm_colo.watcher.hold.holder import Holder
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
 from slurm_colo.watcher.slo.job_socket import Peer
+from slurm_colo.watcher.slo.pipeline import Pipeline
 from slurm_colo.watcher.slo.session import Session
 from slurm_colo.watcher.tenant import Host, Tenant
 
@@ -30,6 +32,8 @@ class Trainer(Session):
         super().__init__(tenant, gpus, host, holder)
         for gpu in gpus:
             gpu.trainers[self.job_id] = self._follow
+        self._protected = (tenant.options.slowdown or math.inf) <= PROTECTED_SLOWDOWN
+        self.pipeline = Pipeline(self.job_id, dict(zip(tenant.gpu_uuids, gpus, strict=True)))
         self._launched_pct = tenant.threads_pct  # what its GPU processes were started with
         self._told: dict[GpuLoop, tuple[_Supervised, bool]] = {}
         self._advised_pct: int | None = None
@@ -79,6 +83,10 @@ class Trainer(Session):
 
     def obey(self, peer: Peer, words: list[bytes]) -> None:
         match words:
+            case [b"idle", uuid] if self._protected:
+                self.pipeline.idle(peer, uuid.decode())
+            case [b"busy", length_s]:
+                self.pipeline.busy(peer, float(length_s))
             case [b"step"]:
                 self._steppers.add(peer)
                 peer.send(f"beside {self._beside_slo:d}")
@@ -92,14 +100,23 @@ class Trainer(Session):
     def left(self, peer: Peer) -> None:
         self._steppers.discard(peer)
         self._supervisors.pop(peer, None)
+        self.pipeline.left(peer)
         super().left(peer)
+
+    def caught_up(self) -> None:
+        if self._protected:
+            self.pipeline.decide()
+
+    def close(self) -> None:
+        self.pipeline.close()
+        super().close()
 
     def _follow(self) -> None:
         """All ranks pause together: one that ran on would spin on its GPU, awaiting the others."""
-        if any(gpu.paused for gpu in self.gpus):
-            self.holder.hold("slo")
-        else:
-            self.holder.release("slo")
+        # A job that accepts so little is no filler. Its neighbours were placed by their loads.
+        filler = not self._protected and any(gpu.closed_by for gpu in self.gpus)
+        for reason, held in ("slo", any(gpu.paused for gpu in self.gpus)), ("bubbles", filler):
+            (self.holder.hold if held else self.holder.release)(reason)
 
     def _tell_controllers(self) -> None:
         state = max(self._supervisors.values(), default=_Supervised(self._launched_pct, False))
