@@ -190,11 +190,12 @@ local function per_gpu_option(options)
     end
 end
 
--- The types of the job's GPUs, such as g2, and the shards that it holds of each.
+-- The types of the job's GPUs, such as g2, and the shards that it holds of each on a node.
 local function held_shards(pool, job_id)
     local job, types, each = show("job", job_id), {}, nil
     if job:match(" Partition=(%S+)") == pool.partition then
-        local gres = job:match(" JOB_GRES=(%S+)") or ""
+        local of_all_nodes = job:match(" NumNodes=(%d+)") ~= "1"
+        local gres = job:match(of_all_nodes and " GRES=(%S+)" or " JOB_GRES=(%S+)") or ""
         for kind, count in gres:gmatch("shard:(g?%d-):?(%d+)%f[^%w:]") do
             if count ~= "0" then -- where Slurm picked the GPU, it also lists the others
                 types[#types + 1], each = kind, tonumber(count)

@@ -32,6 +32,7 @@ class Seat:
     demand: Demand | None = None  # worked out once; the job's own samples take over from there
     run: Run | None = None
     handles: Sequence[int] = ()  # in the fleet
+    protected: bool = False  # as the fleet was told
 
     @property
     def began_s(self) -> float:
@@ -112,7 +113,8 @@ class Pool:
             self._enter(seat)
             return
         seat.tenant, holdable = tenant, seat.demand and seat.demand.holdable
-        if run is not seat.run or (holdable and job_id in self._unholdable):
+        changed = seat.protected != (job_id in self._protected) or run is not seat.run
+        if changed or (holdable and job_id in self._unholdable):
             seat.run = run
             self._enter(seat)
 
@@ -176,6 +178,7 @@ class Pool:
     def _enter(self, seat: Seat) -> None:
         """Tell the fleet."""
         job, binding = seat.tenant.job, seat.tenant.binding
+        seat.protected = job.job_id in self._protected
         slots = {gpu: self.slots[gpu] for gpu in seat.gpus if gpu in self.slots}
         if not slots:
             seat.handles = ()
@@ -205,7 +208,7 @@ class Pool:
                 seat.demand = replace(seat.demand, memory_mib=binding.mem_mib)
         if seat.demand.holdable and job.job_id in self._unholdable:
             seat.demand = replace(seat.demand, holdable=False)
-        if job.job_id in self._protected:  # as beside a server, others get the time that it leaves
+        if seat.protected:  # as beside a server, others get the time that it leaves
             return replace(seat.demand, inference=True, has_slo=True)
         return seat.demand
 

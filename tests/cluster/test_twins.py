@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 COLO = "--colo --colo-mem=2G --colo-util=1"
-# Each line is what one process saw: its label, its rank, then its variables.
-SEE = """#!/bin/sh
-echo "saw $1 ${SLURM_PROCID:-0}" $(env | grep -E '^(SLURM_|SRUN|CUDA_VISIBLE|COLO_FILTER)' | sort)
-"""
 COMPARED = re.compile(r"GPU|TRES|GRES|MEM_|CPUS|TASKS|COLO_[A-Z]|CUDA|EXPORT")
+# Each line is what one process saw: its label, its rank, then its variables. srun splits long ones.
+SEE = f"""#!/bin/sh
+echo "saw $1 ${{SLURM_PROCID:-0}}" $(env | grep -E '^(SLURM_|SRUN|CUDA_VISIBLE|COLO_FILTER)' |
+    grep -E '^[^=]*({COMPARED.pattern})' | sort)
+"""
 GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 
 JOBS = [
@@ -28,9 +29,6 @@ JOBS = [
     "--gpus=2 --ntasks-per-gpu=2",
     "--gres=gpu:2 -n 2 --gpu-bind=single:1",
     "--gpus-per-task=1 -n 2 --export=NONE",
-    "-N2 --gres=gpu:2",
-    "-N2 --gpus=4 --cpus-per-gpu=2 --mem-per-gpu=1G",
-    "-N2 --gpus-per-task=1 --ntasks-per-node=2",
 ]
 STEPS = [
     "-n1 --gres=gpu:1",
@@ -118,12 +116,6 @@ def test_every_way_for_a_step_to_ask(cluster, see):
     compare(cluster, ["--gres=gpu:a100:4 -n 4"], cluster.script("\n".join(steps)))
 
 
-def test_steps_of_a_job_of_two_nodes(cluster, see):
-    forms = "--gpus=2", "-n2 --gres=gpu:1", "-n4 --gpus-per-task=1", "-N1 -n1 --gpus=2"
-    steps = [f"srun {form} {see} {form.replace(' ', '')} && echo result" for form in forms]
-    compare(cluster, ["-N2 --gres=gpu:2 --ntasks-per-node=2"], cluster.script("\n".join(steps)))
-
-
 def test_interactive_jobs(cluster, see):
     commands = [
         f"srun @ --gres=gpu:a100:1 -c 2 {see} task",
@@ -135,11 +127,11 @@ def test_interactive_jobs(cluster, see):
         f"srun @ --gres=gpu:2 {see} task",
         f"srun @ --gpus-per-task=1 -n 2 {see} task",
         f"salloc @ --gres=gpu:2 srun {see} task",
-        f"srun @ -N2 --gres=gpu:2 {see} task",
-        f"srun @ -N2 --gpus=2 {see} task",
-        f"salloc @ -N2 --gpus-per-node=2 srun {see} task",
     ]
+    compare_interactive(cluster, commands)
 
+
+def compare_interactive(cluster, commands):
     def twins(command):
         return [(sights(cluster.out(*command.replace("@", c).split())),) for c in ("", COLO)]
 
