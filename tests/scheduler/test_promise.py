@@ -166,6 +166,13 @@ def test_the_one_job_that_fits_an_empty_gpu_is_found_at_once_however_deep_it_lie
     assert site.looked_up == {"1", "2", "1000"}
 
 
+def test_deep_in_a_queue_a_job_that_fits_is_tried_before_those_larger_than_a_refused_one():
+    large = [job(number, f"mem={30000 + number}M") for number in range(2, 1000)]
+    site = Site([node("n1", 1)], [running(job(1), "n1", 0), *large, job(1000, "mem=1G")])
+    site.cost_s = 0.2
+    assert set(site.tick().placed) == {"1000"}
+
+
 def test_no_script_is_fetched_for_a_job_whose_declared_size_fits_nowhere():
     site = Site([node("n1", 1)], [running(job(1), "n1", 0), job(2), job(3, "mem=1G")])
     assert set(site.tick().placed) == {"3"}
