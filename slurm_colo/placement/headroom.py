@@ -14,9 +14,13 @@ import numpy as np
 from slurm_colo.model import Latency, Slo
 from slurm_colo.placement.arrays import Floats
 
-_AIM = 0.9  # of the target, since a percentile varies from hour to hour
+_AIM = 0.95  # of the target, since a percentile varies from hour to hour
 _PRIOR_WEIGHT = 0.01  # the first guess at sensitivity counts as one sight at a pressure of 0.1
 _LEAST_IDLE = 0.02
+_WARY = (
+    0.9  # of the latencies seen at one pressure, the quantile that counts: a miss costs a restart
+)
+_STEP = 0.02  # pressures this near count as one
 _BELOW = 0.8  # of a pressure under which the SLO was missed
 
 
@@ -43,13 +47,15 @@ def learn(slo: Slo, latencies: Iterable[Latency]) -> Headroom:
     seen: dict[tuple[bool, float], list[float]] = defaultdict(list)
     for each in latencies:
         if each.statistic == slo.statistic:
-            level = round(_pressure(each.load_pct / 100, each.others_pct / 100), 2)
+            level = _STEP * round(_pressure(each.load_pct / 100, each.others_pct / 100) / _STEP)
             seen[each.beside_training, level].append(max(each.latency_ms / slo.target_ms, 1e-6))
     # From here on, a latency is a multiple of the target.
-    typical = {key: float(np.median(values)) for key, values in seen.items()}
+    typical = {
+        key: float(np.quantile(values, _WARY, method="higher")) for key, values in seen.items()
+    }
     plain = {level: value for (trained, level), value in typical.items() if not trained}
     trained = {level: value for (trained, level), value in typical.items() if trained}
-    if plain.get(0, 0) > 1:  # it is missed alone, so no neighbour is to blame
+    if np.median(seen.get((False, 0), [0])) > 1:  # it is missed alone, so no neighbour is to blame
         return Headroom()
     # Beside training, latency rises as far as the controller lets it. That is only a bound.
     known = plain or {level: value for level, value in trained.items() if value <= 1}
@@ -69,4 +75,5 @@ def _most_pressure(slo: Slo, known: dict[float, float]) -> float:
     ) / (_PRIOR_WEIGHT + sum(weights.values()))
     most = (_AIM / alone - 1) / max(sensitivity, guess / 4)
     missed = min((level for level, value in known.items() if value > 1), default=math.inf)
-    return max(0.0, min(most, missed * _BELOW))
+    held = [level + _STEP / 2 for level in known if 0 < level < missed]  # which needs no margin
+    return max([0.0, min(most, missed * _BELOW), *held])
