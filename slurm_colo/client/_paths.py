@@ -15,9 +15,8 @@ _CHORE = re.compile(
     """,
     re.VERBOSE,
 )
-# Gradio answers a POST at once. The result comes in a stream, which the client asks for next.
 _GRADIO = "/gradio_api/"
-_GRADIO_WORK = re.compile(r"GET (queue/data|call/.+/.+)$|POST (run|api)/")
+_GRADIO_WORK = re.compile(r"GET (queue/data|call/.+/.+)$|POST (queue/join$|(call|run|api)/)")
 
 
 def is_inference(method: str, path: str, ignore: Collection[str] = ()) -> bool:

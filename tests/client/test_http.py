@@ -101,8 +101,8 @@ def test_an_abandoned_upload_is_not_reported(observer, events):
     [
         (b"GET /events", ["start", "endless"]),
         (b"POST /generate", ["start"]),
-        (b"GET /gradio_api/queue/data?session_hash=x", ["start", "endless"]),
-        (b"POST /gradio_api/queue/join", []),
+        (b"GET /gradio_api/queue/data?session_hash=x", []),
+        (b"POST /gradio_api/upload", []),
         (b"GET /gradio_api/heartbeat/k3x9", []),
         (b"GET /assets/index.js", []),
         (b"POST /admin/a/b", []),
@@ -120,3 +120,36 @@ def test_an_error_within_a_stream_is_a_failure(observer, events):
     observer.from_server(b'HTTP/1.0 200 OK\r\n\r\ndata: {"error": {"message": "full"}}\n\n')
     observer.server_finished()
     assert events == ["start", "fail"]
+
+
+@pytest.mark.parametrize(
+    "join, results, stream, expected",
+    [
+        (
+            b"queue/join",
+            b"queue/data?session_hash=s",
+            b'data: {"msg":"estimation","event_id":"e1"}\n\n'
+            b'data: {"msg":"process_generating","event_id":"e1","output":{}}\n\n'
+            b'data: {"msg":"process_completed","event_id":"e1","output":{},"success":true}\n\n',
+            ["token", "end"],
+        ),
+        (
+            b"queue/join",
+            b"queue/data",
+            b'data: {"msg":"process_completed","event_id":"e1","output":{},"success":false}\n\n',
+            ["fail"],
+        ),
+        (b"call/think", b"call/think/e1", b"event: complete\ndata: [1]\n\n", ["end"]),
+    ],
+)
+def test_a_gradio_request_lasts_from_joining_to_its_result(events, join, results, stream, expected):
+    asking, hearing = Observer([], pytest.fail), Observer([], pytest.fail)
+    asking.from_client(b"POST /gradio_api/%s HTTP/1.1\r\n\r\n" % join)
+    asking.from_server(b'HTTP/1.1 200 OK\r\nContent-Length: 17\r\n\r\n{"event_id":"e1"}')
+    asking.close()
+    hearing.from_client(b"GET /gradio_api/%s HTTP/1.1\r\n\r\n" % results)
+    hearing.from_server(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
+    assert events == ["start"]
+    for byte in stream:
+        hearing.from_server(bytes([byte]))
+    assert events == ["start", *expected]
