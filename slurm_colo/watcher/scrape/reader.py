@@ -74,6 +74,8 @@ class Reader:
         depths = [value for series, value in values.items() if series.name == source.waiting]
         self._depth = sum(depths) if depths else math.nan
         window = self._since_previous(current, source.ms_per_unit)
+        if window.count > source.untimed:  # so at least one request has ended
+            window = replace(window, count=window.count - source.untimed)
         # A series may skip a page, so it is remembered while there is room.
         self._previous = (self._previous if len(self._previous) < MAX_SAMPLES else {}) | current
         if counted := [current[each] for each in current if self._verdicts[each] is not None]:

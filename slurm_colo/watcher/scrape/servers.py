@@ -35,6 +35,7 @@ class Source:
     buckets: str | None
     ms_per_unit: float
     waiting: str | None = None
+    untimed: int = 0  # of what one request adds to the count, so many add nothing to the sum
 
     @property
     def names(self) -> frozenset[str]:
@@ -47,6 +48,7 @@ class _Server:
     metrics: Mapping[Signal, tuple[str, ...]]  # best first
     waiting: str | None = None
     counts: Mapping[str, str] = field(default_factory=dict)  # of latencies that are plain counters
+    untimed: int = 0
 
 
 def _llm(prefix: str, waiting: str) -> _Server:
@@ -98,6 +100,7 @@ _SERVERS = {
         {"itl": ("llamacpp:tokens_predicted_seconds_total",)},
         "llamacpp:requests_deferred",
         counts={"llamacpp:tokens_predicted_seconds_total": "llamacpp:tokens_predicted_total"},
+        untimed=1,  # the first token
     ),
     "BentoML": _Server({"latency": ("bentoml_service_request_duration_seconds",)}),
 }
@@ -165,4 +168,4 @@ def _source(name: str, names: frozenset[str], server: _Server) -> Source | None:
     buckets = f"{name}_bucket" if f"{name}_bucket" in names else None
     units = [_MS_PER_UNIT[word] for word in name.split("_") if word in _MS_PER_UNIT]
     ms_per_unit = units[-1] if units else 1000.0  # Prometheus's convention is seconds
-    return Source(total, count, buckets, ms_per_unit, server.waiting)
+    return Source(total, count, buckets, ms_per_unit, server.waiting, server.untimed)

@@ -248,6 +248,6 @@ def test_llama_cpp_shows_only_the_mean_time_for_a_token():
         for n in (0, 100)
     ]
     window, _ = read(*pages, slo="itl-mean:50ms")
-    assert (window.count, window.sum_ms, window.queue_depth) == (100, 2000, 2)
+    assert (window.count, window.sum_ms, window.queue_depth) == (99, 2000, 2)
     with pytest.raises(ColoError, match=r"llama\.cpp shows no request latency"):
         read(*pages)
