@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -15,10 +16,12 @@ from rich.console import Console
 from rich.progress import Progress
 
 from slurm_colo import config
+from slurm_colo.cli.accounting import read_jobs, series_option
 from slurm_colo.cli.columns import format_table
 from slurm_colo.cli.common import size_mib
 from slurm_colo.config import PlacementSettings, Settings
 from slurm_colo.history.export import is_export, read_export
+from slurm_colo.history.importers.source import Source
 from slurm_colo.history.remote import fetch_runs
 from slurm_colo.lab.replay.cluster import POLICIES, Cluster, Memory
 from slurm_colo.lab.replay.engine import replay
@@ -26,11 +29,12 @@ from slurm_colo.lab.replay.folder import find_files, read_folder
 from slurm_colo.lab.replay.order_figures import Orders
 from slurm_colo.lab.replay.outcome import Outcome
 from slurm_colo.lab.replay.plan import Plan
-from slurm_colo.lab.replay.recorded import from_runs
+from slurm_colo.lab.replay.recorded import from_accounting, from_runs
 from slurm_colo.lab.replay.report import render
 from slurm_colo.lab.replay.sizing import Sizing, size
 from slurm_colo.lab.replay.workload import MOST_JOB_GPUS, Workload
 from slurm_colo.model import ColoError, printable
+from slurm_colo.slurm import sacct
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
@@ -39,6 +43,14 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.argument(
     "source", metavar="[WORKLOAD]", required=False, type=click.Path(exists=True, path_type=Path)
 )
+@click.option(
+    "--sacct",
+    "since",
+    type=click.DateTime(),
+    metavar="DATE",
+    help="Replay the GPU jobs that sacct lists since then, such as 2026-01-31.",
+)
+@series_option
 @click.option("--gpu-mem", type=size_mib, default="80G", metavar="SIZE", help="Memory of each GPU.")
 @click.option(
     "--policy",
@@ -57,7 +69,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     "--node-gpus",
     type=click.IntRange(1, MOST_JOB_GPUS),
     metavar="N",
-    help="GPUs in a node. A larger job spans nodes and does not share.",
+    help="GPUs in a node. A larger job spans nodes.",
 )
 @click.option(
     "--memory",
@@ -73,6 +85,8 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     source: Path | None,
+    since: datetime | None,
+    series: Sequence[Path],
     gpu_mem: int,
     policies: Sequence[str],
     gpus: int | None,
@@ -85,8 +99,8 @@ def command(
 ) -> None:
     """Say how many GPUs a workload needs under each placement policy.
 
-    WORKLOAD is a folder with jobs.csv and runs.csv, or a file from `colo history export`.
-    Without it, the site's own recorded history is replayed.
+    WORKLOAD is a folder with jobs.csv and runs.csv, a file from `colo history export`, or the
+    output of sacct. Without it or --sacct, the site's own recorded history is replayed.
     """
     policies = [name for name in POLICIES if name in policies or not policies]
     if placements and len(policies) != 1:
@@ -96,7 +110,16 @@ def command(
     for path in filter(None, (report, placements)):
         _check_output(path, source)
 
-    settings, workload = _site_settings(), _read(source, gpu_mem)
+    if source and since:
+        raise click.UsageError("give WORKLOAD or --sacct, not both")
+    settings, caveat = _site_settings(), None
+    if lines := sacct.ask(since) if since else _sacct_lines(source):
+        runs, caveat = read_jobs(lines, series)
+        workload = from_accounting(runs, gpu_mem)
+    elif series:
+        raise click.UsageError("--series goes with --sacct, or with sacct's output")
+    else:
+        workload = _read(source, gpu_mem)
     cluster = Cluster(
         gpu_mem,
         gpus,
@@ -112,13 +135,13 @@ def command(
     if gpus:
         orders = _compare_orders(workload, cluster, settings, lead, outcomes[lead])
         sizing = _size(workload, cluster, settings.placement, lead, outcomes)
-    name = source.resolve().name if source else "the site's history"
+    name = source.resolve().name if source else "sacct" if since else "the site's history"
     plan = Plan(name, workload, cluster, outcomes, gpu_price, orders, sizing)
 
     if as_json:
-        click.echo(json.dumps(plan.as_json(), indent=2))
+        click.echo(json.dumps(plan.as_json() | {"caveat": caveat}, indent=2))
     else:
-        parts = plan.subject, plan.finding, *map(format_table, plan.tables())
+        parts = plan.subject, plan.finding, caveat, *map(format_table, plan.tables())
         click.echo("\n\n".join(filter(None, parts)))
     if placements:
         _write(placements, plan.placements_csv(policies[0]))
@@ -142,20 +165,31 @@ def _site_settings() -> Settings:
     return Settings()
 
 
+def _sacct_lines(path: Path | None) -> list[str] | None:
+    if not path or path.is_dir() or is_export(path):
+        return None
+    try:
+        source = Source.load(path)
+    except ColoError as error:
+        raise ColoError(printable(f"{path}: {error}")) from error
+    return list(source.lines()) if sacct.recognizes(source.head) else None
+
+
 def _read(source: Path | None, gpu_mem_mib: int) -> Workload:
     if source is None:
         try:
             runs = fetch_runs(config.load_settings(), all_users=True)
         except ColoError as error:
             raise ColoError(
-                f"{error}. To plan without a cluster, name a workload folder"
+                f"{error}. To plan without a cluster, name a workload folder, or give --sacct DATE"
             ) from error
         return from_runs(runs, gpu_mem_mib)
     if source.is_dir():
         return read_folder(source, gpu_mem_mib)
     if not is_export(source):
         raise ColoError(
-            f"{source} is not a history export; name one, or the folder that holds jobs.csv"
+            f"{source} is not a history export, or sacct's output with JobID and TRESUsageInAve; "
+            "name one, or the folder that holds jobs.csv"
         )
     return from_runs(read_export(source), gpu_mem_mib)
 

@@ -14,9 +14,9 @@ from slurm_colo.slurm import records
 _TIMEOUT_S = 15
 
 
-def run(*command: str) -> str:
+def run(*command: str, timeout_s: float = _TIMEOUT_S) -> str:
     # SQUEUE_* and the like would filter or reformat the listings.
-    hidden = ("SQUEUE_", "SINFO_", "SCONTROL_")
+    hidden = ("SQUEUE_", "SINFO_", "SCONTROL_", "SACCT_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
     try:
         done = subprocess.run(
@@ -24,11 +24,11 @@ def run(*command: str) -> str:
             env=env | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"},  # no list is cut short
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_TIMEOUT_S,
+            timeout=timeout_s,
         )
     except subprocess.TimeoutExpired as error:
         raise ColoError(
-            f"{command[0]} did not answer in {_TIMEOUT_S} s; check slurmctld"
+            f"{command[0]} did not answer in {timeout_s:g} s; check slurmctld"
         ) from error
     except OSError as error:
         raise ColoError(f"cannot run {command[0]} ({error.strerror}); put it on PATH") from error

@@ -30,6 +30,12 @@ def test_the_database_listens_on_loopback_only(cluster):
         assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
+def test_a_plan_finds_sacct_s_gpu_jobs_and_says_what_this_site_does_not_gather(cluster, lab):
+    cluster.submit(f"--gres=gpu:1 {lab()}", "sleep 1").wait_ended()
+    plan = partial(cluster.run, "colo", "plan", "--sacct", "2020-01-01")
+    cluster.wait(lambda: "sacct has no gres/gpumem" in plan().stderr, "sacct to list the job")
+
+
 def test_a_limit_of_one_gpu_keeps_shared_jobs_to_one(cluster, lab):
     labs = {
         "its user in QOS .*MaxTRESPerUser": lab(qos="MaxTRESPerUser=gres/gpu=1"),

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shlex
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from slurm_colo.cli.accounting import read_jobs, series_option
 from slurm_colo.cli.columns import format_table
 from slurm_colo.cli.common import size_mib, user_id
 from slurm_colo.cli.history import display
-from slurm_colo.config import load_settings
+from slurm_colo.config import HistorySettings, load_settings
 from slurm_colo.history import export
 from slurm_colo.history.importers import read_log
 from slurm_colo.history.importers.log import Hints
@@ -23,7 +26,12 @@ from slurm_colo.history.importers.runs import choose, import_id, to_runs
 from slurm_colo.history.importers.source import Source
 from slurm_colo.history.remote import upload_runs
 from slurm_colo.history.series import known_mean
+from slurm_colo.history.store import RECENT_RUNS
 from slurm_colo.model import ColoError, ProfileKey, Run, printable
+from slurm_colo.slurm import sacct
+from slurm_colo.slurm.identity import INTERACTIVE
+
+_SEEDS_A_USER = 500
 
 
 class _Found(Struct):
@@ -105,6 +113,7 @@ user_option = click.option(
 )
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.")
 @click.option("--skip-bad-lines", is_flag=True, help="Leave out damaged lines rather than stop.")
+@series_option
 @user_option
 @json_option
 def import_(
@@ -112,14 +121,16 @@ def import_(
     profile: str | None,
     dry_run: bool,
     gpu: str | None,
+    series: Sequence[Path],
     uid: int | None,
     as_json: bool,
     **hints: Any,
 ) -> None:
     """Learn from a GPU log that you already have, or restore an export.
 
-    Reads nvidia-smi CSV, nvidia-smi dmon, dcgmi dmon, Prometheus JSON of DCGM metrics, Weights &
+    Reads the output of nvidia-smi, dcgmi dmon, gpustat and nvitop, Prometheus JSON, Weights &
     Biases system metrics and plain CSV, up to 128 MiB. FILE may be gzipped, or - for stdin.
+    The output of sacct seeds the history of each user in it.
     """
     if profile is not None:
         _check_profile(profile)
@@ -128,7 +139,13 @@ def import_(
         result = _from_export(export.read_export(file), key, uid)
     else:
         try:
-            result = _from_source(Source.load(file), key, uid, gpu, Hints(**hints), dry_run)
+            source = Source.load(file)
+            if sacct.recognizes(source.head):
+                result = _from_sacct(source, series, key, uid)
+            elif series:
+                raise ColoError("--series goes with sacct's output; name that file, or drop it")
+            else:
+                result = _from_source(source, key, uid, gpu, Hints(**hints), dry_run)
         except ColoError as error:
             raise ColoError(printable(f"{file}: {error}")) from error
     for note in result.notes:
@@ -155,6 +172,31 @@ def _from_export(runs: list[Run], key: ProfileKey | None, uid: int | None) -> _I
         runs = [replace(run, key=replace(run.key, uid=uid)) for run in runs]
     found = [_Found(None, len(r.util_pct), known_mean(r.util_pct), r.peak_mem_mib) for r in runs]
     return _Import(found, runs)
+
+
+def _from_sacct(
+    source: Source, series: Sequence[Path], key: ProfileKey | None, uid: int | None
+) -> _Import:
+    """Imported runs never expire, so only those that placement would look at are stored."""
+    runs, note = read_jobs(source.lines(), series)
+    runs = [run for run in runs if run.peak_mem_mib is not None and uid in (None, run.key.uid)]
+    found = _from_export(runs, None, None).found
+    kept: list[Run] = []
+    counts: Counter[object] = Counter()
+    for run in sorted(runs, key=lambda run: -run.started_s):
+        program, user = (run.key.uid, run.key.script), run.key.uid
+        nameless = not key and run.key.script.startswith(("(named) ", INTERACTIVE))
+        room = counts[program] < RECENT_RUNS and counts[user] < _SEEDS_A_USER
+        if room and not nameless and run.duration_s >= HistorySettings().min_run_s:
+            counts.update([program, user])
+            kept.append(run)
+    notes = [note]
+    if len(kept) < len(runs):
+        notes.append(
+            f"not stored: {len(runs) - len(kept):,} run(s) that were short, or older than their "
+            "script's latest, or whose script is not known from sacct's SubmitLine and WorkDir"
+        )
+    return _Import(found, _from_export(kept, key, None).runs, notes)
 
 
 def _from_source(

@@ -37,13 +37,14 @@ _USED = "(?:used|usage|use|alloc|allocated)"
 _BUSY = "(?:util|utili[sz]ation|usage|use|load|busy)"
 # Patterns for a name's letters once its unit is taken off, best first, with the unit implied.
 _NAMES = [
-    (Kind.UTIL, "utilizationgpu|dcgmfidevgpuutil|gputl", "%"),
+    (Kind.UTIL, "utilizationgpu|dcgmfidevgpuutil|gputl|nvidiagpudutycycle", "%"),
     (Kind.UTIL, f"(?:nvidiasmi)?(?:{_GPU}{_BUSY}|{_BUSY}gpu)(?:rate)?", None),
     (Kind.UTIL, "util|utili[sz]ation", None),
     (Kind.UTIL, f"(?:avg|mean|average){_GPU}{_BUSY}|{_GPU}{_BUSY}(?:avg|mean)", None),
     (Kind.UTIL, "(?:gpu)?sm(?:util|utili[sz]ation)?", "%"),
     (Kind.UTIL, "dcgmfiprofgrengineactive|gract", "fraction"),
     (Kind.USED, "dcgmfidevfbused|fbusd|fb", "mib"),
+    (Kind.USED, "nvidiagpumemoryusedbytes", "bytes"),
     (Kind.USED, f"{_GPU}(?:{_MEM}{_USED}|{_USED}{_MEM})|{_USED}gpu{_MEM}|vram{_USED}?", None),
     (Kind.USED, f"(?:nvidiasmi)?{_MEM}{_USED}|{_USED}{_MEM}", None),
     (Kind.USED, f"(?:peak|max)?{_GPU}{_MEM}(?:peak|max)?", None),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice, repeat
 
+from slurm_colo.history.importers import nvitop
 from slurm_colo.history.importers.cells import MEMORY_UNITS, PERCENT_UNITS, TIME_UNITS
 from slurm_colo.history.importers.columns import measures_gpu, recognize
 from slurm_colo.history.importers.headerless import guess_names
@@ -87,7 +88,7 @@ def read(source: Source, hints: Hints) -> Table:
         decimal="." if separator == "," else None,
         may_be_cut=source.may_be_cut,
     )
-    if not start.data or (not header and any("NVIDIA-SMI" in line for line in source.head)):
+    if not start.data:
         raise ColoError(
             "it has no table of samples; log with `nvidia-smi --query-gpu=timestamp,index,"
             "utilization.gpu,memory.used --format=csv -l 5`; "
@@ -96,7 +97,7 @@ def read(source: Source, hints: Hints) -> Table:
     if hints.columns:
         table.names = given_names(hints.columns, max(width, len(header[1]) if header else 0))
     elif header:
-        table.names = list(map(_with_unit, header[1], chain(units, repeat(""))))
+        table.names = nvitop.renamed(list(map(_with_unit, header[1], chain(units, repeat("")))))
     else:
         rows = islice(_rows(source.lines(MAX_LINE), separator), _GUESS_ROWS)
         sample = [c[:width] for _, c in rows if len(c) >= width and looks_like_data(c)]
@@ -148,7 +149,9 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _score(cells: list[str]) -> int:
     """How many columns this row names, if it is the header of a GPU log."""
-    columns = [recognize(cell) for cell in cells if not cell[:1].isdigit() or " - " in cell]
+    columns = [
+        recognize(cell) for cell in nvitop.renamed(cells) if not cell[:1].isdigit() or " - " in cell
+    ]
     return sum(map(bool, columns)) if any(map(measures_gpu, columns)) else 0
 
 

@@ -1,7 +1,7 @@
-"""Answers of Prometheus' query_range API, with the metrics of dcgm-exporter."""
+"""Answers of Prometheus' query_range API, with the metrics of dcgm-exporter or jobstats."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import Any
 
@@ -47,6 +47,15 @@ def read(source: Source, hints: Hints) -> Table | None:
     return Table(header, enumerate(rows, 1), row_word="sample", notes=notes)
 
 
+def by_gpu(source: Source, names: Collection[str]) -> Iterator[dict[str, dict[str, str]]]:
+    """For each GPU, these metrics' values by time."""
+    gpus: dict[tuple[str, ...], dict[str, dict[str, str]]] = defaultdict(dict)
+    for series in chain.from_iterable(map(_series, json_text.values(source, []))):
+        if (name := series.metric.get("__name__") or "") in names:
+            gpus[_identity(series.metric)].setdefault(name, {}).update(_points(series))
+    return iter(gpus.values())
+
+
 def _series(answer: Any) -> list[_Series]:
     try:
         if answer.get("status") == "error":
@@ -71,7 +80,7 @@ def _metric_name(series: _Series, hints: Hints) -> str:
 def _identity(metric: dict[str, str | None]) -> tuple[str, str, str]:
     labels = {key.lower(): value for key, value in metric.items() if value}
     uuid = labels.get("uuid", "")
-    gpu = labels.get("gpu") or labels.get("index") or uuid or "0"
+    gpu = labels.get("gpu") or labels.get("index") or labels.get("ordinal") or uuid or "0"
     if instance := labels.get("gpu_i_id"):
         gpu += f"/mig{instance}"
     return gpu, labels.get("hostname") or labels.get("instance", ""), uuid

@@ -47,7 +47,7 @@ class Scan:
         self._codes: dict[tuple[str, ...], int] = {}
         self._rows = 0
         self._header: list[str] | None = None
-        self._skipped = 0
+        self.skipped = 0
         self._first_skipped = ""
         self.identities: list[tuple[str, ...]] = []
         self.header_at = array("q")  # how many rows of data came before each header
@@ -63,9 +63,9 @@ class Scan:
                 held = row
         if held:
             self._take_last(*held, before)
-        if self._skipped:
+        if self.skipped:
             self._table.notes.append(
-                f"left out {self._skipped} {self._table.row_word}(s) without usable data, "
+                f"left out {self.skipped} {self._table.row_word}(s) without usable data, "
                 f"the first being {self._first_skipped}"
             )
         if not self._rows:
@@ -149,7 +149,7 @@ class Scan:
             self._skip(where, cells)
 
     def _skip(self, where: str, cells: list[str]) -> None:
-        self._skipped += 1
+        self.skipped += 1
         self._first_skipped = self._first_skipped or f"{where} ({','.join(cells)[:40]})"
 
     def _runs_into_header(self, cells: list[str]) -> bool:

@@ -21,7 +21,8 @@ _SAMPLE_ROWS = 500
 def read_table(table: Table, hints: Hints) -> list[Trace]:
     start = list(islice(table.rows, _SAMPLE_ROWS))
     fitted = (fit(cells, len(table.names)) for line, cells in start if line > table.header_line)
-    layout = find_layout(table, [row for row in fitted if row and looks_like_data(row)], hints)
+    sample = [row for row in fitted if row and looks_like_data(row)]
+    layout = find_layout(table, sample, hints)
     scan = Scan(table, layout, hints)
     numbers = scan.run(chain(start, table.rows))
     count = len(layout.measures)
@@ -45,6 +46,13 @@ def read_table(table: Table, hints: Hints) -> list[Trace]:
                 traces += split_turns(trace, scan.header_at, hints, table.notes)
     if not traces:
         raise ColoError("its GPU columns are empty; check that the logger could see a GPU")
+    if all(trace.mean_util_pct is None and trace.peak_mem_mib is None for trace in traces):
+        # A tool says "unknown" in a word or one dash. Blanks and rules come from a wrong layout.
+        cells = (row[measure.position].strip() for row in sample for measure in layout.measures)
+        if scan.skipped > len(numbers) or not any(cell == "-" or cell.strip("-") for cell in cells):
+            raise ColoError(
+                "its format is not one that can be read; docs/reference/log-formats.md lists those"
+            )
     table.notes[:] = dict.fromkeys(table.notes)
     return sorted(traces, key=lambda trace: re.sub(r"\d+", lambda n: n[0].zfill(9), trace.gpu))
 

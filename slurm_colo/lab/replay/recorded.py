@@ -22,10 +22,18 @@ from slurm_colo.model import ColoError, Options, Run, format_size, printable
 from slurm_colo.placement.profile import samples_of, with_margin
 from slurm_colo.slurm.identity import INTERACTIVE, model_of
 
-_STEP_S = 15.0
+_STEP_S, _ACCOUNTING_STEP_S = 15.0, 120.0
 
 
-def from_runs(runs: Sequence[Run], gpu_mem_mib: int) -> Workload:
+def from_accounting(runs: Sequence[Run], gpu_mem_mib: int) -> Workload:
+    """Weeks of a whole site, with little to see in each job, take longer steps."""
+    if not all(run.started_s for run in runs):
+        raise ColoError("a plan needs each job's start; add Start to sacct's --format")
+    jobs = [replace(run, source="watcher") for run in runs]
+    return from_runs(jobs, gpu_mem_mib, _ACCOUNTING_STEP_S)
+
+
+def from_runs(runs: Sequence[Run], gpu_mem_mib: int, most_step_s: float = _STEP_S) -> Workload:
     """Jobs arrive when they really started. Imported runs are history, known from the start."""
     runs = sorted(runs, key=lambda run: run.started_s)
     recorded = [run for run in runs if run.source == "watcher"]
@@ -34,7 +42,7 @@ def from_runs(runs: Sequence[Run], gpu_mem_mib: int) -> Workload:
             "the history holds no job that ran under Slurm; "
             "let the watchers record some, or name a workload folder"
         )
-    step_s = min(max(statistics.median(run.interval_s for run in recorded), 1), _STEP_S)
+    step_s = min(max(statistics.median(run.interval_s for run in recorded), 1), most_step_s)
     usual_pct, origin_s = _usual_loads(runs), recorded[0].started_s
     jobs = [_job(_filled_in(run, usual_pct), step_s, gpu_mem_mib, origin_s) for run in recorded]
     history = [
