@@ -19,9 +19,8 @@ START_S = 1_744_103_400
 
 def job(number, uid=ANN, line="sbatch -p gpu --gres gpu:1 t.sh --lr 1", gpus=1, steps=((20, 9),)):
     """`steps`: each one's load and GiB. The first is the batch step; others last half the job."""
-    rows = [
-        f"{number}|{number}|{uid}|{START_S + 600 * number}|3600||cpu=1,gres/gpu={gpus}|||/home/a|{line}"
-    ]
+    start_s = START_S + 600 * number
+    rows = [f"{number}|{number}|{uid}|{start_s}|3600||cpu=1,gres/gpu={gpus}|||/home/a|{line}"]
     for at, (util, gib) in enumerate(steps):
         name, size = f"{number}.{at - 1 if at else 'batch'}", f"{1800 if at else 3600}|{at + 1}"
         usage = f"cpu=00:50:00,gres/gpumem={gib}G,gres/gpuutil={util}"
