@@ -9,7 +9,7 @@ import pytest
 from cluster.accounted import accounted_sandbox, make_lab
 
 SMALL = "--colo --colo-mem=8G --colo-util=10"
-LARGE = "--colo --colo-mem=60G --colo-util=10"
+LARGE = "--colo --colo-mem=60G --colo-util=10 --no-requeue"  # so it lends nothing
 FOREVER = "exec sleep 600"
 
 
@@ -108,7 +108,8 @@ def test_sacct_bills_each_job_by_its_share(cluster, lab):
         "--gres=gpu:1": "billing=100 gres/gpu=1",
         "--colo --colo-mem=20G --colo-util=10": "billing=25 gres/shard=25",
         "--colo --colo-mem=8G --colo-util=10 --gres=gpu:2": "billing=20 gres/shard=20",
-        "--colo": "billing=100 gres/shard=100",
+        "--colo --no-requeue": "billing=100 gres/shard=100",
+        "--colo": "billing=92 gres/shard=92",  # it leaves some for borrowers
     }
     jobs = {cluster.submit(f"{key} {ours}", "true").id: value for key, value in shares.items()}
 

@@ -5,7 +5,7 @@ import os
 import pytest
 from cluster.accounted import accounted_sandbox, make_lab
 
-LARGE = "--colo --colo-mem=60G --colo-util=10"
+LARGE = "--colo --colo-mem=60G --colo-util=10 --no-requeue"  # so it lends nothing
 FOREVER = "exec sleep 600"
 
 

@@ -2,7 +2,7 @@
 
 import time
 
-LARGE = "--colo --colo-mem=60G --colo-util=10 -w n1"
+LARGE = "--colo --colo-mem=60G --colo-util=10 --no-requeue -w n1"  # so it lends nothing
 FOREVER = "exec sleep 600"
 
 

@@ -80,7 +80,7 @@ def test_the_timer_restores_only_after_the_set_time(cluster):
 
 
 def test_shards_are_not_double_booked_after_slurmctld_and_the_dispatcher_restart(cluster):
-    large = "--colo --colo-mem=64G --colo-util=10 -w n1"
+    large = "--colo --colo-mem=64G --colo-util=10 --no-requeue -w n1"
     tenants = [cluster.submit(large, "sleep 300").wait_running() for _ in range(4)]
     with cluster.without("dispatcher"):
         late = cluster.submit("--colo --colo-mem=24G --colo-util=10 -w n1", "sleep 300")

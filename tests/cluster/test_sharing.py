@@ -95,7 +95,7 @@ def test_steps_get_the_limits_even_with_a_bare_environment(cluster):
 
 
 def test_a_job_waits_with_a_reason_and_starts_when_there_is_room(cluster):
-    whole = "--colo --colo-mem=70G --gres=gpu:1 -w n1"
+    whole = "--colo --colo-mem=70G --no-requeue --gres=gpu:1 -w n1"
     tenants = [cluster.submit(whole, "sleep 300") for _ in range(4)]
     late = cluster.submit(f"{whole} -J '[red]\x1b[2J\nname'", "sleep 300")
     assert f"job {late.id} waits: no GPU in use has 70 GiB free" in late.stderr
