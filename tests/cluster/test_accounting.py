@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -80,12 +82,16 @@ def test_limits_on_one_job(cluster, lab):
 def test_doctors_fix_also_holds_whole_gpus_that_come_after_shared_ones(cluster, lab):
     def warnings():
         findings = json.loads(cluster.run("colo", "doctor", "--json").stdout)["findings"]
-        return [each["message"] for each in findings if each["check"] == "gpu-limits"]
+        return [each for each in findings if each["check"] == "gpu-limits"]
 
-    ours = lab(qos="MaxTRESPerUser=gres/gpu=1")
+    limits = {"user": "GrpTRESMins=gres/gpu=9000", "parent": "MaxTRES=gres/gpu=3"}
+    ours = lab(qos="MaxTRESPerUser=gres/gpu=1", **limits)
     name = ours.rpartition("=")[2]
     assert name in str(warnings())
-    cluster.out("sacctmgr", "-i", "modify", "qos", name, "set", "MaxTRESPerUser=billing=100")
+    commands = [each for found in warnings() for each in found["fix"].split("`")[1].split("; ")]
+    twins = [command for command in commands if name in command]
+    assert sorted(each.rpartition("=")[2] for each in twins) == ["100", "300", "900000"]
+    cluster.out("sh", "-ec", "\n".join(twins))
     assert name not in str(warnings())
     books = "scontrol", "show", "assoc_mgr", "flags=qos", f"qos={name}"
     cluster.submit(f"{LARGE} {ours}", FOREVER).wait_running()
@@ -121,6 +127,26 @@ def test_sacct_bills_each_job_by_its_share(cluster, lab):
     for job_id, tres in cluster.wait(billed, "sacct to list the jobs").items():
         counted = ("billing=", "gres/gpu=", "gres/shard=")
         assert " ".join(t for t in tres.split(",") if t.startswith(counted)) == jobs[job_id]
+
+
+def test_the_guides_command_sums_gpu_hours_by_account(cluster, lab):
+    guide = (Path(__file__).parents[2] / "docs/guides/limit-and-bill.md").read_text()
+    command = re.search(r"```sh\n(sacct .*?)```", guide, re.S)[1]
+    ours = lab()
+    shares = {"--gres=gpu:2": 2, "--colo --colo-mem=20G --colo-util=10": 0.25}
+    jobs = {cluster.submit(f"{key} {ours}", "sleep 3").id: gpus for key, gpus in shares.items()}
+
+    def elapsed():
+        query = "-nPX", "--state=CD", "-S", "now-1hour", "-E", "now", "--format=JobID,ElapsedRaw"
+        lines = cluster.out("sacct", *query, "-j", ",".join(jobs)).splitlines()
+        return len(lines) == len(jobs) and dict(line.split("|") for line in lines)
+
+    seconds = cluster.wait(elapsed, "sacct to list the jobs")
+    # Our jobs are too short to show in hours.
+    lines = cluster.out("sh", "-c", command.replace("/ 3600", "")).splitlines()
+    whole, shared = (gpus * int(seconds[job_id]) for job_id, gpus in jobs.items())
+    row = f"{ours.rpartition('=')[2]} {whole:.2f} {shared:.2f} {whole + shared:.2f}"
+    assert row.split() in [line.split() for line in lines]
 
 
 def test_the_gpu_weight_that_parking_hides_still_decides(cluster, lab):

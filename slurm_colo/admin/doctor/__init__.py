@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from slurm_colo.admin.doctor import cluster, node, services, sharing
+from slurm_colo.admin.doctor import billing, cluster, node, services, sharing
 from slurm_colo.admin.doctor.facts import Facts, UnknownError
 from slurm_colo.admin.doctor.finding import Finding, failure, skipped
 from slurm_colo.model import ColoError
@@ -21,7 +21,7 @@ CHECKS: dict[str, Callable[[Facts], Iterable[Finding]]] = {
     "job-submit": cluster.job_submit,
     "cli-filter": cluster.cli_filter,
     "default-memory": cluster.default_memory,
-    "gpu-limits": cluster.gpu_limits,
+    "gpu-limits": billing.gpu_limits,
     "shared-memory": sharing.shared_memory,
     "pipe-path": sharing.pipe_path,
     "device-names": sharing.device_names,

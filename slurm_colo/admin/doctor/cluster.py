@@ -11,21 +11,12 @@ from slurm_colo.admin.setup import plugin
 from slurm_colo.admin.setup.hooks import CLI_FILTER, JOB_SUBMIT, LuaHook
 from slurm_colo.admin.setup.plan import plugin_path
 from slurm_colo.model import ColoError
-from slurm_colo.slurm.accounting import limits_shared_jobs
 from slurm_colo.slurm.commands import run
 from slurm_colo.slurm.hostlist import compress
 from slurm_colo.slurm.release import OLDEST_SLURM, read_release, release_name
 
 SETUP = "run `colo setup --apply`"
-_RESTART = f"{SETUP}, then restart slurmctld and every slurmd"
-_BACKSTOP = (
-    "put a billing limit beside each, as in gres/gpu=4,billing=400 with "
-    'TRESBillingWeights="CPU=0,GRES/gpu=100,GRES/shard=1"'
-)
-_GPU_LIMITS = {
-    "qos": "Name,GrpTRES,GrpTRESMins,GrpTRESRunMins,MaxTRES,MaxTRESMins,MaxTRESPU,MaxTRESPA",
-    "assoc": "Account,GrpTRES,GrpTRESMins,GrpTRESRunMins,MaxTRES,MaxTRESMins",
-}
+RESTART = f"{SETUP}, then restart slurmctld and every slurmd"
 
 
 def version(facts: Facts) -> Iterator[Finding]:
@@ -46,7 +37,7 @@ def scripts(facts: Facts) -> Iterator[Finding]:
         found = [path for each in patterns if each for path in glob.glob(str(etc_dir / each))]  # noqa: PTH207
         ours = [Path(path) for path in found if f"colo-{kind}" in Path(path).name]
         if not ours:
-            yield broken(f"Slurm does not run our {kind}, or it is not on this host", _RESTART)
+            yield broken(f"Slurm does not run our {kind}, or it is not on this host", RESTART)
         elif not ours[0].stat().st_mode & 0o100:
             yield broken(f"{ours[0]} cannot be run, which drains nodes", f"chmod 755 {ours[0]}")
         else:
@@ -56,7 +47,7 @@ def scripts(facts: Facts) -> Iterator[Finding]:
 def slurm_settings(facts: Facts) -> Iterator[Finding]:
     facts.partition()
     faults = [
-        broken(f"{key} lacks {item}", _RESTART)
+        broken(f"{key} lacks {item}", RESTART)
         for key, item in (("GresTypes", "gpu"), ("GresTypes", "shard"), ("PrologFlags", "alloc"))
         if not facts.lists(key.lower(), item)
     ]
@@ -74,19 +65,19 @@ def slurm_settings(facts: Facts) -> Iterator[Finding]:
 def pool(facts: Facts) -> Iterator[Finding]:
     name = facts.partition()
     if name not in facts.partitions():
-        yield broken(f"Slurm has no partition {name}", _RESTART)
+        yield broken(f"Slurm has no partition {name}", RESTART)
         return
     members, faults = facts.members(facts.pool()), []
     nodes = {node: facts.nodes()[node] for node in members}
     if plain := compress(node for node in nodes if "shard:g0:" not in nodes[node]["Gres"]):
-        faults.append(broken(f"{plain} in partition {name} has no shards", _RESTART))
+        faults.append(broken(f"{plain} in partition {name} has no shards", RESTART))
     if out := compress(node for node in nodes if re.search("DRAIN|DOWN|INV", nodes[node]["State"])):
         faults.append(warning(f"{out} takes no jobs", "see why with `sinfo -R`, and resume it"))
     others = {} if facts.settings().slurm.mixed else facts.partitions()
     for other, partition in others.items():
         if other != name and (both := compress(n for n in facts.members(partition) if n in nodes)):
             message = f"{both} is also in partition {other}, whose jobs may get a GPU in use"
-            faults.append(warning(message, _RESTART))
+            faults.append(warning(message, RESTART))
     if not members or facts.pool()["State"] != "UP":
         fix = f"give it nodes, and run `scontrol update PartitionName={name} State=UP`"
         faults.append(warning(f"partition {name} is empty or not up", fix))
@@ -128,7 +119,7 @@ def job_submit(facts: Facts) -> Iterator[Finding]:
         yield warning(message, "run `colo doctor` as a user whose plain jobs are accepted")
     else:
         message = "slurmctld does not run our job_submit hook, so --colo jobs do not share"
-        yield broken(message, fix or _RESTART)
+        yield broken(message, fix or RESTART)
 
 
 def cli_filter(facts: Facts) -> Iterator[Finding]:
@@ -137,7 +128,7 @@ def cli_filter(facts: Facts) -> Iterator[Finding]:
     files = (CLI_FILTER.entry, CLI_FILTER.wrapper, *CLI_FILTER.modules)
     present = all(host.tree.read(host.slurm_conf.with_name(name)) for name in files)
     if fix or not present or not facts.lists("clifilterplugins", "lua"):
-        yield warning("`srun --gres=gpu:1` will fail inside a --colo job", fix or _RESTART)
+        yield warning("`srun --gres=gpu:1` will fail inside a --colo job", fix or RESTART)
     else:
         yield ok("srun's GPU requests work inside --colo jobs")
 
@@ -157,26 +148,3 @@ def default_memory(facts: Facts) -> Iterator[Finding]:
     else:
         message = "a job without --mem takes all of its node's memory, so none can join it"
         yield warning(message, "set DefMemPerCPU in slurm.conf, or on the pool's partition")
-
-
-def _can_be_doubled(limit: str) -> bool:
-    """Slurm starts a whole-GPU job without counting its owner's shards, unless both are billed."""
-    return limits_shared_jobs(limit) and "billing=" not in limit
-
-
-def gpu_limits(facts: Facts) -> Iterator[Finding]:
-    faults, weights = [], facts.pool()["TRESBillingWeights"].lower()
-    if "gres/gpu" in weights and "gres/shard" not in weights:
-        message = "TRESBillingWeights weighs GPUs, but not shards"
-        faults.append(warning(message, "add GRES/shard to it, at a hundredth of a GPU"))
-    if "slurmdbd" in facts.config().get("accountingstoragetype", ""):
-        if not facts.lists("accountingstoragetres", "gres/shard"):
-            faults.append(warning("shards are not accounted", _RESTART))
-        for table, columns in _GPU_LIMITS.items():
-            listing = run("sacctmgr", "-nP", "show", table, f"format={columns}")
-            rows = [line.split("|") for line in listing.splitlines()]
-            if names := sorted({name for name, *rest in rows if any(map(_can_be_doubled, rest))}):
-                whose = f"{'QOS' if table == 'qos' else 'account'} {', '.join(names[:10])}"
-                message = f"whole GPUs taken after shared ones can pass the GPU limits of {whose}"
-                faults.append(warning(message, _BACKSTOP))
-    yield from faults or [ok("no GPU limit or weight leaves shards out")]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from slurm_colo.admin.doctor import CHECKS, cluster, examine, services
+from slurm_colo.admin.doctor import CHECKS, billing, examine, services
 from slurm_colo.admin.doctor.facts import Facts
 from slurm_colo.admin.setup.conffile import Pairs
 from slurm_colo.admin.setup.record import Record
@@ -38,9 +38,9 @@ def test_gpu_limits_that_shards_escape_are_named(monkeypatch):
     listings = {
         "qos": "normal||||\nsmall|||gres/gpu=2,gres/shard=200|\nmended||billing=200,gres/gpu=2|\n"
         "granted|gres/gpu=0,gres/shard=200|\n",
-        "assoc": "root||\nvision|cpu=9,gres/gpu:a100=8|\n",
+        "assoc": "root|||c||\nvision|||c|cpu=9,gres/gpu:a100=8|\n",
     }
-    monkeypatch.setattr(cluster, "run", lambda *command: listings[command[3]])
+    monkeypatch.setattr(billing, "run", lambda *command: listings[command[3]])
     config = {"accountingstoragetype": "accounting_storage/slurmdbd"}
     assert check("gpu-limits", config=config, partition="TRESBillingWeights=CPU=1,GRES/gpu=9") == [
         "warning: TRESBillingWeights weighs GPUs, but not shards",
