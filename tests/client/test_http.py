@@ -56,6 +56,26 @@ def test_every_start_gets_an_end_whatever_passes(events, pieces):
     assert events.count("start") == events.count("end") + events.count("fail")
 
 
+DAMAGE = [b"", b"\r", b"\n", b" ", b":", b";", b"-", b"\xff", b"\0", b"9" * 5000, b"%", b"["]
+
+
+@settings(quick, max_examples=300)
+@given(
+    st.sampled_from(EXCHANGES),
+    st.lists(st.tuples(st.integers(0, 1), st.integers(0, 90), st.sampled_from(DAMAGE))),
+)
+def test_a_damaged_exchange_leaves_no_request_open(events, exchange, damage):
+    events.clear()
+    sides, observer = list(exchange[:2]), Observer([], lambda: None)
+    for side, at, piece in damage:
+        sides[side] = sides[side][:at] + piece + sides[side][at + 1 :]
+    observer.from_client(sides[0])
+    observer.from_server(sides[1])
+    observer.server_finished()
+    observer.close()
+    assert events.count("start") == sum(map(events.count, ("end", "fail", "drop")))
+
+
 def test_a_stream_that_ends_with_the_connection(observer, events):
     observer.from_client(POST)
     for data in (b"HTTP/1.0 200 OK\r\n\r\n", b"data: a\n\n", b"data: b\n\n"):

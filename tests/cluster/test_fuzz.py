@@ -19,7 +19,9 @@ GOOD = {
     "threads": ["1", "50%"],
     "slowdown": ["1", "2.5"],
     "slo": ["p99:200ms", "ttft-p99.9:1s", "itl-mean:0.5ms"],
-    "metrics": ["8000", "80/a/b#x_y"],
+    "metrics": ["8000", "80/a/b#x_y", 'auto#m{a="b",c!=d}'],
+    "name": ["chat", "a.b-c_d"],
+    "mps": ["yes", "no"],
     "profile": ["a b", "é&=%"],
 }
 PIECES = [*"0019.%:-/#&= '\"\\$\n\x1bé٣", "", "e9", "inf", "G", "ms", "p", "9" * 12, "x" * 300]

@@ -1,10 +1,12 @@
+from contextlib import suppress
 from urllib.parse import urlencode
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_colo.model import ColoError, Endpoint, Options, Role, Slo, parse_size_mib
+from slurm_colo.slurm.credit import credited_min, with_credit
 from slurm_colo.slurm.request import (
     Binding,
     Request,
@@ -60,6 +62,24 @@ def test_any_fields_give_a_request_or_a_clear_error(fields):
     else:
         assert 1 <= (request.options.threads_pct or 1) <= 100
         assert request.gpus >= 1
+
+
+PIECES = [*" &=%?-#{}/:\n\x00٣", "%ff", "9" * 5000, "1e999", "nan", " colo/1?", " colo-waits: "]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.integers(0, 400), st.integers(0, 9), st.sampled_from(PIECES))))
+def test_a_damaged_comment_is_read_or_refused_and_can_be_bound_again(damage):
+    comment = f"{VERSION_1} colo-credit/1?min=7"
+    for at, length, piece in damage:
+        comment = comment[:at] + piece + comment[at + length :]
+    with suppress(ColoError):
+        if request := read_request(comment):
+            assert request.all_gpus >= 1
+            assert request.warning is None
+    read_binding(comment)
+    assert credited_min(with_credit(comment, 3)) == 3
+    assert is_restored(as_restored(comment))
 
 
 @given(st.text())

@@ -125,10 +125,14 @@ def test_a_flood_is_read_no_faster_than_the_budget(rig):
 
 
 VERBS = [b"start", b"token", b"end", b"fail", b"itl", b"step", b"supervise", b"ending"]
-WORDS = st.sampled_from([b"0", b"1", b"-1", b"nan", b"inf", b"1e308", b"9" * 400]) | st.binary()
+VERBS += [b"drop", b"endless", b"source", b"idle", b"busy"]
+NUMBERS = [b"0", b"1", b"-1", b"nan", b"inf", b"1e308", b"9" * 400]
+WORDS = st.sampled_from([*NUMBERS, b"GPU-0"]) | st.binary()
 
 
-@pytest.mark.parametrize("slo", ["p99:1s", "itl-p99:1s", None])
+@pytest.mark.parametrize(
+    "options", [{"slo": "p99:1s"}, {"slo": "itl-p99:1s"}, {}, {"slowdown": 1.05}], ids=str
+)
 @settings(
     deadline=None,
     derandomize=True,
@@ -136,8 +140,8 @@ WORDS = st.sampled_from([b"0", b"1", b"-1", b"nan", b"inf", b"1e308", b"9" * 400
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 @given(messages=st.lists(st.tuples(st.sampled_from(VERBS), st.lists(WORDS, max_size=3))))
-def test_no_message_breaks_the_keeper(rig, caplog, slo, messages):
-    rig.add(1, os.getpid(), slo=slo)
+def test_no_message_breaks_the_keeper(rig, caplog, options, messages):
+    rig.add(1, os.getpid(), **options)
     with connect(rig) as connection:
         for verb, words in messages:
             connection.send(b" ".join([verb, *words]))
