@@ -21,6 +21,9 @@ test-real: .venv/installed-dev
 gpu-bundle: .venv/installed
 	scripts/gpu-bundle
 
+deb rpm: .venv/installed
+	scripts/package $@
+
 lint: .venv/installed-dev
 	scripts/lint
 
@@ -32,4 +35,4 @@ lint: .venv/installed-dev
 	@scripts/venv '.[dev]'
 	@touch .venv/installed $@
 
-.PHONY: demo test test-slurm test-site test-real gpu-bundle lint
+.PHONY: demo test test-slurm test-site test-real gpu-bundle deb rpm lint

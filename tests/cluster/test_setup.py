@@ -6,6 +6,7 @@ import re
 import signal
 from contextlib import contextmanager
 
+import msgspec
 import pytest
 
 from slurm_colo.lab.sandbox import supervisor
@@ -149,6 +150,25 @@ def test_uninstall_restores_waiting_jobs_and_waits_for_them(cluster):
     cluster.out("env", f"DESTDIR={staged}", "colo", "setup", "--observe-only", "--apply")
     assert files(cluster) == before
     assert "observe_only" in next(staged.rglob("plugstack.conf")).read_text()
+
+
+def test_a_backup_controller_restores_jobs_when_the_first_host_is_gone(cluster):
+    """Nothing listens at the first controller's address, and this host takes over."""
+    supervisor.end([cluster.daemon("dispatcher")])
+    job = cluster.submit(SHARE, "true")
+    supervisor.end([cluster.daemon("slurmctld")], grace_s=30)
+    conf, settings = cluster.folder / "etc/slurm.conf", cluster.folder / "etc/colo.toml"
+    first = "SlurmctldTimeout=3\nSlurmctldHost=first(127.0.0.2)\nSlurmctldHost="
+    conf.write_text(conf.read_text().replace("SlurmctldHost=", first))
+    text = settings.read_text().replace('host = "127.0.0.1"', 'host = "127.0.0.2"')
+    settings.write_text(text.replace("[dispatcher]", "[dispatcher]\nrestore_after_s = 1"))
+    daemons = [d for d in supervisor.read_daemons(cluster.folder) if d.name != "dispatcher"]
+    supervisor.daemons_file(cluster.folder).write_bytes(msgspec.json.encode(daemons))
+    cluster.daemon("supervisor").send_signal(signal.SIGHUP)
+    timer = "colo", "restore", "--if-down"
+    cluster.wait(lambda: "whole GPUs: 1" in cluster.run(*timer).stdout, "the timer to restore it")
+    assert "taking over" in cluster.log("slurmctld")
+    assert job.wait_ended() == "COMPLETED"
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The guests' disk: Debian with Slurm, which is cached, and this checkout installed on top."""
+"""The guests' disk: Debian with Slurm, which is cached, and this checkout's deb to install."""
 
 import hashlib
 import os
@@ -68,11 +68,8 @@ def kernel():
     return next(base().glob("boot/vmlinuz-*"))
 
 
-def build(folder, install):
-    """Makes folder/disk.raw. `install` is the shell text that installs the wheel SOURCE.
-
-    It runs in a chroot, since pip would take many minutes in a guest.
-    """
+def build(folder):
+    """Makes folder/disk.raw. The deb is built in a chroot, as a guest would take many minutes."""
     root, files, disk = folder / "root", folder / "files", folder / "disk.raw"
     _as_root("rm", "-rf", root, files, disk)
     shutil.copytree(_HERE / "guest", files)
@@ -81,7 +78,7 @@ def build(folder, install):
     (wheel,) = files.glob("*.whl")
     pip = sys.executable, "-m", "pip", "download", "-qq", "--only-binary=:all:"
     _run(*pip, f"--python-version={_PYTHON}", f"--dest={files}", wheel)
-    (files / "install.sh").write_text(install.replace("SOURCE", f"/srv/site/{wheel.name}"))
+    shutil.copy(_HERE.parents[1] / "scripts/package", files)
     _as_root("cp", "-a", base(), root)
     _as_root("cp", "-r", files, root / "srv/site")
     _as_root("env", "-i", f"PATH={_PATH}", "chroot", root, "sh", "/srv/site/prepare.sh")

@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import click
-import guide
 import image
 from guests import Site
 from stages import STAGES
@@ -51,7 +50,7 @@ def _test(site, stages):
     if not site.is_up:
         site.folder.mkdir(parents=True, exist_ok=True)
         site.stop()
-        site.start(image.build(site.folder, guide.block("python3 -m venv")))
+        site.start(image.build(site.folder))
     for name in stages:
         try:
             STAGES[name](site)

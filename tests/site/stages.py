@@ -15,6 +15,7 @@ _OPENS = (
     "for n in 0 1; do cat /dev/nvidia$n 2>&1 | grep -q permitted || printf $n; done | "
     "xargs printf 'opens %s\\n'"
 )
+_STRICT = 'pdsh() { command pdsh -S "$@"; }\n'  # so that pdsh fails if its command does
 _CHECKSUMS = "find /etc/slurm -type f -exec sha256sum {} + | sort"
 
 
@@ -27,8 +28,8 @@ def wait(look, what):
 
 
 def follow(site, words):
-    """Runs a block of the guide on the controller. With -S, pdsh fails if its command does."""
-    return site.head.run('pdsh() { command pdsh -S "$@"; }\n' + guide.block(words))
+    """Runs a block of the guide on the controller."""
+    return site.head.run(_STRICT + guide.block(words))
 
 
 class Job:
@@ -87,7 +88,7 @@ def _doctor(site):
 
 
 def _restart(site):
-    follow(site, "pdcp")
+    follow(site, "pdcp -p")
     follow(site, "enable colo-dispatcher")
     _wait_reporting(site)
 
@@ -99,6 +100,37 @@ def boot(site):
     site.node.run("test ! -e /etc/slurm/slurm.conf; test -e /sys/fs/cgroup/cgroup.controllers")
     for guest in site.guests:
         guest.run(f"{_CHECKSUMS} >before")
+
+
+def _leave(site):
+    """Uninstalls, and checks that Slurm's files have their old bytes and none of ours is left."""
+    follow(site, "PartitionName=colo State=DRAIN")
+    follow(site, "disable --now colo-watcher")
+    ours = "find /etc /usr/local/lib -name 'colo*' ! -name 'color*'; pgrep -af '[s]lurm_colo [dw]'"
+    for guest in site.guests:
+        assert guest.run(_CHECKSUMS) == guest.run("cat before")
+        assert not guest.run(f"{ours} || true")
+    wait(lambda: _node_state(site) == "idle", "the node to return")
+
+
+def trial(site):
+    """From the deb to a shared job, on hosts without a compiler, and back."""
+    for guest in site.guests:
+        guest.run("test ! -e /usr/bin/cc; test ! -e /usr/bin/colo; test ! -e /usr/include/slurm")
+    install, *commands = guide.block("apt-get install").splitlines()
+    assert 1 + len(commands) <= 10
+    site.head.run(_STRICT + install)
+    assert site.node.run("systemctl is-enabled colo-watcher || true") == "disabled"
+    assert site.node.run(_CHECKSUMS) == site.node.run("cat before")
+    site.node.run("test -e /usr/share/man/man1/colo.1.gz")
+    said = site.head.run(_STRICT + "\n".join(commands))
+    assert "0=4096MB" in said.splitlines(), said
+    site.head.run("colo setup --check")
+    rating = site.node.run("systemd-analyze security colo-watcher | tail -1")
+    print(rating)
+    assert float(re.search(r": (\d+\.\d)", rating)[1]) < 5
+    _settle(site)
+    _leave(site)
 
 
 def observe(site):
@@ -163,6 +195,7 @@ def slo(site):
     trainer.wait_log("(?m)^training$")
     states = "p=$(pgrep -f '[t]rain.py'); for _ in $(seq 20); do cat /proc/$p/stat; sleep .05; done"
     wait(lambda: site.node.run(states).count(") T ") >= 17, "the trainer to be mostly paused")
+    assert site.node.run("ps -o user= $(pgrep -f '[s]crape.worker')") == "nobody"
     site.head.run(f"scancel {trainer.id}")
     assert trainer.wait_ended() == "CANCELLED"
     assert "checkpoint written" in trainer.log()
@@ -193,12 +226,10 @@ def uninstall(site):
     refused = site.head.ask(guide.block("PartitionName=colo State=DRAIN"))["output"]
     assert "restored to whole GPUs: 1" in refused, refused
     assert waiting.wait_ended() == "COMPLETED"
-    follow(site, "PartitionName=colo State=DRAIN")
-    follow(site, "disable --now colo-watcher")
-    ours = "find /etc /usr/local/lib -name 'colo*' ! -name 'color*'; pgrep -af '[s]lurm_colo [dw]'"
+    _leave(site)
+    follow(site, "apt-get purge")
     for guest in site.guests:
-        assert guest.run(_CHECKSUMS) == guest.run("cat before")
-        assert not guest.run(f"{ours} || true")
+        guest.run("test ! -e /opt/slurm-colo; test ! -L /usr/bin/colo")
     job = Job(site, "alice", "--gres=gpu:a100:2", _OPENS)
     assert job.wait_ended() == "COMPLETED"
     assert job.log() == "opens 01"
@@ -207,5 +238,5 @@ def uninstall(site):
 
 STAGES = {
     stage.__name__.replace("_", "-"): stage
-    for stage in (boot, observe, share, two_users, slo, reboot, uninstall)
+    for stage in (boot, trial, observe, share, two_users, slo, reboot, uninstall)
 }

@@ -12,7 +12,7 @@ import psutil
 from slurm_colo.admin.doctor.cluster import SETUP
 from slurm_colo.admin.doctor.facts import Facts
 from slurm_colo.admin.doctor.finding import Finding, broken, ok, skipped, warning
-from slurm_colo.admin.setup import pool
+from slurm_colo.admin.setup import pool, scope
 from slurm_colo.admin.setup.plan import install
 from slurm_colo.admin.setup.templates import PACKAGE
 from slurm_colo.config import settings_path
@@ -39,11 +39,14 @@ def files(facts: Facts) -> Iterator[Finding]:
         yield broken(f"`colo setup` has left no record beside {host.slurm_conf}", copy + SETUP)
         return
     try:
-        changes = install(host, host.record.partition, host.record.pool).changes
+        plan = install(host, host.record.partition, host.record.pool)
+        unit = Path(facts.settings().setup.unit_dir, scope.DISPATCHER_UNIT)
+        node_only = host.tree.read(unit) is None
+        work = scope.divide(host, plan, managed=host.record.managed, node_only=node_only)
     except ColoError as error:
         yield warning(f"`colo setup` would fail: {error}", "mend that before the next upgrade")
         return
-    if changes:
+    if changes := work.ours + work.theirs:
         names = ", ".join(change.path.name for change in changes)
         yield warning(f"out of date: {names}", f"see `colo setup`, then {SETUP}")
     else:

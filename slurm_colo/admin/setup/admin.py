@@ -49,9 +49,13 @@ def require_controllers_choice(host: Host, *, chooses: bool) -> None:
             "this host is configless, so Slurm's files cannot be changed here; give these options "
             "on the controller, and run a plain `colo setup` here"
         )
+    require_record(host)
+
+
+def require_record(host: Host) -> None:
     if not host.record or host.tree.read(host.colo_toml) is None:
         raise ColoError(
-            "this host is configless, and does not know how the controller was set up; copy "
+            "this host does not know how the controller was set up; copy "
             f"{host.colo_toml} and {record_path(host.slurm_conf)} from there, and run this again"
         )
 
@@ -113,14 +117,14 @@ def require_empty(partition: str) -> None:
         )
 
 
-def closing_steps(host: Host, *, installed: bool, sharing: bool) -> list[str]:
-    if host.tree.cached:
+def closing_steps(host: Host, *, installed: bool, sharing: bool, node_only: bool) -> list[str]:
+    if host.tree.cached or node_only:
         return ["Go on with the steps that setup printed on the controller."]
     copy = "Give every node and login host the same files, or run this command on each."
     if installed and host.read_slurm().lists("SlurmctldParameters", "enable_configless"):
         copy = (
             f"Copy {host.colo_toml} and {record_path(host.slurm_conf)} to every node and login "
-            "host, and run `colo setup --apply` on each."
+            "host, and run `colo setup --node-only --apply` on each."
         )
     restart = "Restart slurmctld, then slurmd on every node, and resume any node that you drained."
     if not installed:
@@ -129,7 +133,7 @@ def closing_steps(host: Host, *, installed: bool, sharing: bool) -> list[str]:
             restart,
             "Disable and stop colo-dispatcher, colo-watcher and colo-restore.timer.",
         ]
-    start = "systemctl daemon-reload && systemctl enable {0} && systemctl restart {0}"
+    start = "systemctl enable {0} && systemctl restart {0}"
     return [
         copy,
         restart,

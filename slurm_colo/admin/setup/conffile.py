@@ -116,6 +116,10 @@ class Conf:
                     raise ColoError(f"{path} includes {other} {fault}; mend that line")
                 self._read(other)
 
+    @property
+    def paths(self) -> list[Path]:
+        return list(self._files)
+
     def _setting(self, key: str) -> Line | None:
         found = [line for line in self.lines if key in line.pairs]
         return next((line for line in reversed(found) if line.pairs.kind not in _RECORDS), None)

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from slurm_colo.admin.setup.templates import SHARE
+from slurm_colo.admin.setup.templates import SHARE, built
 from slurm_colo.model import ColoError
 from slurm_colo.slurm.release import Release, release_name
 
@@ -26,13 +26,7 @@ def headers_release(include_dir: Path) -> Release:
 def find_headers(commands: Path, configured: str | None) -> Path:
     usual = [commands.resolve().parent / "include", Path("/usr/include")]
     folders = [Path(configured)] if configured else usual
-    for folder in folders:
-        if (folder / "slurm/spank.h").exists():
-            return folder
-    raise ColoError(
-        f"slurm/spank.h is not in {folders[0]}; install Slurm's headers (libslurm-dev or "
-        "slurm-devel), or set setup.include_dir in colo.toml"
-    )
+    return next((each for each in folders if (each / "slurm/spank.h").exists()), folders[0])
 
 
 def _sources_digest() -> str:
@@ -51,6 +45,16 @@ def staleness(plugin: bytes | None, release: Release) -> str | None:
 
 
 def build_plugin(include_dir: Path, release: Release, compiler: str | None) -> bytes:
+    """The package's own build, if it fits. Then neither headers nor a compiler are needed."""
+    packaged = built("colo.so")
+    if packaged and not staleness(packaged, release):
+        return packaged
+    if not (include_dir / "slurm/spank.h").exists():
+        unfit = f"the package's plugin {staleness(packaged, release)}, and " if packaged else ""
+        raise ColoError(
+            f"{unfit}slurm/spank.h is not in {include_dir}; install Slurm's headers (libslurm-dev "
+            "or slurm-devel), or set setup.include_dir in colo.toml"
+        )
     if (found := headers_release(include_dir)) != release:
         raise ColoError(
             f"the headers in {include_dir} are of Slurm {release_name(found)}, not "

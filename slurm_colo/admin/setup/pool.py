@@ -180,7 +180,8 @@ class Pool:
                     self.notes.append(
                         f"Partition {name} now lists its nodes, in place of {values['Nodes']}. A "
                         "node added to slurm.conf joins it when you run setup again, and a "
-                        "dynamic node does not join it."
+                        "dynamic node does not join it. To keep it open, give it a NodeSet of a "
+                        "feature that the pool's nodes lack, or use --mixed."
                     )
                 if not (rest or mixed):
                     self.notes.append(f"Partition {name} is left with no nodes.")

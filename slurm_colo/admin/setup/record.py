@@ -15,6 +15,7 @@ class Record(Struct, frozen=True):
     partition: str = "colo"
     pool: tuple[Inventory, ...] = ()  # empty: observe only
     files: tuple[str, ...] = ()  # those that are wholly ours
+    managed: bool = False  # the site writes Slurm's .conf files itself
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

@@ -28,13 +28,15 @@ def _controller(slurm: Conf) -> str:
 
 def updated(text: str | None, path: Path, slurm: Conf, partition: str, mixed: bool) -> str:
     """Sets the partition and `mixed`, and a few more keys unless the file has them already."""
-    parse_settings(text or "", path)  # for its errors
+    # An upgrade adds no key: hosts that still run the release before would refuse the file.
+    before = parse_settings(text or "", path).slurm
+    starts_sharing = bool(partition) and not (before.partition and _has_partition(text))
     text = _with(_NEW if text is None else text or _HEADER, path, "slurm", "partition", partition)
     if mixed != _table(text)["slurm"].get("mixed", False):
         text = _with(text, path, "slurm", "mixed", mixed)
     munge = re.search(r"(?:^|,)(?:socket=|(?=/))([^,]+)", slurm["AuthInfo"])
     for section, key, value in [
-        ("slurm", "lend", bool(partition)),
+        ("slurm", "lend", starts_sharing),
         ("slurm", "munge_socket", munge and munge[1]),
         ("dispatcher", "user", slurm["SlurmUser"] or "root"),
         ("dispatcher", "host", _controller(slurm)),
@@ -44,10 +46,15 @@ def updated(text: str | None, path: Path, slurm: Conf, partition: str, mixed: bo
     return text
 
 
+def _has_partition(text: str | None) -> bool:
+    return "partition" in _table(text or "").get("slurm", {})
+
+
 def is_as_written(text: str, path: Path, slurm: Conf) -> bool:
     """Whether the file holds nothing of the admin's."""
     ours = parse_settings(text, path).slurm
-    starts = _NEW, _HEADER
+    # The last is of a site that shared before setup turned lending on.
+    starts = _NEW, _HEADER, _with(_HEADER, path, "slurm", "partition", ours.partition)
     return any(text == updated(start, path, slurm, ours.partition, ours.mixed) for start in starts)
 
 

@@ -8,6 +8,11 @@ import slurm_colo
 
 PACKAGE = Path(slurm_colo.__file__).parent
 SHARE = PACKAGE / "share" if (PACKAGE / "share").is_dir() else PACKAGE.parent  # or a checkout
+BUILT = SHARE / "built"  # the libraries that a deb or rpm has compiled already
+
+
+def built(name: str) -> bytes | None:
+    return (BUILT / name).read_bytes() if (BUILT / name).exists() else None
 
 
 def render(template: str, **values: object) -> str:
@@ -26,6 +31,11 @@ def unit(name: str, python: str, slurm_user: str, environment: Mapping[str, obje
     lines = [f"Environment={_unit_word(f'{key}={value}')}\n" for key, value in environment.items()]
     header = "# Written by `colo setup`, which overwrites edits. Use `systemctl edit`.\n"
     return header + text.replace("[Service]\n", "".join(["[Service]\n", *lines]))
+
+
+def packaged_unit(name: str, python: str) -> str:
+    header = "# `colo setup` writes this unit anew for the site, in /etc/systemd/system.\n"
+    return header + render(f"etc/{name}", python=python, slurm_user="slurm")
 
 
 def _unit_word(text: str) -> str:

@@ -3,6 +3,7 @@
 import difflib
 import os
 import stat
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,15 @@ class Change:
         old, new = (b.decode(errors="replace").splitlines() for b in (self.old or b"", self.new))
         before = os.devnull if self.old is None else str(self.path)
         yield from difflib.unified_diff(old, new, before, str(self.path), lineterm="", n=1)
+
+    def lines(self) -> tuple[list[str], list[str]]:
+        """Those that go and those that come, whatever their order and spacing."""
+        texts = ((content or b"").decode(errors="replace") for content in (self.old, self.new))
+        old, new = (
+            Counter(" ".join(line.split()) for line in text.splitlines() if line.strip())
+            for text in texts
+        )
+        return list((old - new).elements()), list((new - old).elements())
 
 
 @dataclass(frozen=True)

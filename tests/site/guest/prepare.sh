@@ -5,8 +5,12 @@ set -eu
 cd /srv/site
 units=/etc/systemd/system
 
-PIP_NO_INDEX=1 PIP_FIND_LINKS=/srv/site PIP_QUIET=1 PIP_NO_CACHE_DIR=1 sh -e install.sh
+PIP_NO_INDEX=1 PIP_FIND_LINKS=/srv/site PIP_NO_CACHE_DIR=1 DIST=/srv/packages \
+    sh package deb /srv/site/slurm_colo-*.whl
 rm ./*.whl
+# The emulator must run before the package is installed and after it is gone, so it has a copy.
+dpkg-deb --extract /srv/packages/*.deb /srv/emulator
+emulator=/srv/emulator/opt/slurm-colo
 
 rm -f /etc/hostname /etc/resolv.conf
 printf '127.0.0.1 localhost\n10.0.0.1 head\n10.0.0.2 gpu01\n' >/etc/hosts
@@ -17,18 +21,20 @@ useradd --create-home bob
 mkdir -p /root/.ssh
 ssh-keygen -q -t ed25519 -N '' -f /root/.ssh/id_ed25519
 cp /root/.ssh/id_ed25519.pub /root/.ssh/authorized_keys
-echo "gpu01 $(cat /etc/ssh/ssh_host_ed25519_key.pub)" >/root/.ssh/known_hosts
+echo "head,gpu01 $(cat /etc/ssh/ssh_host_ed25519_key.pub)" >/root/.ssh/known_hosts
 printf 'KexAlgorithms curve25519-sha256\nConnectTimeout 600\n' >/root/.ssh/config # cheap to emulate
 echo ssh >/etc/pdsh/rcmd_default
 
 # The emulator stands where NVIDIA's driver would. It finds its node through two variables.
 driver='COLO_EMULATOR=/run/emulator SLURMD_NODENAME=gpu01'
 gcc -shared -fPIC -O2 -o /usr/local/lib/libnvidia-ml.so.1 \
-    /opt/slurm-colo/lib/python3*/site-packages/slurm_colo/lab/emulator/nvml.c
+    $emulator/lib/python3*/site-packages/slurm_colo/lab/emulator/nvml.c
+apt-get -qq purge gcc libslurm-dev libc6-dev python3-venv >/dev/null
+rm -rf /var/lib/apt/lists/*_*
 ldconfig
 cat >/usr/bin/nvidia-cuda-mps-control <<END
 #!/bin/sh
-$driver exec /opt/slurm-colo/bin/python -m slurm_colo.lab.emulator.mps_control "\$@"
+$driver exec $emulator/bin/python -m slurm_colo.lab.emulator.mps_control "\$@"
 END
 chmod 755 /usr/bin/nvidia-cuda-mps-control
 mkdir -p /etc/systemd/system.conf.d
@@ -43,7 +49,6 @@ only_on() {
 }
 only_on head slurmctld
 only_on gpu01 slurmd
-only_on gpu01 ssh
 cp ./*.service $units
 for unit in site-boot site-agent site-gpus; do
     ln -s "$units/$unit.service" $units/multi-user.target.wants/
