@@ -78,6 +78,11 @@ def pool(facts: Facts) -> Iterator[Finding]:
         if other != name and (both := compress(n for n in facts.members(partition) if n in nodes)):
             message = f"{both} is also in partition {other}, whose jobs may get a GPU in use"
             faults.append(warning(message, RESTART))
+    placed = {node for each in facts.partitions().values() for node in facts.members(each)}
+    dynamic = (node for node, values in facts.nodes().items() if "DYNAMIC" in values["State"])
+    if orphans := compress(node for node in dynamic if node not in placed):
+        fix = "give a partition a NodeSet of a feature that it has and the pool's nodes lack"
+        faults.append(warning(f"the dynamic node {orphans} is in no partition", fix))
     if not members or facts.pool()["State"] != "UP":
         fix = f"give it nodes, and run `scontrol update PartitionName={name} State=UP`"
         faults.append(warning(f"partition {name} is empty or not up", fix))

@@ -27,6 +27,11 @@ def wider_limits(former: Sequence[Pairs]) -> dict[str, str]:
     return wider
 
 
+def not_copied(line: Pairs) -> list[str]:
+    """The defaults per GPU are left out too, but job_submit still applies those."""
+    return [key for key in _NOT_FOR_SHARING if key in line and not key.endswith("PerGPU")]
+
+
 def for_sharing(line: Pairs, former: Sequence[Pairs]) -> Pairs:
     """`line` is the first of `former` as it was written, without the values of DEFAULT lines."""
     first, changes = former[0], wider_limits(former)

@@ -77,6 +77,25 @@ class Pool:
         self._write_partitions(partition, mixed)
         self._write_nodes(mixed)
         self._write_gres()
+        self._note_meanings(mixed)
+
+    def _note_meanings(self, mixed: bool) -> None:
+        """What a reader of the diff could miss."""
+        pool = compress(self.devices)
+        if not mixed and (models := sorted(self.gpu_mib)):
+            self.notes.append(
+                f"On {pool}, Slurm's GPU types become g0, g1 and so on, and {', '.join(models)} a "
+                "feature. A reservation, limit or report that names the old type misses those GPUs."
+            )
+        for kind in ("shard", "mps"):
+            own = (n for n in self.devices if re.search(rf"\b{kind}:", self.nodes[n]["Gres"]))
+            if nodes := compress(own):
+                self.notes.append(f"{nodes} loses the gres/{kind} that you gave it.")
+        if not any(self._slurm.lists("PrologFlags", flag) for flag in ("Alloc", "Contain", "X11")):
+            self.notes.append(
+                "With PrologFlags=Alloc, every job's prolog runs on all its nodes when it gets "
+                "them, and no longer at its first step on each."
+            )
 
     def features(self, name: str) -> str:
         """A GPU's type now numbers it, so its model becomes a feature."""
@@ -199,6 +218,8 @@ class Pool:
         self.notes.append(
             f"Partition {partition} copies the limits and access of {self.copied_partition}."
         )
+        if dropped := partitions.not_copied(line.pairs):
+            self.notes.append(f"It goes without {', '.join(dropped)}, so that jobs can share.")
         if wider := partitions.wider_limits(every):
             names = ", ".join(values["PartitionName"] for values in every)
             self.notes.append(

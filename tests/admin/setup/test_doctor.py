@@ -22,7 +22,7 @@ def check(name, *, config=(), partition="", gpus=(), settings=None):
         "slurmctld": {"selecttypeparameters": "CR_CORE_MEMORY", **dict(config)},
         "Slurm's commands": SimpleNamespace(record=Record(pool=(found,)), release=(22, 5)),
         "Slurm's partitions": {"colo": Pairs(f"PartitionName=colo {partition}")},
-        "Slurm's nodes": {"n1": Pairs("NodeAddr=192.0.2.1 Gres=gpu:2")},
+        "Slurm's nodes": {"n1": Pairs("NodeAddr=192.0.2.1 Gres=gpu:2 State=IDLE+DYNAMIC_NORM")},
         "NVML": found,
     }
     return [f"{finding.level}: {finding.message}" for finding in CHECKS[name](facts)]
@@ -48,6 +48,11 @@ def test_gpu_limits_that_shards_escape_are_named(monkeypatch):
         "warning: whole GPUs taken after shared ones can pass the GPU limits of QOS small",
         "warning: whole GPUs taken after shared ones can pass the GPU limits of account vision",
     ]
+
+
+def test_a_dynamic_node_that_joined_no_partition_is_named():
+    assert "n1 is in no partition" in str(check("pool", partition="Nodes=(null) State=UP"))
+    assert "no partition" not in str(check("pool", partition="Nodes=n1 State=UP"))
 
 
 def test_slurm_settings_that_shards_need():

@@ -175,3 +175,13 @@ def test_host_lists():
 @given(st.lists(st.from_regex(r"[ab][019]{0,3}a?", fullmatch=True)))
 def test_a_compressed_list_expands_to_the_same_names_in_order(names):
     assert expand(compress(names)) == names
+
+
+def test_what_changes_in_meaning_is_said(site):
+    text = site.read("slurm.conf").replace("gpu:a100:2", "gpu:a100:2,mps:200")
+    site.write("slurm.conf", text.replace("Default=YES", "Default=YES ExclusiveUser=YES"))
+    said = "\n".join(site.install("gpu01").notes)
+    for words in ("a100 a feature", "loses the gres/mps", "PrologFlags", "without ExclusiveUser"):
+        assert words in said
+    site.add("PrologFlags=Contain\n")
+    assert "PrologFlags" not in str(site.install("gpu01").notes)
