@@ -8,7 +8,7 @@ local PARKED_S = 5 * 365 * 86400
 local MAX_ARGUMENTS = 1000
 local ENFORCE_BINDING, TASKS_SET, CPUS_SET = 16, 16384, 32768 -- bitflags, from slurm.h
 local GPU_FIELDS = { "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task" }
-local OPTIONS = "role,mem,util,threads,slowdown,slo,metrics,profile,mps,lease,name"
+local OPTIONS = "role,mem,util,threads,slowdown,slo,metrics,profile,mps,lease,name,preload"
 local NOTES = "model,deadline,reserved,whole,wrapper,signal,default,gpus,bound" -- the user's side's
 local MIB = { M = 1, G = 1024, T = 1024 * 1024 }
 

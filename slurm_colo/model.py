@@ -84,6 +84,7 @@ class Options(Struct, frozen=True):
     mps: bool = True
     lease_s: int | None = None
     name: str | None = None  # of the service that it is a replica of
+    preload: bool = True  # where the site has turned it on
 
 
 class ProfileKey(Struct, frozen=True):

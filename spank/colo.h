@@ -14,6 +14,10 @@
 /* ending.c */
 void ending_task_exit(spank_t spank);
 
+/* preload.c */
+void preload_remove(spank_t spank);
+void preload_add(spank_t spank);
+
 /* shm.c */
 const char *shm_task_file(void);
 

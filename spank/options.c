@@ -34,7 +34,7 @@ static bool objective(const char *text)
 	return above_zero(strchr(text, ':') + 1);
 }
 
-enum { ROLE, MEM, UTIL, THREADS, SLOWDOWN, SLO, METRICS, PROFILE, MPS, LEASE, NAME, COUNT };
+enum { ROLE, MEM, UTIL, THREADS, SLOWDOWN, SLO, METRICS, PROFILE, MPS, LEASE, NAME, PRELOAD, COUNT };
 
 static struct option_rule {
 	char *name, *key, *argument, *help;
@@ -71,6 +71,8 @@ static struct option_rule {
 		   "up to 63 letters, digits, dots, dashes and underscores, such as --colo-name=chat", "" },
 	[LEASE] = { "colo-lease", "lease", "TIME", "[colo] After this long, the job may be requeued on its --signal.",
 		    "^[0-9]{1,6}[smh]$", above_zero, "a time with s, m or h, such as --colo-lease=30m", "" },
+	[PRELOAD] = { "colo-preload", "preload", "yes|no", "[colo] With no, run without the site's preloaded library.",
+		      "^(yes|no)$", NULL, "--colo-preload=no or --colo-preload=yes", "" },
 };
 
 static bool given(int option) { return rules[option].value[0]; }

@@ -12,7 +12,8 @@
 /* Set for a --colo job, and copied by sbatch into any job that it submits. */
 static const char *const our_variables[] = {
 	"COLO_SOCKET", "COLO_MEM_MIB", "COLO_MEM_FRACTION", "COLO_GPU_UUIDS", "COLO_STEP_TURNS",
-	"COLO_PORT", "COLO_PYTHONPATH",
+	"COLO_PORT", "COLO_PYTHONPATH", "COLO_PRELOAD", "COLO_PRELOAD_SOCKET", "COLO_MEM_CAP_MIB",
+	"COLO_MEM_SHOWN_MIB",
 	"CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
 	"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_MPS_CLIENT_PRIORITY", NULL,
 };
@@ -209,6 +210,7 @@ void task_prepare(spank_t spank, const char *pool)
 	bool in_pool = pool && strcmp(variable(spank, "SLURM_JOB_PARTITION"), pool) == 0;
 	bool sharing = file || ((options_colo() || in_pool) && holds_shards);
 
+	preload_remove(spank);
 	if (*variable(spank, "COLO_SOCKET"))
 		for (const char *const *name = our_variables; *name; name++)
 			spank_unsetenv(spank, *name);
@@ -217,6 +219,7 @@ void task_prepare(spank_t spank, const char *pool)
 	if (file) {
 		read_task_file(spank, file, &gpus);
 		fclose(file);
+		preload_add(spank);
 	} else if (sharing && step_speaks(spank)) {
 		dprintf(STDERR_FILENO, "colo: this node's watcher did not answer, so the job runs "
 				       "without MPS limits or SLO control; tell your admin\n");

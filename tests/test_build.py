@@ -23,7 +23,7 @@ def test_the_wheel_carries_every_source_script_and_template(tmp_path):
     command = sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     carried = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    for folder in ("etc", "prolog_epilog", "spank", "slurm_colo"):
+    for folder in ("etc", "preload", "prolog_epilog", "spank", "slurm_colo"):
         prefix = "" if folder == "slurm_colo" else "slurm_colo/share/"
         files = [
             path for path in (ROOT / folder).rglob("*.*") if path.suffix not in (".pyc", ".so")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import click
 
 from slurm_colo.cli.common import size_mib
-from slurm_colo.lab.emulator.cuda import Context
+from slurm_colo.lab.emulator.cuda import AnyContext, open_context
 from slurm_colo.lab.emulator.train import Trainer
 from slurm_colo.lab.emulator.wire import EmulatorError
 from slurm_colo.model import ColoError
@@ -36,9 +36,9 @@ def _percentages(text: str) -> list[float]:
 
 
 @contextlib.contextmanager
-def _gpu() -> Iterator[Context]:
+def _gpu() -> Iterator[AnyContext]:
     try:
-        with contextlib.closing(Context()) as context:
+        with contextlib.closing(open_context()) as context:
             yield context
     except EmulatorError as error:
         raise ColoError(str(error)) from error

@@ -31,14 +31,17 @@ def command() -> None:
 @click.option(
     "--lend/--no-lend", default=True, help="Lend the memory that running jobs do not use."
 )
-def up(folder: Path, nodes: int, gpus: int, slurm: str | None, mixed: bool, lend: bool) -> None:
+@click.option("--preload", is_flag=True, help="Turn the preload on.")
+def up(
+    folder: Path, nodes: int, gpus: int, slurm: str | None, mixed: bool, lend: bool, preload: bool
+) -> None:
     """Start the pool nodes and one ordinary node in DIR, or else mixed nodes.
 
     If the sandbox is up already, restart those of its daemons that have ended.
     """
     sandbox = Sandbox(folder)
     was_up = sandbox.is_up
-    sandbox.up(nodes, gpus, slurm=slurm, mixed=mixed, lend=lend)
+    sandbox.up(nodes, gpus, slurm=slurm, mixed=mixed, lend=lend, preload=preload)
     if was_up:
         click.echo(
             "The sandbox was up already, and keeps its nodes and Slurm. All its daemons run."

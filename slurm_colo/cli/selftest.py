@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 import textwrap
 import time
 from collections import Counter
@@ -14,7 +15,15 @@ from slurm_colo.admin.selftest.choice import choose, refuse_emulated
 from slurm_colo.admin.selftest.client import CUDA_WORKER, share_import_path
 from slurm_colo.admin.selftest.fixtures import Setting
 from slurm_colo.admin.selftest.probe import describe, probe
-from slurm_colo.admin.selftest.run import TRIAL_S, Report, Result, run_checks
+from slurm_colo.admin.selftest.run import (
+    CHECKS,
+    PRELOAD_CHECKS,
+    TRIAL_S,
+    Report,
+    Result,
+    run_checks,
+)
+from slurm_colo.admin.setup.preload import build_preload
 from slurm_colo.config import WatcherSettings
 from slurm_colo.gpu.nvml import Nvml
 from slurm_colo.model import ColoError, printable
@@ -32,18 +41,19 @@ _COLOURS = {"pass": "green", "fail": "red", "not run": "yellow"}
     help="Where the JSON report goes; by default colo-selftest-DATE-TIME.json.",
 )
 @click.option("--probe", "only_probe", is_flag=True, help="In a job: only say if MPS is in use.")
-def command(gpu: str | None, path: Path | None, only_probe: bool) -> None:
+@click.option("--preload", is_flag=True, help="Check the preload instead; it needs a C compiler.")
+def command(gpu: str | None, path: Path | None, only_probe: bool, preload: bool) -> None:
     """Measure on a real GPU what sharing relies on.
 
     It needs one idle GPU and no Slurm, takes under eight minutes, and changes no GPU setting.
     Exit status: 0 if every check passed, 1 if some could not run, 2 if one failed or none ran.
     """
-    if only_probe and (gpu or path):
+    if only_probe and (gpu or path or preload):
         raise click.UsageError("--probe tests this job's own GPU, and takes no other option")
     path = path or Path(time.strftime("colo-selftest-%Y%m%d-%H%M%S.json"))
     share_import_path()
     try:
-        status = _probe() if only_probe else _test(gpu, path)
+        status = _probe() if only_probe else _test(gpu, path, preload)
     except ColoError as error:
         click.echo(f"colo: {error}", err=True)
         status = 2
@@ -57,7 +67,7 @@ def _probe() -> int:
     return {True: 0, None: 1, False: 2}[attached]
 
 
-def _test(gpu: str | None, path: Path) -> int:
+def _test(gpu: str | None, path: Path, preload: bool) -> int:
     try:
         nvml = Nvml()
     except ColoError as error:
@@ -70,11 +80,16 @@ def _test(gpu: str | None, path: Path) -> int:
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-    click.echo(f"Testing GPU {device.index}, {device.model}. This takes three to six minutes.")
-    for result in run_checks(setting):
-        report.checks.append(result)
-        _save(report, path)
-        _show(result)
+    minutes = "one to three" if preload else "three to six"
+    click.echo(f"Testing GPU {device.index}, {device.model}. This takes {minutes} minutes.")
+    with tempfile.TemporaryDirectory() as folder:
+        if preload:
+            setting.preload = Path(folder, "colo-preload.so")
+            setting.preload.write_bytes(build_preload(None))
+        for result in run_checks(setting, PRELOAD_CHECKS if preload else CHECKS):
+            report.checks.append(result)
+            _save(report, path)
+            _show(result)
     counts = Counter(result.verdict for result in report.checks)
     click.echo(
         f"{counts['pass']} passed, {counts['fail']} failed, {counts['not run']} not run. "

@@ -48,6 +48,7 @@ class WatcherSettings(_Section, frozen=True):
     report_s: Positive = 5.0
     mps_control: str = "nvidia-cuda-mps-control"
     device_names: Literal["numbers", "uuids"] = "uuids"
+    preload: bool = False
     ports: tuple[_Port, _Port] = (23000, 23999)  # the first and the last for COLO_PORT
 
 
@@ -60,6 +61,10 @@ class SetupSettings(_Section, frozen=True):
     lib_dir: _Folder = "/usr/local/lib/slurm-colo"
     unit_dir: _Folder = "/etc/systemd/system"
     include_dir: _Folder | None = None  # holds slurm/spank.h; None: beside Slurm's commands
+
+    @property
+    def preload_path(self) -> Path:
+        return Path(self.lib_dir, "colo-preload.so")
 
 
 class Settings(_Section, frozen=True):

@@ -70,6 +70,11 @@ class Controller:
         if service := self._services.get(job_id):
             service.may_be_endless(request)
 
+    def gpu_busy(self, job_id: int, busy: bool | None) -> None:
+        """Whether the server has work on the GPU, as the preload says. None: it says no more."""
+        if service := self._services.get(job_id):
+            service.law.gpu_busy = busy
+
     def events_lost(self, job_id: int, now_s: float) -> None:
         if service := self._services.get(job_id):
             service.events_lost(now_s)

@@ -32,6 +32,7 @@ class Law:
         self.training = training
         self.in_flight: OrderedDict[Hashable, float] = OrderedDict()  # starts, the oldest first
         self.has_events = False
+        self.gpu_busy: bool | None = None  # whether the server has work there, if that is known
         self.threads_pct: int | None = None  # advice
         self.relief_s: float | None = None
 

@@ -107,9 +107,13 @@ class Service:
     def wish(self, now_s: float) -> tuple[bool, float]:
         if now_s >= self._reviewed_s + 1:
             self._review(now_s)
-        if not self._total.count or self._futility.free:
+        if self._futility.free:
             return False, math.inf
+        if not self._total.count:
+            return bool(self.law.gpu_busy), math.inf
         if self._stale(now_s):
+            if self.law.gpu_busy is not None:
+                return self.law.gpu_busy, math.inf
             run_s = _STALE_PERIOD_S * self._settings.stale_share_pct / 100
             return self._stale_cycle.wish(run_s, _STALE_PERIOD_S - run_s, now_s)
         return self.law.wish(now_s)
@@ -123,6 +127,8 @@ class Service:
             "of the time until they do",
             "unattainable": "missed even with training held back as far as helps or is allowed",
         }
+        if self.law.gpu_busy is not None:
+            notes["stale"] = "no latencies arrive; training waits whenever the server is busy"
         if self._futility.free:
             notes["unattainable"] = "pausing training does not help, so it runs freely"
         slo = self._slo

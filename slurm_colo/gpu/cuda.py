@@ -75,6 +75,11 @@ class Cuda:
             return False
         return True
 
+    def memory(self) -> tuple[int, int]:
+        free, total = c_size_t(), c_size_t()
+        self._call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value >> 20, total.value >> 20
+
     def start(self, rounds: int, kernels: int) -> None:
         kernel, values = self._kernel, (c_uint(rounds), self._counter)
         arguments = (c_void_p * len(values))(*map(ctypes.addressof, values))

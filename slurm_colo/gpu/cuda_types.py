@@ -23,6 +23,9 @@ class Gpu(Protocol):
     def allocate(self, mib: int) -> bool:
         """Take memory for good. False if it is refused."""
 
+    def memory(self) -> tuple[int, int]:
+        """The MiB that are free, and in all."""
+
     def start(self, rounds: int, kernels: int) -> None:
         """Queue kernels that fill the GPU, each for a time in proportion to `rounds`."""
 

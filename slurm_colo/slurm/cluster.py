@@ -92,13 +92,13 @@ class Cluster:
         return int(re.findall(r" ArrayTaskId=\S+ ArrayTaskThrottle=(\d+)|\Z", text)[0] or 0)
 
     def identities(self, job: Job, arguments: str, profile: str | None) -> list[Identity]:
-        script = self._script(job) if job.batch and not profile else ""
+        script = self.script(job) if job.batch and not profile else ""
         return identify(job, script, arguments, profile)
 
     def profile_key(self, job: Job, arguments: str, profile: str | None) -> ProfileKey:
         return self.identities(job, arguments, profile)[0].key
 
-    def _script(self, job: Job) -> str:
+    def script(self, job: Job) -> str:
         return run("scontrol", "write", "batch_script", str(job.raw_id), "-")
 
     def nodes(self, partition: str) -> list[Node]:

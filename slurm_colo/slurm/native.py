@@ -83,8 +83,8 @@ class NativeCluster(Cluster):
         jobs: list[Job] | None = self._ask("jobs", partition)
         return super().jobs(partition) if jobs is None else jobs
 
-    def _script(self, job: Job) -> str:
-        return self._ask("script", job.raw_id) or super()._script(job)
+    def script(self, job: Job) -> str:
+        return self._ask("script", job.raw_id) or super().script(job)
 
     def _ask(self, *question: object) -> Any:
         """None if pyslurm has no answer."""

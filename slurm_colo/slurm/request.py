@@ -152,6 +152,7 @@ def _options(given: dict[str, str]) -> Options:
         metrics=_endpoint(given["metrics"]) if "metrics" in given else None,
         profile=given.get("profile"),
         mps=_yes(given.get("mps", "yes")),
+        preload=_yes(given.get("preload", "yes")),
         lease_s=_seconds(given["lease"]) if "lease" in given else None,
         name=_name(given["name"]) if "name" in given else None,
     )

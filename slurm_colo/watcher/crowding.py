@@ -158,7 +158,7 @@ class Crowding:
             speed = duty / max(total, 1) + (job.raw_id not in held) * (1 - duty) / max(rest, 1)
             job.record.lost_s += (1 - speed) * passed_s
             running = duty if job.raw_id in held else 1  # its Holder counts the rest
-            job.record.company.slowed_s += (running - speed) * passed_s
+            job.record.company.slowed_s += 0 if job.paced else (running - speed) * passed_s
 
     @staticmethod
     def _occupants(jobs: Sequence[NodeJob], gpu: _Gpu) -> list[Occupant]:

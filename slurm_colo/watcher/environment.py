@@ -1,5 +1,6 @@
 """What the plugin gives to each task of a --colo job. jobdir.py describes the files."""
 
+import re
 from pathlib import Path
 
 from slurm_colo import client
@@ -12,6 +13,9 @@ from slurm_colo.watcher.processes import shm_identity
 
 WITHOUT_MPS = "so this job takes turns on its GPU, with no thread or memory limit; tell your admin"
 _PRIVATE_SHM = f"MPS cannot be reached from a private /dev/shm, {WITHOUT_MPS}"
+
+# vLLM's, SGLang's, JAX's, TGI's, TensorRT-LLM's, TensorFlow's and PyTorch's names for it, and ours.
+_FRACTION = re.compile(r"gpu[-_]memory[-_]utilization|mem(ory)?[-_]fraction", re.IGNORECASE)
 
 
 def write(job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: NodeDir) -> None:
@@ -37,8 +41,27 @@ def share_client(folder: NodeDir) -> None:
 
 def memory_fraction(room_mib: int, total_mib: int) -> str:
     """The share of the GPU to give vLLM or JAX. They do not count CUDA's own memory in it."""
-    usable_mib = max(room_mib - 512, 0.9 * room_mib)
-    return f"{max(1, int(1000 * min(0.95, usable_mib / total_mib))) / 1000:g}"
+    return f"{max(1, int(1000 * min(0.95, _usable_mib(room_mib) / total_mib))) / 1000:g}"
+
+
+def names_a_fraction(script: str) -> bool:
+    """Such a script counts on the GPU's own size, so the preload must go on showing it."""
+    return bool(_FRACTION.search(script))
+
+
+def _usable_mib(room_mib: int) -> float:
+    return max(room_mib - 512, 0.9 * room_mib)
+
+
+def _preload(job: NodeJob, library: str, cap_mib: int | None, folder: NodeDir) -> dict[str, str]:
+    variables = {"COLO_PRELOAD": library, "COLO_PRELOAD_SOCKET": str(folder.preload_socket)}
+    if cap_mib:
+        variables["COLO_MEM_CAP_MIB"] = str(cap_mib)
+    if cap_mib and job.record.shows_cap:
+        shown_mib = max(1, int(_usable_mib(cap_mib)))
+        variables["COLO_MEM_SHOWN_MIB"] = str(shown_mib)
+        variables["COLO_MEM_FRACTION"] = memory_fraction(cap_mib, shown_mib)
+    return variables
 
 
 def _task(
@@ -55,6 +78,8 @@ def _task(
     }
     if record.port:
         variables["COLO_PORT"] = str(record.port)
+    if record.preload:
+        variables |= _preload(job, record.preload, options.mem_mib or job.borrowed_mib, folder)
     if daemon:
         variables |= daemon.client_environment(
             record.threads_pct, options.mem_mib or job.borrowed_mib

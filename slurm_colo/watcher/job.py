@@ -25,6 +25,7 @@ from slurm_colo.slurm.request import Request
 from slurm_colo.watcher.company import Company
 from slurm_colo.watcher.hold.holder import HeldTime
 from slurm_colo.watcher.naming import Naming
+from slurm_colo.watcher.preload.pace import Pace
 from slurm_colo.watcher.recording import Recording
 from slurm_colo.watcher.site import Site
 from slurm_colo.watcher.tenant import Tenant
@@ -64,6 +65,8 @@ class Record(Struct):
     requeued: str | None = None  # why it was
     outgrown: bool = False  # it has been told that it is past its reservation
     port: int | None = None
+    preload: str | None = None  # the library's path, if it gets that
+    shows_cap: bool = False  # as the GPU's size
     most_credit_min: int | None = None
     latencies: list[Latency] = []
     company: Company = msgspec.field(default_factory=Company)
@@ -82,6 +85,9 @@ class NodeJob:
     util_pct: float | None = None
     memory_mib: int | None = None
     busy_pct: float | None = None  # a protected trainer's, by its own word
+    gated: bool = False  # all its GPU processes launch their work through the preload
+    paced: bool = False  # and so its load and its slowdown are measured
+    pace: Pace = field(default_factory=Pace)
     leaving: bool = False  # this watcher is seeing its eviction through
     unreported: bool = True  # it has samples that the dispatcher lacks
 
@@ -167,7 +173,8 @@ class NodeJob:
 
     @property
     def holdable(self) -> bool:
-        return not (self.on_terminal or self.ending or self.record.evicted or self.serves)
+        on_terminal = self.on_terminal and not self.gated
+        return not (on_terminal or self.ending or self.record.evicted or self.serves)
 
     def tenant(self, request: Request) -> Tenant:
         record = self.record

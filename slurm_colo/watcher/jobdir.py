@@ -32,6 +32,7 @@ class NodeDir:
         self.lock = self._root / "watcher.lock"
         self.hook_socket = self._root / "hook.sock"
         self.job_socket = self._root / "job.sock"
+        self.preload_socket = self._root / "preload.sock"  # only where watcher.preload is on
 
     def create(self) -> None:
         for folder in (self._root.parent, self._root, self.jobs, self._ended, self.mps):

@@ -144,6 +144,8 @@ class Roster:
         self._count_credit(record)
         if job.serves:
             self._give_port(job)
+        if settings.watcher.preload and options.preload:
+            await self._give_preload(job)
         if (binding := record.slurm.binding) and (count := binding.restarts):
             record.notices.append(
                 f"sharing had this job requeued; its earlier output, which says why, is in "
@@ -154,6 +156,18 @@ class Roster:
                 await self.daemons.acquire(job)
         except MpsError as error:
             record.notices.append(f"MPS could not start ({error}), {environment.WITHOUT_MPS}")
+
+    async def _give_preload(self, job: NodeJob) -> None:
+        record, library = job.record, self._settings.setup.preload_path
+        if not library.exists():
+            record.notices.append(f"{library} is missing, so it runs without; tell your admin")
+            return
+        record.preload = str(library)
+        # If we cannot read what a job runs, it sees the whole GPU, as it would without the preload.
+        with suppress(ColoError):
+            if record.slurm.batch:
+                script = await asyncio.to_thread(self._cluster.script, record.slurm)
+                record.shows_cap = not environment.names_a_fraction(f"{script} {job.arguments()}")
 
     def _give_port(self, job: NodeJob) -> None:
         record = job.record

@@ -16,6 +16,7 @@ from slurm_colo.watcher import attribution, joblog
 from slurm_colo.watcher.job import NodeJob
 from slurm_colo.watcher.lifecycle import Roster
 from slurm_colo.watcher.naming import Naming
+from slurm_colo.watcher.preload.registry import Registry
 from slurm_colo.watcher.processes import has_terminal, shm_identity
 
 log = logging.getLogger(__name__)
@@ -31,13 +32,20 @@ _ASTRAY = (
 
 
 class Sampler:
-    def __init__(self, nvml: Nvml, roster: Roster, held_s: Callable[[int], float]) -> None:
+    def __init__(
+        self,
+        nvml: Nvml,
+        roster: Roster,
+        held_s: Callable[[int], float],
+        preloads: Registry | None = None,
+    ) -> None:
+        self._preloads = preloads
         self.readings: dict[str, Reading] = {}  # by UUID, as are the two below
         self.stray_mib: dict[str, int] = {}
         self._occupants: dict[str, tuple[set[int], float]] = {}  # who is on it, and since when
         self._held_s: dict[int, float] = {}  # at the sample before
         self._nvml, self._roster, self._held_s_now = nvml, roster, held_s
-        self._read_s = -math.inf
+        self.read_s = -math.inf
         self._reading_since_s = math.inf
         self._problems = Problems()
 
@@ -48,7 +56,7 @@ class Sampler:
 
     async def sample(self) -> None:
         jobs = self._roster.jobs
-        if not jobs and time.monotonic() < self._read_s + _IDLE_S:
+        if not jobs and time.monotonic() < self.read_s + _IDLE_S:
             return
         before = {raw_id: job.pids for raw_id, job in jobs.items()}
         self._reading_since_s = time.monotonic()
@@ -57,22 +65,24 @@ class Sampler:
             self.readings = await asyncio.to_thread(self._read, known, servers)
         finally:
             self._reading_since_s = math.inf
-        passed_s, self._read_s = time.monotonic() - self._read_s, time.monotonic()
+        passed_s, self.read_s = time.monotonic() - self.read_s, time.monotonic()
         pids = self._roster.scan()
         for uuid, reading in self.readings.items():
             present = {raw_id for raw_id, job in jobs.items() if uuid in job.uuids}
             if uuid not in self._occupants or self._occupants[uuid][0] != present:
-                self._occupants[uuid] = present, self._read_s
+                self._occupants[uuid] = present, self.read_s
             owned = set().union(*(each.get(job, ()) for each in (before, pids) for job in present))
             self.stray_mib[uuid] = attribution.stray_mib(reading, owned)
         held_before, self._held_s = self._held_s, {job: self._held_s_now(job) for job in jobs}
         for raw_id, job in jobs.items():
             job.pids = pids.get(raw_id, set())
             self._measure(raw_id, job)
-            held = self._held_s[raw_id] != held_before.get(raw_id, 0)
+            held_s = self._held_s[raw_id] - held_before.get(raw_id, 0)
+            if self._preloads:
+                self._measure_pace(self._preloads, job, passed_s, held_s)
             if job.record.request and not job.suspended:
-                self._count_company(job, min(passed_s, max(self._read_s - job.record.began_s, 0)))
-            job.add_reading(self._read_s, passed_s, held=held)
+                self._count_company(job, min(passed_s, max(self.read_s - job.record.began_s, 0)))
+            job.add_reading(self.read_s, passed_s, held=bool(held_s) and not job.paced)
         for raw_id, job in list(jobs.items()):
             if job.record.mps and job.record.naming is Naming.GUARDED:
                 await self._end_trespassers(raw_id, job)
@@ -103,16 +113,33 @@ class Sampler:
             if record.mps and seen and shm_identity("self") not in seen:
                 record.mps = False  # as the plugin has found, and told the job
         job.gpu_pids = on_gpu
-        occupants = [self._occupants.get(uuid, (set(), self._read_s)) for uuid in job.uuids]
+        occupants = [self._occupants.get(uuid, (set(), self.read_s)) for uuid in job.uuids]
         record.shared |= any(len(present) > 1 for present, _ in occupants)
         alone = all(
-            present == {raw_id} and self._read_s - since_s >= _NVML_WINDOW_S
+            present == {raw_id} and self.read_s - since_s >= _NVML_WINDOW_S
             for present, since_s in occupants
         )
         job.util_pct = attribution.utilization(readings, job.pids, alone=alone)
         if job.busy_pct is not None:
             job.util_pct = job.busy_pct
         job.memory_mib = attribution.memory_mib(readings, job.pids, alone=alone)
+
+    def _measure_pace(
+        self, preloads: Registry, job: NodeJob, passed_s: float, held_s: float
+    ) -> None:
+        """On a GPU that the job has alone, NVML's reading stands."""
+        work, measured = preloads.take_work(job.raw_id), None
+        job.gated = preloads.governs(job.raw_id, job.gpu_pids)
+        shared = [uuid for uuid in job.uuids if len(self._occupants.get(uuid, [()])[0]) > 1]
+        loads_pct = (self.readings.get(uuid, _UNREAD).util_pct or 0 for uuid in shared)
+        crowded = max(loads_pct, default=0) >= SATURATED_PCT
+        if job.gated and not job.suspended and passed_s < math.inf:
+            measured = job.pace.measure(work, passed_s, held_s, crowded=crowded)
+        job.paced = measured is not None and bool(shared)
+        if measured and shared:
+            job.record.company.slowed_s += 0 if job.serves else measured.lost_s
+            if job.busy_pct is None:
+                job.util_pct = measured.util_pct
 
     def _count_company(self, job: NodeJob, passed_s: float) -> None:
         record, jobs = job.record, self._roster.jobs.values()
@@ -129,6 +156,7 @@ class Sampler:
                 record.company.meet(listed.job_id)
         if (
             job.gpu_pids
+            and not job.paced
             and not self._roster.lends
             and not any(e.serves or e.protected for e in (job, *others))
         ):

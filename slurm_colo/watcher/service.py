@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from slurm_colo.config import Settings
@@ -22,6 +23,7 @@ from slurm_colo.watcher.disk import write_fault
 from slurm_colo.watcher.endings import Endings
 from slurm_colo.watcher.eviction import Evictions
 from slurm_colo.watcher.lifecycle import Roster
+from slurm_colo.watcher.preload.room import make_room
 from slurm_colo.watcher.sampler import Sampler
 from slurm_colo.watcher.serving import Services
 from slurm_colo.watcher.slo.manager import SloKeeper
@@ -40,8 +42,15 @@ class Watcher:
         self._settings, self._node = settings.watcher, node
         nvml, cluster = Nvml(), Cluster()
         self._roster = Roster(settings, node, lambda: nvml.devices, self._changed, self._finished)
-        self._keeper = SloKeeper(settings.control, self._roster, self._roster.folder.job_socket)
-        self._sampler = Sampler(nvml, self._roster, self._keeper.paused_s)
+        folder = self._roster.folder
+        self._keeper = SloKeeper(
+            settings.control,
+            self._roster,
+            folder.job_socket,
+            preload_socket=folder.preload_socket if settings.watcher.preload else None,
+        )
+        preloads = self._keeper.preloads
+        self._sampler = Sampler(nvml, self._roster, self._keeper.paused_s, preloads)
         self._endings = Endings(self._roster, cluster)
         self._services = Services(self._roster, self._sampler, self._keeper)
         self._evictions = Evictions(self._roster, self._start)
@@ -56,6 +65,9 @@ class Watcher:
                 self._evictions,
                 self._start,
             )
+            if preloads:
+                evict = self._evictions.begin
+                preloads.make_room = partial(make_room, self._roster, self._sampler, evict)
         self._problems = Problems()
         self._metrics = exporter.exporting(settings.export, node, self._gpus, cluster.hides_jobs)
         try:
@@ -137,7 +149,8 @@ class Watcher:
             self._retry_s[raw_id] = time.monotonic() + _RETRY_S
 
     async def _sample(self) -> None:
-        if not self._roster.intact():
+        preloads = self._keeper.preloads
+        if not self._roster.intact() or (preloads and not preloads.intact()):
             await self._restore()
         for raw_id, job in self._roster.jobs.items():
             job.busy_pct = self._keeper.take_busy_pct(raw_id)

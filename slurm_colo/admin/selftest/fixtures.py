@@ -33,6 +33,7 @@ class Setting:
     no_mps: str | None = None  # why MPS can't be used
     rounds: int = 0  # for a kernel of KERNEL_S; the first check finds it
     pytorch_worker: Sequence[str] = PYTORCH_WORKER
+    preload: Path | None = None  # the library
 
 
 class Lab(ExitStack):
@@ -82,8 +83,8 @@ class Lab(ExitStack):
         nowhere = {"CUDA_MPS_PIPE_DIRECTORY": str(self._folder / "none")}
         return self._client(prefix, {"CUDA_VISIBLE_DEVICES": self.setting.device.uuid, **nowhere})
 
-    def any_client(self) -> Client:
-        return self.plain_client() if self.setting.no_mps else self.mps_client()
+    def any_client(self, prefix: Sequence[str] = ()) -> Client:
+        return self.plain_client(prefix) if self.setting.no_mps else self.mps_client(prefix=prefix)
 
     def work(self, seconds: float) -> tuple[int, int]:
         """The rounds and kernels that take so long alone."""

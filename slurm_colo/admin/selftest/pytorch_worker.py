@@ -1,9 +1,10 @@
 """A worker whose work is a PyTorch transformer. Its trainer queues as far ahead as CUDA lets it."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
-from slurm_colo.admin.selftest.worker import Orders, main
+from slurm_colo.admin.selftest.worker import Orders, main, say
 from slurm_colo.gpu.cuda import Cuda
 from slurm_colo.gpu.cuda_types import Gpu
 from slurm_colo.model import ColoError
@@ -21,6 +22,39 @@ class PyTorchOrders(Orders):
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(gpu)
         self._steps, self._passes = 0, 1
+
+    def total_mib(self) -> None:
+        say(answer=self._torch.cuda.get_device_properties(0).total_memory >> 20)
+
+    def prepare(self, library: str) -> None:
+        """Answers whether PyTorch has it. `exercise` then calls that library and nothing else."""
+        torch = self._torch
+        ones = torch.ones(512, 512, device=self.device)
+        image, window = ones.view(1, 64, 64, 64), ones.view(-1)[: 8 * 512].view(1, 64, 8, 8)
+        present, self._expected = True, 512
+        self._exercise: Callable[[], Any] = lambda: ones @ ones
+        if library == "cuDNN":
+            present, self._expected = torch.backends.cudnn.is_available(), 8 * 512
+            self._exercise = lambda: torch.nn.functional.conv2d(image, window)
+        elif library == "graphs":
+            self._exercise()  # cuBLAS cannot start up inside a capture
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                products = [self._exercise() for _ in range(200)]
+            self._graphed = ones  # the graph reads it
+            self._exercise = lambda: graph.replay() or products[-1]
+        elif library == "NCCL":
+            group, self._expected = torch.distributed, 1
+            if present := group.is_available() and group.is_nccl_available():
+                group.init_process_group("nccl", store=group.HashStore(), rank=0, world_size=1)
+            self._exercise = lambda: group.all_reduce(ones) or ones
+        self._drain()
+        say(answer=present)
+
+    def exercise(self) -> None:
+        """Answers whether the result is right. Comparing on the CPU launches nothing."""
+        results = [self._exercise() for _ in range(20)]
+        say(answer=bool(((results[-1].cpu() - self._expected).abs() < 0.5).all()))
 
     def _load(self) -> str:
         try:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
 
-from slurm_colo.admin.selftest import checks, surveys
+from slurm_colo.admin.selftest import checks, preload, surveys
 from slurm_colo.admin.selftest.fixtures import Lab, NotRunError, Setting
 from slurm_colo.admin.selftest.janitor import private_folder
 from slurm_colo.admin.selftest.slo import slo, slo_pytorch
@@ -48,6 +48,21 @@ CHECKS = (
     Check("private-shm", surveys.private_shm, 40, optional=True),
     Check("checkpoint", surveys.checkpoint, 45, optional=True),
 )
+PRELOAD_CHECKS = (
+    CHECKS[0],
+    Check("gate", preload.gate, 60),
+    Check("job-memory", preload.cap, 45),
+    Check("load", preload.load, 45),
+    Check("busy", preload.busy, 45),
+    Check("pytorch", preload.pytorch, 150, optional=True),
+    Check("room", preload.room, 60),
+)
+
+
+def driver_version() -> str | None:
+    with suppress(OSError):
+        return Path("/sys/module/nvidia/version").read_text().strip()
+    return None
 
 
 class Result(Struct, frozen=True):
@@ -73,8 +88,8 @@ class Report(Struct):
         for package in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(package)
-        with suppress(OSError):
-            versions["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
+        if driver := driver_version():
+            versions["driver"] = driver
         now = datetime.now(UTC).isoformat(timespec="seconds")
         return cls(now, platform.node(), setting.device.model, setting.device.uuid, versions)
 
@@ -83,7 +98,8 @@ class Report(Struct):
         if "fail" in verdicts or "pass" not in verdicts:
             return 2
         not_run = {result.name for result in self.checks if result.verdict == "not run"}
-        return 1 if not_run - {check.name for check in CHECKS if check.optional} else 0
+        optional = {check.name for check in (*CHECKS, *PRELOAD_CHECKS) if check.optional}
+        return 1 if not_run - optional else 0
 
 
 def run_checks(setting: Setting, chosen: Sequence[Check] = CHECKS) -> Iterator[Result]:

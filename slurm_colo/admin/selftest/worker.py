@@ -19,7 +19,7 @@ from slurm_colo.gpu.cuda_types import Gpu
 from slurm_colo.model import ColoError
 
 
-def _say(**message: object) -> None:
+def say(**message: object) -> None:
     print(msgspec.json.encode(message).decode(), flush=True)
 
 
@@ -35,38 +35,41 @@ class Orders:
         self._step_ends_s: list[float] = []
 
     def allocate(self, mib: int) -> None:
-        _say(answer=self._gpu.allocate(mib))
+        say(answer=self._gpu.allocate(mib))
+
+    def memory(self) -> None:
+        say(answer=self._gpu.memory())
 
     def start(self, rounds: int, kernels: int) -> None:
         began_s = time.monotonic()
         self._gpu.start(rounds, kernels)
-        _say(answer=began_s)
+        say(answer=began_s)
 
     def finish(self) -> None:
-        _say(answer=self._gpu.finish())
+        say(answer=self._gpu.finish())
 
     def run(self, rounds: int, kernels: int) -> None:
         began_s = time.monotonic()
         gpu_s = self._work(rounds, kernels)
-        _say(answer=(gpu_s, time.monotonic() - began_s))
+        say(answer=(gpu_s, time.monotonic() - began_s))
 
     def train(self, rounds: int, kernels: int) -> None:
         """Answers after the first step, and goes on until the next order."""
         self._step(rounds, kernels)
         self._step_ends_s = []
-        _say(answer=None)
+        say(answer=None)
         while not _order_waits(0):
             self._step(rounds, kernels)
             self._step_ends_s.append(time.monotonic())
         self._drain()
 
     def steps(self) -> None:
-        _say(answer=self._step_ends_s)
+        say(answer=self._step_ends_s)
 
     def serve(self, rounds: int, kernels: int) -> None:
         """Answers with its port, and serves one request at a time until the next order."""
         with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
-            _say(answer=listener.getsockname()[1])
+            say(answer=listener.getsockname()[1])
             while not _order_waits(None, listener.fileno()):
                 with listener.accept()[0] as connection:
                     connection.settimeout(5)
@@ -79,10 +82,10 @@ class Orders:
 
     def checkpoint(self, step: str, pid: int) -> None:
         self._gpu.checkpoint(step, pid)
-        _say(answer=None)
+        say(answer=None)
 
     def load(self) -> None:
-        _say(answer=self._load())
+        say(answer=self._load())
 
     def _load(self) -> str | None:
         """Prepare the steps and requests. Returns the version of the library that makes them."""
@@ -105,13 +108,13 @@ class Orders:
 def main(open_gpu: Callable[[], Gpu], kind: type[Orders] = Orders) -> None:
     try:
         gpu = open_gpu()
-        _say(answer=gpu.attachment())
+        say(answer=gpu.attachment())
         orders = kind(gpu)
         for line in os.fdopen(0, "rb", buffering=0):  # select can't see into a buffer
             name, *arguments = json.loads(line)
             getattr(orders, name)(*arguments)
     except ColoError as error:
-        _say(error=str(error))
+        say(error=str(error))
         sys.exit(1)
 
 

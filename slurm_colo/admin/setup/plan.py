@@ -14,6 +14,7 @@ from slurm_colo.admin.setup import hazards, lua_pool, mixed_nodes, plugin, setti
 from slurm_colo.admin.setup.conffile import Conf
 from slurm_colo.admin.setup.hooks import CLI_FILTER, JOB_SUBMIT, Hooks
 from slurm_colo.admin.setup.pool import Pool
+from slurm_colo.admin.setup.preload import build_preload, is_current
 from slurm_colo.admin.setup.record import Record, read_record, record_path
 from slurm_colo.admin.setup.tree import Change, Tree, encode
 from slurm_colo.config import Settings, parse_settings
@@ -123,6 +124,9 @@ class _Draft:
         for hook in (JOB_SUBMIT, CLI_FILTER):
             self.hooks.add_lua(hook, table)
         self._add_units(_SHARING_UNITS)
+        if self.settings.watcher.preload:
+            library = self.settings.setup.preload_path
+            self._files[library] = self._preload(library)
         tree, settings = self.host.tree, self.settings
         self.notes += map(str, hazards.private_shm(tree, self.slurm, pool.devices))
         self.notes += map(str, hazards.long_pipes(settings.watcher.run_dir, inventories))
@@ -138,6 +142,10 @@ class _Draft:
             return built
         headers = plugin.find_headers(host.commands, self.settings.setup.include_dir)
         return plugin.build_plugin(headers, host.release, host.compiler)
+
+    def _preload(self, library: Path) -> bytes:
+        built = self.host.tree.read(library)
+        return built if built and is_current(built) else build_preload(self.host.compiler)
 
     def _add_units(self, names: Sequence[str]) -> None:
         host, user = self.host, self.settings.dispatcher.user

@@ -13,6 +13,7 @@ _RUN_S = 0.01
 _SHORTEST_REST_S = 0.002
 _MOST_GRACE = 0.25  # of the target
 _SHORT_QUEUE = 3
+_LEAST_SLACK = 0.1  # with less, training gets no turn while the server is at work
 _NEGLIGIBLE = 0.05  # of the target: a delay from queued work that is not worth any training
 _QUEUE_HOLD_S = 1.0  # unless the next scrape comes sooner
 _IDLE_AFTER_S = 15.0  # some metrics pages are refreshed only every 10 s
@@ -96,10 +97,12 @@ class Auto(Law):
     def wish(self, now_s: float) -> tuple[bool, float]:
         if now_s >= self._review_s:
             self._review(now_s)
-        if now_s < self._hold_until_s:
+        if now_s < self._hold_until_s and (self.gpu_busy is not False or self.has_events):
             return True, self._hold_until_s
         if self._mode == "gate":
             return self._gate(now_s)
+        if self.gpu_busy is not None and not self.has_events:
+            return self._follow_gpu(now_s)
         sees_gaps = self._mode == "cycle" or (self.slo.signal == "itl" and self.has_events)
         if sees_gaps and not self.in_flight:
             return self._run_and_rest(self._idle_rest_s(now_s), now_s)
@@ -116,6 +119,14 @@ class Auto(Law):
             return True, math.inf
         pause, until_s = self._run_and_rest(self._idle_rest_s(now_s), now_s)
         return pause, min(until_s, close_s)
+
+    def _follow_gpu(self, now_s: float) -> tuple[bool, float]:
+        """Scrapes give the latencies, and the preload tells when the server is at work."""
+        if not self.gpu_busy:
+            return self._run_and_rest(self._idle_rest_s(now_s), now_s)
+        if self._slack.value < _LEAST_SLACK and self.training.limits.debt < 0.5:
+            return True, math.inf
+        return self._run_and_rest(self._rest_s(), now_s)
 
     def _grace_s(self) -> float:
         """How long the server may be busy before the gate closes."""

@@ -3,7 +3,8 @@
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import cast
+from itertools import product
+from typing import cast, get_args
 
 from msgspec.structs import replace as replace_option
 
@@ -12,6 +13,7 @@ from slurm_colo.config.placement import PolicyName
 from slurm_colo.lab.bench.placement import GPU_MEM_MIB, Row
 from slurm_colo.lab.replay.cluster import SHARDS, Cluster
 from slurm_colo.lab.replay.engine import replay
+from slurm_colo.lab.replay.outcome import Standing
 from slurm_colo.lab.replay.workload import Workload
 
 _NODE_GPUS = 4
@@ -34,6 +36,21 @@ def queued(workload: Workload) -> Iterator[Row]:
     gpus = _gpus_for(workload)
     for policy in "joint", SHARDS:
         yield {"policy": policy, "gpus": gpus, **_score(workload, policy, _cluster(gpus))}
+
+
+def owners(workload: Workload) -> Iterator[Row]:
+    """Runs that fail for memory on both of those clusters, without the preload and with it."""
+    for gpus, preload in product((None, _gpus_for(workload)), (False, True)):
+        outcome = replay(
+            workload, PlacementSettings("joint"), replace(_cluster(gpus), preload=preload)
+        )
+        yield {
+            "gpus": gpus or "any",
+            "preload": "on" if preload else "off",
+            **{f"{each}_runs": outcome.ran_out[each] for each in get_args(Standing)},
+            "failed_pct": 100 * float(outcome.failed.mean()),
+            "restarted_pct": 100 * float(outcome.restarted.mean()),
+        }
 
 
 def leased(workload: Workload) -> Iterator[Row]:

@@ -11,6 +11,8 @@ import numpy as np
 
 from slurm_colo.lab.emulator import measured
 from slurm_colo.lab.emulator.device import INFERENCE_WIDTH, TRAINING_WIDTH, Device
+from slurm_colo.lab.emulator.kernel_accuracy import held_out
+from slurm_colo.lab.emulator.kernels import read_steps
 from slurm_colo.lab.emulator.train import STEP_S
 from slurm_colo.model import ColoError
 
@@ -30,9 +32,11 @@ class Accuracy(NamedTuple):
     worst_error_pct: float
 
 
-def compare(folder: Path) -> list[Accuracy]:
+def compare(folder: Path, kernels: Path | None = None) -> list[Accuracy]:
     groups = defaultdict(list)
-    for quantity, *values in itertools.chain(_kace(folder), _tally(folder)):
+    for quantity, *values in itertools.chain(
+        _kace(folder), _tally(folder), _with_kernels(folder, kernels) if kernels else ()
+    ):
         groups[quantity].append(values)
     results = []
     for quantity, rows in sorted(groups.items()):
@@ -83,6 +87,13 @@ def _tally(folder: Path) -> Iterator[_Point]:
         yield f"{name}: mean latency", run.mean_ratio, float(np.mean(stretches))
         yield f"{name}: p99 latency", run.p99_ratio, float(np.percentile(stretches, 99))
         yield f"{name}: training speed", run.training_ratio, training
+
+
+def _with_kernels(folder: Path, kernels: Path) -> Iterator[_Point]:
+    pairs = [run for run in measured.tally_runs(folder) if run.sharing == "mps"]
+    for each in held_out(pairs, list(read_steps(kernels).values())):
+        yield "Tally, MPS, kernels: mean latency", each.run.mean_ratio, each.mean_ratio
+        yield "Tally, MPS, kernels: p99 latency", each.run.p99_ratio, each.p99_ratio
 
 
 def _serve_beside_training(run: measured.TallyRun) -> tuple[list[float], float]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 
 from slurm_colo.lab.emulator import wire
+from slurm_colo.lab.emulator.driver import DriverContext
 from slurm_colo.model import format_size
 
 _LOST = "the emulated GPU has gone; see whether the sandbox is still up"
@@ -18,7 +19,8 @@ class Context:
         self._daemon: wire.Channel | None = None
         try:
             uuids = self._node.ask(op="list")["uuids"]
-            self._grant = self._attach_to_mps() or _without_mps(uuids)
+            devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+            self._grant = self._attach_to_mps() or wire.without_mps(devices, uuids)
             self._node.ask(op="open", **self._grant)
         except ConnectionError as error:
             raise wire.EmulatorError(_LOST) from error
@@ -81,11 +83,9 @@ class Context:
             raise wire.EmulatorError(_LOST) from error
 
 
-def _without_mps(uuids: list[str]) -> wire.Message:
-    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not (visible := wire.visible_gpus(selection, uuids)):
-        raise wire.EmulatorError(
-            f"CUDA error 100: CUDA_VISIBLE_DEVICES={selection!r} names no GPU of this node; "
-            "ask Slurm for one with --gpus=1"
-        )
-    return {"uuid": visible[0], "server_pid": None, "threads_pct": 100, "limit_mib": None}
+AnyContext = Context | DriverContext
+
+
+def open_context() -> AnyContext:
+    """Through the driver API if the job has the preload, which governs only such calls."""
+    return DriverContext() if "COLO_PRELOAD_SOCKET" in os.environ else Context()

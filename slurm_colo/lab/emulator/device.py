@@ -18,7 +18,8 @@ The rest are narrow kernels, which a thread cap doesn't touch. Clients of one MP
 once: they split the SMs that both may use, narrow kernels wait for the others' blocks, which can't
 be preempted, and all share the memory system. Servers, and contexts without MPS, take equal turns.
 Kernels and turns are far shorter than a launch, so both are averaged into a speed, which is
-constant between events.
+constant between events. A launch may also be one kernel (kernels.py). It then says how long its
+blocks run, and the others' narrow kernels wait in proportion.
 """
 
 import math
@@ -41,6 +42,7 @@ class Physics(NamedTuple):
     block_wait: float = 1.0  # stretch of narrow kernels when others hold all the SMs they may use
     bandwidth: float = 0.15  # stretch of all kernels when others keep a whole GPU's SMs busy
     switching: float = 0.05  # share of time lost to context switches while taking turns
+    usual_block_s: float = 40e-6  # blocks of this length cause `block_wait`
 
 
 PHYSICS = Physics()
@@ -55,6 +57,7 @@ class _Launch:
     left_s: float
     width: float
     tag: Any
+    block_s: float
 
 
 @dataclass(eq=False, slots=True)
@@ -125,11 +128,18 @@ class Device:
             raise OutOfMemoryError(f"tried to allocate {mib} MiB with {room_mib} MiB available")
         client.memory_mib += mib
 
-    def launch(self, client: Client, work_s: float, width: float, tag: Any = None) -> None:
+    def launch(
+        self,
+        client: Client,
+        work_s: float,
+        width: float,
+        tag: Any = None,
+        block_s: float | None = None,
+    ) -> None:
         """Queue work behind the client's earlier launches. `tag` comes back in its Completion."""
         if not (0 <= work_s < math.inf and 0 <= width <= 1):
             raise ValueError(f"no launch has work_s={work_s} and width={width}")
-        client.queue.append(_Launch(work_s, width, tag))
+        client.queue.append(_Launch(work_s, width, tag, block_s or self._physics.usual_block_s))
         if len(client.queue) == 1:
             self._reschedule()
 
@@ -172,7 +182,11 @@ class Device:
                 launch = queue.popleft()
                 client.done_s += launch.left_s
                 completions.append(Completion(client, launch.tag, self.now_s))
-                changed = changed or not queue or queue[0].width != launch.width
+                alike = queue and (queue[0].width, queue[0].block_s) == (
+                    launch.width,
+                    launch.block_s,
+                )
+                changed = changed or not alike
         if changed:
             self._reschedule()
 
@@ -185,22 +199,29 @@ class Device:
         turn = (1 - self._physics.switching) / turns if turns > 1 else 1.0
         self._running = []
         for clients in self._servers.values():
-            loads = tuple([(c.queue[0].width, c.threads_pct / 100) for c in clients])
+            loads = tuple(
+                [(c.queue[0].width, c.threads_pct / 100, c.queue[0].block_s) for c in clients]
+            )
             for client, speed in zip(clients, _speeds(loads, self._physics), strict=True):
                 self._running.append((client, speed * turn))
 
 
 @lru_cache(maxsize=4096)
-def _speeds(loads: tuple[tuple[float, float], ...], physics: Physics) -> tuple[float, ...]:
-    """Speeds, where 1 is alone and uncapped, of one server's clients, each a (width, cap)."""
-    demands = [width / (1 - width + width / cap) for width, cap in loads]  # mean share of SMs
+def _speeds(loads: tuple[tuple[float, float, float], ...], physics: Physics) -> tuple[float, ...]:
+    """Speeds, where 1 is alone and uncapped, of one server's clients: (width, cap, block_s)."""
+    demands = [width / (1 - width + width / cap) for width, cap, _ in loads]  # mean share of SMs
+    blocking = [
+        demand * (block_s / physics.usual_block_s)
+        for demand, (*_, block_s) in zip(demands, loads, strict=True)
+    ]
     speeds = []
-    for (width, cap), demand in zip(loads, demands, strict=True):
+    for (width, cap, _), demand, own in zip(loads, demands, blocking, strict=True):
         rivals = sum(demands) - demand
         crowding = max(0.0, cap + rivals - 1)
+        blocks = (sum(blocking) - own) / rivals if rivals > 0 else 1.0
         wide = width * (1 + crowding) / cap
-        narrow = (1 - width) * (1 + physics.block_wait * crowding / cap)
+        narrow = (1 - width) * (1 + physics.block_wait * blocks * crowding / cap)
         speeds.append(1 / ((wide + narrow) * (1 + physics.bandwidth * rivals)))
     # Averaging must not hand out more SMs than there are.
-    used = sum(width * speed for (width, _), speed in zip(loads, speeds, strict=True))
+    used = sum(width * speed for (width, *_), speed in zip(loads, speeds, strict=True))
     return tuple(speed / max(1.0, used) for speed in speeds)

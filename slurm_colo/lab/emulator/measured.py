@@ -26,6 +26,7 @@ class TallyRun(NamedTuple):
     """A server beside a trainer. Each ratio is to the same job alone."""
 
     sharing: str
+    trainer: str
     service_s: float
     load: float
     trainer_util: float
@@ -112,6 +113,7 @@ def tally_runs(folder: Path) -> Iterator[TallyRun]:
         for sharing in SHARING:
             yield TallyRun(
                 sharing,
+                trainer,
                 service_s=mean_ms / 1000,
                 load=float(load[1]),
                 trainer_util=solo[trainer].number("gpu_util") / 100,

@@ -31,7 +31,7 @@ class Node:
     def catch_up(self, gpu: Gpu) -> None:
         """Bring the model to the present. Due before every change to it."""
         for done in gpu.device.advance(self._loop.time() - self._started_s):
-            done.tag.send()
+            done.tag(self._started_s + done.time_s)
 
     def set_timer(self, gpu: Gpu) -> None:
         """Sleep until the next completion. Due after every change to the model."""
@@ -123,6 +123,12 @@ class Session(asyncio.Protocol):
     def _on_list(self) -> None:
         self.send(uuids=[gpu.uuid for gpu in self._node.gpus])
 
+    def _on_grant(self, devices: str | None) -> None:
+        try:
+            self.send(**wire.without_mps(devices, [gpu.uuid for gpu in self._node.gpus]))
+        except wire.EmulatorError as error:
+            self.fail(str(error))
+
     def _on_open(
         self, uuid: str, server_pid: int | None, threads_pct: float, limit_mib: int | None
     ) -> None:
@@ -146,11 +152,19 @@ class Session(asyncio.Protocol):
         else:
             self.send()
 
+    def _on_memory(self) -> None:
+        device = self._opened()[0].device
+        self.send(free_mib=device.memory_mib - device.used_mib, total_mib=device.memory_mib)
+
+    def _on_kernel(self, work_ns: int, width_pct: int) -> None:
+        """From libcuda.c, whose program's locale may write fractions with a comma."""
+        self._on_launch(work_ns / 1e9, width_pct / 100)
+
     def _on_launch(self, work_s: float, width: float) -> None:
         """The reply comes when the work is done."""
         gpu, client = self._opened()
         self._node.catch_up(gpu)
-        gpu.device.launch(client, work_s, width, tag=self)
+        gpu.device.launch(client, work_s, width, lambda at_s: self.send(ended_ns=int(at_s * 1e9)))
         self._node.set_timer(gpu)
 
     def _on_start_server(self, pid: int, uuids: list[str]) -> None:

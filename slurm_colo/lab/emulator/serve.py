@@ -10,7 +10,7 @@ from collections import deque
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 
-from slurm_colo.lab.emulator.cuda import Context
+from slurm_colo.lab.emulator.cuda import AnyContext
 from slurm_colo.lab.emulator.device import INFERENCE_WIDTH
 from slurm_colo.lab.emulator.wire import EmulatorError
 
@@ -19,7 +19,7 @@ _EDGES = [1.05**k for k in range(34)] + [5 * 1.25**k for k in range(1, 25)]
 
 
 class Server:
-    def __init__(self, context: Context, service_s: float) -> None:
+    def __init__(self, context: AnyContext, service_s: float) -> None:
         self._context, self._service_s = context, service_s
         self._requests: deque[asyncio.Future[bool]] = deque()  # each learns whether it ran
         self._stop = asyncio.Event()

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from slurm_colo.lab.emulator.cuda import Context
+from slurm_colo.lab.emulator.cuda import AnyContext
 from slurm_colo.lab.emulator.device import TRAINING_WIDTH
 
 STEP_S = 0.010  # a step's work, alone on the whole GPU
@@ -17,7 +17,7 @@ class Trainer:
     """Alone, it keeps the GPU busy for each of `utils_pct` in turn, `phase_s` at a time."""
 
     def __init__(
-        self, context: Context, utils_pct: Sequence[float], phase_s: float, queue_s: float
+        self, context: AnyContext, utils_pct: Sequence[float], phase_s: float, queue_s: float
     ) -> None:
         self._context, self._utils_pct, self._phase_s = context, utils_pct, phase_s
         # Two launches must fit in the queue, or the GPU would idle while the host refills it.

@@ -135,3 +135,13 @@ def visible_gpus(selection: str | None, uuids: list[str]) -> list[str]:
             break
         visible.append(uuid)
     return visible
+
+
+def without_mps(selection: str | None, uuids: list[str]) -> Message:
+    """What a process gets that no MPS daemon admits."""
+    if not (visible := visible_gpus(selection, uuids)):
+        raise EmulatorError(
+            f"CUDA error 100: CUDA_VISIBLE_DEVICES={selection!r} names no GPU of this node; "
+            "ask Slurm for one with --gpus=1"
+        )
+    return {"uuid": visible[0], "server_pid": None, "threads_pct": 100, "limit_mib": None}

@@ -39,6 +39,7 @@ class Cluster:
     control: ControlSettings = field(default_factory=ControlSettings)
     history: HistorySettings = field(default_factory=HistorySettings)
     lend: bool = True
+    preload: bool = False  # an owner's allocation waits while others are evicted
     requeue_delay_s: float = 120  # Slurm waits for the job's credential to expire
     speed: interference.Speed = interference.proportional
     shift_seed: int | None = None  # show policies every earlier run rotated at random

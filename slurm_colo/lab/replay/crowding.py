@@ -1,10 +1,11 @@
 """One step on the GPUs that their jobs have outgrown. Arrays have a row for each job on each."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
 
 from slurm_colo.control.giving_way import Occupant, duties, short_of_memory, too_slow
+from slurm_colo.control.making_room import Holding, must_leave
 from slurm_colo.placement.arrays import Floats, Ints, Mask
 
 Describe = Callable[[int], Occupant]
@@ -19,19 +20,40 @@ def for_memory(
     size_mib: int,
     occupant: Describe,
     gone: Container[int],
+    reserved_mib: Callable[[int], float] | None = None,
 ) -> dict[int, bool]:
     """The jobs that must leave: True for one that ran out of memory, False for one evicted.
 
-    Whoever allocates on a full GPU fails, since no eviction is as quick as an allocation.
+    Whoever allocates on a full GPU fails, since no eviction is as quick as an allocation. With
+    the preload, for which each job's `reserved_mib` is given, an owner waits if anybody must leave.
     """
     losers: dict[int, bool] = {}
     for rows in _shared(gpu, np.bincount(gpu, memory_mib)[gpu] > _NEARLY_FULL * size_mib):
         present = [occupant(row) for row in sorted(rows, key=growth_mib.__getitem__)]
         present = [each for each in present if not (each.job_id in gone or each.job_id in losers)]
-        while sum(each.memory_mib for each in present) > size_mib:
-            losers[present.pop().job_id] = True
+        while (short_mib := sum(each.memory_mib for each in present) - size_mib) > 0:
+            leaving = _for_owner(present, short_mib, reserved_mib) if reserved_mib else []
+            losers |= dict.fromkeys(leaving, False) or {present[-1].job_id: True}
+            present = [each for each in present if each.job_id not in losers]
         losers |= dict.fromkeys(short_of_memory(present, size_mib), False)
     return losers
+
+
+def _for_owner(
+    present: Sequence[Occupant], short_mib: float, reserved_mib: Callable[[int], float]
+) -> list[int]:
+    """The last of them is the one that allocates."""
+    *others, asker = (
+        Holding(
+            each.job_id,
+            each.began_s,
+            each.memory_mib,
+            None if each.borrows else reserved_mib(each.job_id),
+            each.evictable,
+        )
+        for each in present
+    )
+    return must_leave(asker, others, short_mib)
 
 
 def for_load(

@@ -1,7 +1,7 @@
 """The replay loop: jobs arrive, the scheduler places them, and every job advances one step."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from slurm_colo.lab.replay import crowding
 from slurm_colo.lab.replay.cluster import SHARDS, Cluster
 from slurm_colo.lab.replay.history import History
 from slurm_colo.lab.replay.inference import Inference
-from slurm_colo.lab.replay.outcome import Outcome
+from slurm_colo.lab.replay.outcome import Outcome, Standing
 from slurm_colo.lab.replay.slurm import Slurm
 from slurm_colo.lab.replay.traces import Traces
 from slurm_colo.lab.replay.workload import Program, Workload
@@ -22,6 +22,7 @@ from slurm_colo.model import QUIET_PCT, SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESI
 from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.placement.profile import Digest
 from slurm_colo.scheduler.actions import Bind
+from slurm_colo.slurm.records import SHARDS_PER_GPU
 from slurm_colo.slurm.request import Binding
 
 
@@ -96,6 +97,7 @@ class _Replay:
         self._arrival = [math.ceil(job.request.submit_s / self._step_s) for job in self._jobs]
         self._start, self._end, self._lost_steps, self._lost_samples = np.zeros((4, count))
         self._saved = np.zeros(count)  # the position of its checkpoint, if it has a lease
+        self._ran_out = Counter[Standing]()
         self._restarts = np.zeros(count, np.intp)
         self._gpus: list[list[int]] = [[] for _ in range(count)]
         self._shared, self._failed = np.zeros((2, count), bool)
@@ -178,7 +180,12 @@ class _Replay:
             )
             losers = dict.fromkeys(number[memory_mib > limit_mib].tolist(), True)
             size_mib, patience_s = self._cluster.gpu_mem_mib, self._cluster.control.evict_after_s
-            losers |= crowding.for_memory(gpu, memory_mib, growth_mib, size_mib, occupant, losers)
+            reserved_mib = self._reserved_mib if self._cluster.preload and self._lends else None
+            losers |= crowding.for_memory(
+                gpu, memory_mib, growth_mib, size_mib, occupant, losers, reserved_mib
+            )
+            for each in [each for each, ran_out in losers.items() if ran_out]:
+                self._ran_out[self._standing(each, memory_mib[number == each].max())] += 1
             duty = None
             if self._lends:  # otherwise the watcher neither holds nor evicts
                 duty, evicted = crowding.for_load(gpu, total, patience_s, occupant)
@@ -218,6 +225,16 @@ class _Replay:
             finished += self._leave(each, step, position, complete, out_of_memory, each in recalled)
         running.keep((~leaving).nonzero()[0])
         return True, finished
+
+    def _reserved_mib(self, number: int) -> float:
+        binding = self._attempts[number].binding
+        assert binding
+        return binding.mem_mib or self._cluster.gpu_mem_mib * binding.shards / SHARDS_PER_GPU
+
+    def _standing(self, number: int, memory_mib: float) -> Standing:
+        if (binding := self._attempts[number].binding) and binding.limit_mib:
+            return "borrower"
+        return "outgrown" if memory_mib > self._reserved_mib(number) else "owner"
 
     def _occupant(self, row: int, step: int, load: float, memory_mib: float) -> Occupant:
         number = int(self._running.columns[0, row])
@@ -319,6 +336,7 @@ class _Replay:
             slowed=self._end - self._start > budget * (alone - self._saved) + 1,
             shared=self._shared,
             failed=self._failed,
+            ran_out=self._ran_out,
             restarted=self._restarts > 0,
             redone_pct=100 * float(self._lost_samples @ widths / (alone @ widths)),
             correlations=np.array(self._correlations),

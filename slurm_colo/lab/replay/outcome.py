@@ -1,11 +1,14 @@
 """What became of a workload under one policy."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from slurm_colo.placement.arrays import Floats, Ints, Mask
+
+Standing = Literal["owner", "outgrown", "borrower"]  # outgrown: an owner past its reservation
 
 
 class Serving(NamedTuple):
@@ -32,6 +35,7 @@ class Outcome:
     redone_pct: float  # of all the work
     correlations: Floats  # of the decisions to share, where it is defined
     serving: Serving | None = None  # if the workload has inference
+    ran_out: Counter[Standing] = field(default_factory=Counter)  # runs that failed for memory
 
     @property
     def gpu_hours(self) -> float:

@@ -57,6 +57,7 @@ class Sandbox:
         slurm: str | None = None,
         mixed: bool = False,
         lend: bool = True,
+        preload: bool = False,
         hurried: bool = True,
         site: type[Site] = Site,
     ) -> None:
@@ -73,7 +74,7 @@ class Sandbox:
             self._claim()
             try:
                 root = self._short_path(f"n{pool_nodes}", gpus)
-                self._start(site(root, tools, pool_nodes, gpus, mixed, hurried, lend))
+                self._start(site(root, tools, pool_nodes, gpus, mixed, hurried, lend, preload))
                 wait_for(self._ready, f"the sandbox to start; see the logs in {self.folder}/log")
             except BaseException:
                 self.down()
@@ -231,6 +232,7 @@ def temporary_sandbox(
     slurm: str | None = None,
     mixed: bool = False,
     lend: bool = True,
+    preload: bool = False,
     hurried: bool = True,
     site: type[Site] = Site,
 ) -> Iterator[Sandbox]:
@@ -242,7 +244,14 @@ def temporary_sandbox(
     keep = False
     try:
         sandbox.up(
-            pool_nodes, gpus, slurm=slurm, mixed=mixed, lend=lend, hurried=hurried, site=site
+            pool_nodes,
+            gpus,
+            slurm=slurm,
+            mixed=mixed,
+            lend=lend,
+            preload=preload,
+            hurried=hurried,
+            site=site,
         )
         yield sandbox
     except Exception:

@@ -16,7 +16,7 @@ from slurm_colo.lab.emulator.gpu import NAME
 from slurm_colo.lab.sandbox.plain import configure_slurm
 from slurm_colo.lab.sandbox.shell import sandbox_variables, write_commands
 from slurm_colo.lab.sandbox.supervisor import Daemon
-from slurm_colo.lab.sandbox.tools import Slurm, build_library, unpacked_compiler
+from slurm_colo.lab.sandbox.tools import Slurm, build_libcuda, build_library, unpacked_compiler
 from slurm_colo.lab.sandbox.traffic import free_ports
 
 _COLO_TOML = """\
@@ -36,6 +36,7 @@ run_dir = "{root}/run"
 spool_dir = "{root}/state/spool"
 report_s = 1
 device_names = "numbers"
+preload = {preload}
 
 [history]
 path = "{root}/state/history.db"
@@ -61,6 +62,7 @@ class Site:
     mixed: bool = False
     hurried: bool = True  # else the scheduler has its default settings
     lend: bool = True
+    preload: bool = False
 
     @property
     def nodes(self) -> list[str]:
@@ -77,6 +79,8 @@ class Site:
         self.amend(ports)
         build_library(root / "lib/loopback.so", [PACKAGE / "lab/sandbox/loopback.c"])
         build_library(root / "lib/nvml/libnvidia-ml.so.1", [PACKAGE / "lab/emulator/nvml.c"])
+        (root / "lib/cuda").mkdir()
+        build_libcuda(root / "lib/cuda")
         self._install_toolkit(next(ports))
         write_commands(root, self.slurm, self.nodes)
 
@@ -122,7 +126,11 @@ class Site:
         headers = json.dumps(str(slurm.headers), ensure_ascii=False)
         (etc / "colo.toml").write_text(
             _COLO_TOML.format(
-                root=self.root, port=port, headers=headers, lend=json.dumps(self.lend)
+                root=self.root,
+                port=port,
+                headers=headers,
+                lend=json.dumps(self.lend),
+                preload=json.dumps(self.preload),
             )
         )
         host = Host(

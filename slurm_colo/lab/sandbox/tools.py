@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from slurm_colo.admin.setup.plugin import compile_library, headers_release
+from slurm_colo.admin.setup.templates import PACKAGE
 from slurm_colo.lab.sandbox import debian
 from slurm_colo.lab.sandbox.relocation import relocate
 from slurm_colo.model import ColoError
@@ -113,3 +114,9 @@ def unpacked_compiler() -> str | None:
 
 def build_library(output: Path, sources: Sequence[Path], *flags: str) -> None:
     compile_library(unpacked_compiler(), output, sources, *flags)
+
+
+def build_libcuda(folder: Path) -> None:
+    """The emulator's stand-in."""
+    flags = "-pthread", "-Wl,-soname,libcuda.so.1,-Bsymbolic"
+    build_library(folder / "libcuda.so.1", [PACKAGE / "lab/emulator/libcuda.c"], *flags)

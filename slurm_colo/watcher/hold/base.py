@@ -19,7 +19,8 @@ class Method(Protocol):
     docstring states how soon it acts, and what undoes it if the watcher dies.
     """
 
-    held: bool
+    @property
+    def held(self) -> bool: ...
 
     @property
     def alive(self) -> bool: ...

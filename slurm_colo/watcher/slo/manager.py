@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +13,10 @@ from slurm_colo.config.control import ControlSettings
 from slurm_colo.control.controller import Controller, MakeLaw
 from slurm_colo.control.latency import Tally
 from slurm_colo.model import Role, ServiceStatus, SloStatus
+from slurm_colo.watcher.hold.base import Method
 from slurm_colo.watcher.hold.holder import Holder, Patrol
+from slurm_colo.watcher.hold.signals import Signals
+from slurm_colo.watcher.preload.registry import Registry
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
 from slurm_colo.watcher.slo.inference import Inference
 from slurm_colo.watcher.slo.job_socket import Inbox, JobSocket
@@ -28,9 +32,17 @@ class SloKeeper:
     """Within `async with`, serves the job socket and controls each GPU. Leaving resumes all."""
 
     def __init__(
-        self, settings: ControlSettings, host: Host, socket_path: Path, law: MakeLaw | None = None
+        self,
+        settings: ControlSettings,
+        host: Host,
+        socket_path: Path,
+        law: MakeLaw | None = None,
+        preload_socket: Path | None = None,
     ) -> None:
         """`law` replaces the one in the settings, for benchmarks."""
+        self.preloads: Registry | None = None
+        if preload_socket:
+            self.preloads = Registry(preload_socket, host.job_of, self._gpu_busy)
         self._law = law
         self._settings = settings
         self._host = host
@@ -49,6 +61,8 @@ class SloKeeper:
         self.sync([])
         if self._socket:
             self._socket.close()
+        if self.preloads:
+            self.preloads.close()
         self._patrol.close()
         await asyncio.gather(*tasks, return_exceptions=True)
 
@@ -58,6 +72,8 @@ class SloKeeper:
         if old:
             old.close()
         self._socket = JobSocket(self._socket_path, self._inbox_of)
+        if self.preloads:
+            self.preloads.listen()
 
     def allow_holds_for(self, duration_s: float) -> None:
         """Once this is called, every job runs freely unless it is called again in time."""
@@ -75,6 +91,8 @@ class SloKeeper:
             self._jobs[job_id] = self._admit(current[job_id])
         for job_id, job in self._jobs.items():
             job.update(current[job_id])
+        if self.preloads:
+            self.preloads.sync(tenants)
         for gpu in self._gpus.values():
             gpu.decide()
             gpu.log_changes()
@@ -128,12 +146,21 @@ class SloKeeper:
         host, settings = self._host, self._settings
         if tenant.nodes * len(gpus) > 1:
             settings = replace(settings, max_pause_s=min(settings.max_pause_s, _LONGEST_STALL_S))
-        holder = Holder(tenant.job_id, host.job_of, tenant.time_held, settings, self._patrol)
+        method: Callable[[int], Method] = Signals
+        if self.preloads:
+            method = partial(self.preloads.gate, tenant.job_id)
+        holder = Holder(
+            tenant.job_id, host.job_of, tenant.time_held, settings, self._patrol, method
+        )
         if tenant.options.slo:
             return Server(tenant, gpus, host, holder, tenant.options.slo, settings)
         return (Trainer if tenant.options.role is Role.TRAIN else Inference)(
             tenant, gpus, host, holder
         )
+
+    def _gpu_busy(self, job_id: int, busy: bool | None) -> None:
+        if isinstance(job := self._jobs.get(job_id), Server):
+            job.gpu_busy(busy)
 
     def _inbox_of(self, pid: int, uid: int) -> Inbox | None:
         job_id = self._host.job_of(pid)

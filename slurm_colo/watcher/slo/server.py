@@ -134,6 +134,11 @@ class Server(Inference):
                 controller.events_lost(self.job_id, now_s)
             self.report()  # the job may be about to end
 
+    def gpu_busy(self, busy: bool | None) -> None:
+        for controller in self._controllers:
+            controller.gpu_busy(self.job_id, busy)
+        self.caught_up()
+
     def caught_up(self) -> None:
         for gpu in self.gpus:
             gpu.decide()

@@ -1,16 +1,19 @@
 """How servers and trainers use the emulated GPU."""
 
 import math
+import random
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from slurm_colo.lab.emulator.device import INFERENCE_WIDTH, TRAINING_WIDTH, Device
+from slurm_colo.lab.emulator.kernels import Run
 from slurm_colo.model import Slo
 
 STEP_S = 0.2
 RESTART_S = 10.0
 _SIGNAL_S = 0.0005  # from a request's start until the trainer stops launching
 _ENDLESS_S = 1e5
+_KERNELS_S = 0.005  # of the work that a pause leaves queued; the rest is long enough to average out
 _PER_REQUEST = 0.01  # what each request in a batch adds to a token's time
 
 
@@ -25,6 +28,7 @@ class Server:
     tokens: Sequence[int] | None = None
     events: bool = True  # False: the controller gets scrapes only
     user: Hashable = 0
+    signals_busy: bool = False  # it has the preload
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Trainer:
     threads_pct: int = 100
     can_restart: bool = False
     user: Hashable = 0
+    step: Sequence[Run] = ()  # the kernels that a pause leaves queued; by default an average
 
 
 class Serving:
@@ -51,6 +56,10 @@ class Serving:
         if self.server.tokens is None:
             return max(0, len(self._client.queue) - 1)
         return 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._client.queue
 
     def arrive(self, request: int) -> None:
         if self.server.tokens is None:
@@ -100,6 +109,7 @@ class Training:
         self._unlaunched_s = self._step_s
         self._host_s = 0.0
         self._earlier_s = 0.0
+        self._chance = random.Random(0)
         self._paused = True
         self.pause(False)
 
@@ -149,5 +159,12 @@ class Training:
         self._earlier_s += self._client.done_s
         self._gpu.disconnect(self._client)
         self._client = self._gpu.connect(self.trainer.user, self.threads_pct)
+        if step := self.trainer.step:
+            place, rest_s = self._chance.randrange(len(step)), max(kept_s - _KERNELS_S, 0)
+            while kept_s > rest_s + 1e-9:
+                work_s, width, block_s = step[place % len(step)]
+                work_s = min(work_s, kept_s)
+                self._gpu.launch(self._client, work_s, width, (self, 0), block_s)
+                place, kept_s = place + 1, kept_s - work_s
         if kept_s:
             self._gpu.launch(self._client, kept_s, TRAINING_WIDTH, (self, 0))

@@ -15,6 +15,7 @@ from slurm_colo.lab.replay.serving.outcome import Outcome
 from slurm_colo.model import ColoError
 
 _EDGES_MS = [*(1.25**power for power in range(50)), math.inf]
+_IDLE_AFTER_S = 0.004  # the preload waits 3 ms before it says so, and looks every half of one
 
 
 def simulate(
@@ -58,6 +59,7 @@ class Simulation:
             serving: [] for serving in self._servings if not serving.server.events
         }
         self._scrape_s = 0.0 if self._unscraped else math.inf
+        self._idle_s: dict[Serving, float] = {}  # when each will say that it is idle
         self._decide_s = 0.0
         self._paused = False
         self._paused_s = 0.0
@@ -114,6 +116,8 @@ class Simulation:
             now_s = arrivals[-1][0]
         for training in self._trainings:
             now_s = min(now_s, training.wake_s)
+        if self._idle_s:
+            now_s = min(now_s, *self._idle_s.values())
         self._paused_s += self._paused * (now_s - gpu.now_s)
         for done in gpu.advance(now_s):
             job, request = done.tag
@@ -124,21 +128,32 @@ class Simulation:
         while arrivals and arrivals[-1][0] <= now_s:
             _, request, serving = arrivals.pop()
             serving.arrive(request)
+            if serving.server.signals_busy:
+                self._signal(serving, now_s, busy=True)
             if serving.server.events:
                 self.controller.request_started(self._servings[serving], request, now_s)
                 self._decide_s = now_s
         for training in self._trainings:
             if training.wake_s <= now_s:
                 self._wake(training)
+        for serving in [each for each, at_s in self._idle_s.items() if at_s <= now_s]:
+            self._signal(serving, now_s, busy=False)
         if self._scrape_s <= now_s:
             self._scrape(now_s)
         if self._decide_s <= now_s:
             self._decide(now_s)
 
+    def _signal(self, serving: Serving, now_s: float, *, busy: bool) -> None:
+        self._idle_s.pop(serving, None)
+        self.controller.gpu_busy(self._servings[serving], busy)
+        self._decide_s = now_s
+
     def _complete(self, serving: Serving, launch: int, now_s: float) -> None:
         server, job_id = serving.server, self._servings[serving]
         begun, ended = serving.complete(launch)
         self._open -= len(ended)
+        if server.signals_busy and serving.idle:
+            self._idle_s[serving] = now_s + _IDLE_AFTER_S
         for request in begun if server.slo and server.slo.signal == "ttft" else ended:
             latency_ms = (now_s - server.arrivals_s[request]) * 1000
             serving.latencies_ms[request] = latency_ms

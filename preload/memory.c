@@ -1,0 +1,364 @@
+/* The job's memory cap, over all its processes, and an owner's wait for memory that it has lent. */
+#include "preload.h"
+
+#include <search.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define RETRY_NS (100 * MS)
+#define LONGEST_WAIT_NS (180000 * MS) /* a borrower has a minute to save its work, and then is killed */
+
+/* Memory on a device. It is given back once its handle and all its mappings have gone. */
+struct block { int device, holders; uint64_t bytes; };
+
+/* What the program knows a block by. */
+struct name {
+	enum sort { ADDRESS, ARRAY, HANDLE, MAPPING } sort;
+	uint64_t value, mapped_bytes;
+	void *context; /* that it ends with, if any */
+	struct block *block;
+	struct name *next_ended;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static void *names;
+static uint64_t held_bytes[GPUS];
+static _Atomic uint64_t cap_bytes, shown_bytes; /* 0: no cap; the device's own size */
+
+static uint64_t setting_bytes(const char *variable)
+{
+	const char *digit = getenv(variable);
+	uint64_t mib = 0;
+
+	for (; digit && *digit >= '0' && *digit <= '9' && mib < 1ULL << 32; digit++)
+		mib = 10 * mib + *digit - '0';
+	return digit && !*digit ? mib << 20 : 0;
+}
+
+void memory_start(void)
+{
+	cap_bytes = setting_bytes("COLO_MEM_CAP_MIB");
+	shown_bytes = setting_bytes("COLO_MEM_SHOWN_MIB");
+}
+
+static void hold(int device, uint64_t bytes)
+{
+	int column = column_of(device);
+
+	held_bytes[device] = bytes;
+	if (column >= 0)
+		slot->bytes[column] = bytes;
+}
+
+void memory_publish(void)
+{
+	pthread_mutex_lock(&lock);
+	for (int device = 0; device < GPUS; device++)
+		hold(device, held_bytes[device]);
+	pthread_mutex_unlock(&lock);
+}
+
+/* No process can hold more than the cap, so a slot that says so is corrupt. */
+static uint64_t job_bytes(int device)
+{
+	struct page *shared = page;
+	struct slot *own = slot;
+	int column = column_of(device);
+	uint64_t sum = held_bytes[device], bytes;
+
+	for (struct slot *other = shared->slots; column >= 0 && other < shared->slots + SLOTS; other++)
+		if (other != own && own >= shared->slots && own < shared->slots + SLOTS &&
+		    (bytes = other->bytes[column]) <= cap_bytes)
+			sum += bytes;
+	return sum;
+}
+
+/* Each process claims before it sums, so two cannot both take the last of the room. They may both
+ * be refused, or a dead process's slot may not be cleared yet, so a refusal is tried again. */
+static bool claim(int device, uint64_t bytes)
+{
+	for (int tries = 0;; tries++) {
+		bool fits, could_fit;
+
+		pthread_mutex_lock(&lock);
+		could_fit = !cap_bytes || (bytes <= cap_bytes && held_bytes[device] <= cap_bytes - bytes);
+		hold(device, held_bytes[device] + (could_fit ? bytes : 0));
+		fits = could_fit && (!cap_bytes || job_bytes(device) <= cap_bytes);
+		if (could_fit && !fits)
+			hold(device, held_bytes[device] - bytes);
+		pthread_mutex_unlock(&lock);
+		if (fits || !could_fit || tries == 2)
+			return fits;
+		nap((10 + getpid() % 16) * MS);
+	}
+}
+
+static int compare(const void *one, const void *other)
+{
+	const struct name *a = one, *b = other;
+
+	return a->sort != b->sort ? (int)a->sort - (int)b->sort : (a->value > b->value) - (a->value < b->value);
+}
+
+static struct name *find(enum sort sort, uint64_t value)
+{
+	struct name **found = tfind(&(struct name){ .sort = sort, .value = value }, &names, compare);
+
+	return found ? *found : NULL;
+}
+
+static void let_go(struct block *block)
+{
+	if (--block->holders == 0) {
+		hold(block->device, held_bytes[block->device] - block->bytes);
+		free(block);
+	}
+}
+
+static void drop(struct name *name)
+{
+	if (name) {
+		tdelete(name, &names, compare);
+		let_go(name->block);
+		free(name);
+	}
+}
+
+/* If the host is out of memory, the block goes uncounted. */
+static void keep(struct name name)
+{
+	struct name *kept = malloc(sizeof(name));
+
+	name.block->holders++;
+	drop(find(name.sort, name.value)); /* it was freed in a way that we do not see */
+	if (!kept || (*kept = name, !tsearch(kept, &names, compare))) {
+		let_go(name.block);
+		free(kept);
+	}
+}
+
+static void settle(int device, uint64_t bytes, enum sort sort, const uint64_t *value)
+{
+	struct block *block = value ? malloc(sizeof(*block)) : NULL;
+	void *context = NULL;
+
+	if (sort != HANDLE)
+		DRIVER(cuCtxGetCurrent, &context);
+	pthread_mutex_lock(&lock);
+	if (block) {
+		*block = (struct block){ device, 0, bytes };
+		keep((struct name){ .sort = sort, .value = *value, .context = context, .block = block });
+	} else {
+		hold(device, held_bytes[device] - bytes);
+	}
+	pthread_mutex_unlock(&lock);
+}
+
+static int current_device(void)
+{
+	int device;
+
+	return active && DRIVER(cuCtxGetDevice, &device) == SUCCESS && device < GPUS ? device : -1;
+}
+
+/* The body of an allocating hook. The last try follows the watcher's "no", since room may have come
+ * just before it. */
+#define ALLOCATE(on_device, size, sort, value, call) \
+	int device = on_device, result; \
+	uint64_t claimed = size, until_ns = 0; \
+	bool coming = true; \
+	\
+	if (!active || device < 0 || device >= GPUS) \
+		return call; \
+	if (!claim(device, claimed)) \
+		return OUT_OF_MEMORY; \
+	while ((result = call) == OUT_OF_MEMORY && coming) { \
+		until_ns = until_ns ? until_ns : now_ns() + LONGEST_WAIT_NS; \
+		if ((coming = now_ns() < until_ns && room_is_coming(device, claimed))) \
+			nap(RETRY_NS); \
+	} \
+	settle(device, claimed, sort, result == SUCCESS ? value : NULL); \
+	return result
+
+int cuMemAlloc_v2(uint64_t *address, size_t bytes)
+{
+	ALLOCATE(current_device(), bytes, ADDRESS, address, DRIVER(cuMemAlloc_v2, address, bytes));
+}
+
+int cuMemAllocPitch_v2(uint64_t *address, size_t *pitch, size_t width, size_t height, unsigned element)
+{
+	ALLOCATE(current_device(), (width + 511) / 512 * 512 * height, ADDRESS, address,
+		 DRIVER(cuMemAllocPitch_v2, address, pitch, width, height, element));
+}
+
+/* During a capture these only add a node to a graph, which frees the memory out of our sight. */
+#define FROM_POOL(name, parameters, ...) \
+	int name parameters \
+	{ \
+		ALLOCATE(active && !queue_capturing() ? current_device() : -1, bytes, ADDRESS, address, \
+			 DRIVER(name, address, bytes, __VA_ARGS__)); \
+	}
+TWINS(FROM_POOL, cuMemAllocAsync, (uint64_t *address, size_t bytes, void *stream), stream)
+TWINS(FROM_POOL, cuMemAllocFromPoolAsync, (uint64_t *address, size_t bytes, void *pool, void *stream), pool, stream)
+
+/* Formats other than the plain integers and floats count as one byte a channel. */
+static uint64_t array_bytes(const struct array_3d *array)
+{
+	int format;
+
+	if (!array || array->flags & ARRAY_WITHOUT_MEMORY)
+		return 0;
+	format = array->format;
+	return array->width * (array->height ? array->height : 1) * (array->depth ? array->depth : 1) * array->channels *
+	       (format == 0x03 || format == 0x0a || format == 0x20 ? 4 : format == 0x02 || format == 0x09 || format == 0x10 ? 2 : 1);
+}
+
+int cuArrayCreate_v2(uint64_t *array, const struct array_2d *flat)
+{
+	struct array_3d shape = { 0 };
+
+	if (flat)
+		shape = (struct array_3d){ flat->width, flat->height, 0, flat->format, flat->channels, 0 };
+	ALLOCATE(current_device(), array_bytes(&shape), ARRAY, array, DRIVER(cuArrayCreate_v2, array, flat));
+}
+
+int cuArray3DCreate_v2(uint64_t *array, const struct array_3d *shape)
+{
+	ALLOCATE(current_device(), array_bytes(shape), ARRAY, array, DRIVER(cuArray3DCreate_v2, array, shape));
+}
+
+int cuMipmappedArrayCreate(uint64_t *array, const struct array_3d *shape, unsigned levels)
+{
+	ALLOCATE(current_device(), array_bytes(shape), ARRAY, array, DRIVER(cuMipmappedArrayCreate, array, shape, levels));
+}
+
+int cuMemCreate(uint64_t *handle, size_t bytes, const struct allocation_properties *where, uint64_t flags)
+{
+	ALLOCATE(where && where->location_type == LOCATION_DEVICE ? where->device : -1, bytes, HANDLE, handle,
+		 DRIVER(cuMemCreate, handle, bytes, where, flags));
+}
+
+/* Before the driver frees it: afterwards another thread may be given the same value. */
+static void forget(enum sort sort, uint64_t value)
+{
+	if (!active)
+		return;
+	pthread_mutex_lock(&lock);
+	drop(find(sort, value));
+	pthread_mutex_unlock(&lock);
+}
+
+#define FREES(name, sort, parameters, ...) \
+	int name parameters \
+	{ \
+		forget(sort, value); \
+		return DRIVER(name, __VA_ARGS__); \
+	}
+FREES(cuMemFree_v2, ADDRESS, (uint64_t value), value)
+TWINS(FREES, cuMemFreeAsync, ADDRESS, (uint64_t value, void *stream), value, stream)
+FREES(cuArrayDestroy, ARRAY, (uint64_t value), value)
+FREES(cuMipmappedArrayDestroy, ARRAY, (uint64_t value), value)
+FREES(cuMemRelease, HANDLE, (uint64_t value), value)
+
+int cuMemMap(uint64_t address, size_t bytes, size_t offset, uint64_t handle, uint64_t flags)
+{
+	int result = DRIVER(cuMemMap, address, bytes, offset, handle, flags);
+	struct name *mapped;
+
+	if (active && result == SUCCESS && bytes) {
+		pthread_mutex_lock(&lock);
+		if ((mapped = find(HANDLE, handle)))
+			keep((struct name){ .sort = MAPPING, .value = address, .mapped_bytes = bytes, .block = mapped->block });
+		pthread_mutex_unlock(&lock);
+	}
+	return result;
+}
+
+/* One call may undo several mappings that lie end to end. */
+int cuMemUnmap(uint64_t address, size_t bytes)
+{
+	struct name *mapping;
+
+	if (active) {
+		pthread_mutex_lock(&lock);
+		for (uint64_t at = address; at - address < bytes && (mapping = find(MAPPING, at)); drop(mapping))
+			at += mapping->mapped_bytes;
+		pthread_mutex_unlock(&lock);
+	}
+	return DRIVER(cuMemUnmap, address, bytes);
+}
+
+static struct { void *context; int device; struct name *names; } ending; /* twalk passes nothing on */
+
+static void note_if_ended(const void *node, VISIT visit, int depth)
+{
+	struct name *name = *(struct name *const *)node;
+
+	(void)depth;
+	if ((visit == leaf || visit == postorder) && name->context &&
+	    (name->context == ending.context || name->block->device == ending.device)) {
+		name->next_ended = ending.names;
+		ending.names = name;
+	}
+}
+
+/* A context's memory ends with it. A primary context is known only by its device. */
+static int context_ended(int result, void *context, int device)
+{
+	int lives = 0;
+
+	if (!active || result != SUCCESS ||
+	    (!context && DRIVER(cuDevicePrimaryCtxGetState, device, &(unsigned){ 0 }, &lives) == SUCCESS && lives))
+		return result;
+	pthread_mutex_lock(&lock);
+	ending.context = context;
+	ending.device = device;
+	twalk(names, note_if_ended);
+	for (struct name *name; (name = ending.names); drop(name))
+		ending.names = name->next_ended;
+	pthread_mutex_unlock(&lock);
+	return result;
+}
+
+#define ENDS(name, parameter, context, device) \
+	int name(parameter which) \
+	{ \
+		if (active) \
+			queue_forget(); \
+		return context_ended(DRIVER(name, which), context, device); \
+	}
+ENDS(cuCtxDestroy_v2, void *, which, -1)
+ENDS(cuDevicePrimaryCtxRelease, int, NULL, which)
+ENDS(cuDevicePrimaryCtxRelease_v2, int, NULL, which)
+ENDS(cuDevicePrimaryCtxReset, int, NULL, which)
+ENDS(cuDevicePrimaryCtxReset_v2, int, NULL, which)
+
+static void lower(size_t *bytes, uint64_t most)
+{
+	if (bytes && *bytes > most)
+		*bytes = most;
+}
+
+int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
+{
+	int result = DRIVER(cuMemGetInfo_v2, free_bytes, total_bytes), device = current_device();
+	uint64_t used;
+
+	if (result == SUCCESS && shown_bytes && device >= 0) {
+		pthread_mutex_lock(&lock);
+		used = job_bytes(device);
+		pthread_mutex_unlock(&lock);
+		lower(total_bytes, shown_bytes);
+		lower(free_bytes, used < shown_bytes ? shown_bytes - used : 0);
+	}
+	return result;
+}
+
+int cuDeviceTotalMem_v2(size_t *bytes, int device)
+{
+	int result = DRIVER(cuDeviceTotalMem_v2, bytes, device);
+
+	if (result == SUCCESS && shown_bytes)
+		lower(bytes, shown_bytes);
+	return result;
+}

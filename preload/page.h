@@ -1,0 +1,31 @@
+/* The memory that a job's processes share with the watcher. watcher/preload/page.py mirrors it.
+ *
+ * Any process of the job can write all of it. So the watcher takes no order from it, and no value
+ * in it may crash this library or make it wait for long. All zeroes mean "do nothing".
+ */
+#include <stdint.h>
+
+#define PROTOCOL "1"
+#define SLOTS 128
+#define GPUS 16
+
+/* One process's. The arrays follow the order of the page's `uuids`. */
+struct slot {
+	/* From the watcher. */
+	_Atomic uint32_t gate; /* 0 is open. It is closed for as long as the number keeps changing */
+	_Atomic uint32_t room; /* twice the number of the last call for room, plus 1 if it is coming */
+	/* From the process. */
+	_Atomic uint64_t launches;
+	_Atomic uint64_t work_ns[GPUS];  /* how long its kernels would have run alone */
+	_Atomic uint64_t taken_ns[GPUS]; /* how long they did run */
+	_Atomic uint64_t bytes[GPUS];
+};
+
+struct page {
+	_Atomic uint32_t bound_us; /* the most work to keep queued; 0 for any amount */
+	_Atomic uint32_t serves;   /* whether to say when the GPU is busy for this job */
+	_Atomic uint32_t alone;    /* whether no other job is on its GPUs */
+	uint32_t unused;
+	unsigned char uuids[GPUS][16];
+	struct slot slots[SLOTS];
+};

@@ -1,0 +1,1 @@
+"""The watcher's side of the preload, the library in `preload/` that runs inside jobs."""

@@ -1,0 +1,57 @@
+"""A CUDA program that evaluates each line of its stdin, and prints the result."""
+
+import ctypes
+import os
+import signal
+import struct
+import sys
+from ctypes import byref, c_size_t, c_uint64
+
+cuda = ctypes.CDLL("libcuda.so.1")
+GIB = 2**30
+KERNEL, COLLECTIVE = b"gemm", b"ncclDevKernel_AllReduce"
+
+
+def launch(count=1, function=KERNEL):
+    shape = 1, 1, 1, 32, 1, 1
+    return max(cuda.cuLaunchKernel(function, *shape, 0, None, None, None) for _ in range(count))
+
+
+def make(function, *arguments):
+    """The value that it made, or None if memory ran out."""
+    value = c_uint64()
+    wide = [c_size_t(each) if isinstance(each, int) else each for each in arguments]
+    result = getattr(cuda, function)(byref(value), *wide)
+    assert result in (0, 2)
+    return None if result else value.value
+
+
+def call(function, *arguments):
+    return getattr(cuda, function)(*map(c_uint64, arguments))
+
+
+def allocate(gib):
+    return make("cuMemAlloc_v2", int(gib * GIB))
+
+
+def create(gib, location=1):
+    return make("cuMemCreate", gib * GIB, struct.pack("4i", 1, 0, location, 0), 0)
+
+
+def sizes():
+    """In GiB: free, total, and the total by the other call."""
+    free, total, other = c_size_t(), c_size_t(), c_size_t()
+    cuda.cuMemGetInfo_v2(byref(free), byref(total))
+    cuda.cuDeviceTotalMem_v2(byref(other), 0)
+    return free.value / GIB, total.value / GIB, other.value / GIB
+
+
+def in_child(work):
+    if not (pid := os.fork()):
+        os._exit(work())
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+signal.signal(signal.SIGUSR1, lambda *_: None)
+for line in sys.stdin:
+    print(repr(eval(line)), flush=True)

@@ -1,0 +1,81 @@
+"""The cap over a job's processes, and an owner's wait for room."""
+
+import pytest
+from preload.rig import UUIDS
+from watcher.slo.rig import until
+
+CAP = {"COLO_MEM_CAP_MIB": "10240", "COLO_MEM_SHOWN_MIB": "9216"}
+ARRAY = "struct.pack('3Q3I', 2**14, 2**14, 6, 0x20, 1, 0)"
+
+
+def test_the_cap_is_for_the_job_on_each_gpu(rig):
+    first, second, stranger = rig.program(**CAP), rig.program(**CAP), rig.program(2, **CAP)
+    address = first("allocate(6)")
+    assert second("allocate(6)") is None
+    assert stranger("allocate(6)") and second("allocate(4)")
+    assert second("cuda.double_choose(1) and allocate(10)")
+    first(f"call('cuMemFree_v2', {address})")
+    assert second("cuda.double_choose(0) or allocate(6)")
+    second.kill()
+    until(lambda: first("allocate(10)"))
+
+
+def test_the_cap_is_shown_as_the_size_only_if_asked(rig):
+    shown, hidden = rig.program(**CAP), rig.program(COLO_MEM_CAP_MIB="10240")
+    assert hidden("allocate(4) and sizes()") == (80, 80, 80)
+    assert shown("sizes()") == (5, 9, 9)
+    assert shown("cuda.double_fill(1) and sizes()") == (0, 9, 9)
+
+
+@pytest.mark.parametrize("cap", ["", "0", "ten", "-5", "9" * 30])
+def test_a_cap_that_cannot_be_read_is_none(rig, cap):
+    assert rig.program(COLO_MEM_CAP_MIB=cap)("allocate(70)")
+
+
+@pytest.mark.parametrize(
+    ("making", "freeing"),
+    [
+        ("make('cuMemAllocPitch_v2', None, 2**20, 6144, 4)", "cuMemFree_v2"),
+        ("make('cuMemAllocAsync', 6 * GIB, 0)", "cuMemFreeAsync"),
+        ("make('cuMemAllocFromPoolAsync_ptsz', 6 * GIB, 0, 0)", "cuMemFree_v2"),
+        (
+            "make('cuArrayCreate_v2', struct.pack('2Q2I', 2**15, 3 * 2**14, 16, 2))",
+            "cuArrayDestroy",
+        ),
+        (f"make('cuArray3DCreate_v2', {ARRAY})", "cuArrayDestroy"),
+        (f"make('cuMipmappedArrayCreate', {ARRAY}, 1)", "cuMipmappedArrayDestroy"),
+        ("create(6)", "cuMemRelease"),
+    ],
+)
+def test_each_kind_of_allocation_counts_until_it_is_freed(rig, making, freeing):
+    program = rig.program(**CAP)
+    value = program(making)
+    assert program(f"sizes()[0], {making}") == (3, None)
+    assert program(f"call('{freeing}', {value}, 0), sizes()[0]") == (0, 9)
+
+
+def test_a_released_handle_counts_until_it_is_unmapped(rig):
+    program = rig.program(**CAP)
+    for place in 100, 103:
+        program(f"call('cuMemMap', {place} * GIB, 3 * GIB, 0, handle := create(3), 0)")
+        program("call('cuMemRelease', handle)")
+    assert program("create(50, location=3) and sizes()[0]") == 3  # that one is the host's
+    assert program("call('cuMemUnmap', 100 * GIB, 6 * GIB) or sizes()[0]") == 9
+
+
+def test_memory_ends_with_its_context(rig):
+    program = rig.program(**CAP)
+    program("[allocate(1) for _ in range(5)]")
+    assert program("call('cuDevicePrimaryCtxRelease_v2', 0) or sizes()[0]") == 4  # it lives on
+    assert program("call('cuCtxDestroy_v2', 0x101) or sizes()[0]") == 4
+    assert program("call('cuCtxDestroy_v2', 0x100) or sizes()[0]") == 9
+    assert program("allocate(5) and call('cuDevicePrimaryCtxReset_v2', 0) or sizes()[0]") == 9
+
+
+def test_an_allocation_waits_only_while_room_is_coming(rig):
+    program, asked = rig.program(**CAP), []
+    rig.registry.make_room = lambda shortage: asked.append(shortage) or len(asked) < 4
+    assert program("cuda.double_choose(1), cuda.double_fill(1), allocate(6)") == (1, 1, None)
+    assert {shortage[:3] for shortage in asked} == {(1, UUIDS[1], 6144)} and len(asked) == 4
+    assert program("cuda.double_fill(0) or sizes()[0]") == 9
+    assert program("allocate(11)") is None and len(asked) == 4  # its own cap evicts nobody
