@@ -204,15 +204,18 @@ static void plan_marker(struct launch *launch, bool is_new, bool marks)
 		queue->untimed_ns %= TIME_EVERY_NS;
 		credit -= is_new && credit >= NEW_KIND_COST ? NEW_KIND_COST : 0;
 	}
-	if (queue->next - queue->first == MARKERS)
-		return;
 	if (queue->first == queue->next)
 		queue->first_began_ns = now_ns();
-	queue->next++;
+	if (queue->next - queue->first < MARKERS)
+		queue->markers[queue->next++ % MARKERS] = (struct marker){ marker->began, marker->ended, .state = VOID };
+	/* In a full ring the last marker is moved up instead, so that it still follows all the work. */
+	marker = &queue->markers[(queue->next - 1) % MARKERS];
+	if (marker->state == RESERVED)
+		return;
 	marker->state = RESERVED;
 	marker->alone = page->alone;
 	marker->key = times && record(&marker->began, launch->stream) ? launch->key : 0;
-	marker->work_ns = queue->unmarked_ns;
+	marker->work_ns += queue->unmarked_ns;
 	queue->marked_ns += queue->unmarked_ns;
 	queue->unmarked_ns = 0;
 	launch->marker = marker;

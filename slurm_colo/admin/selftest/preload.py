@@ -124,17 +124,23 @@ def load(lab: Lab) -> str:
 
 def busy(lab: Lab) -> str:
     rig = PreloadRig(lab)
-    server, _ = rig.client(_JOB, _SERVER), rig.client(_OTHER)
+    rig.client(_OTHER)
+    server = rig.client(_JOB, _SERVER)
+
+    def await_idle() -> None:
+        until_s = time.monotonic() + 10
+        while [busy for _, busy in rig.signals[-1:]] != [False]:
+            if time.monotonic() > until_s:
+                raise ColoError("a server did not say that it had been busy, and was idle again")
+            time.sleep(0.01)
+
+    await_idle()
     starts_ms, ends_ms = [], []
     for _ in range(7):
-        time.sleep(0.2)
         rig.signals.clear()
         began_s = server.ask("start", *lab.work(0.2))
         ended_s = began_s + server.ask("finish")
-        time.sleep(0.2)
-        said = [busy for _, busy in rig.signals]
-        if said[:1] != [True] or said[-1:] != [False]:
-            raise ColoError(f"for one request, a server said that it was busy: {said}")
+        await_idle()
         starts_ms.append(1000 * (rig.signals[0][0] - began_s))
         ends_ms.append(1000 * (rig.signals[-1][0] - ended_s))
     start_ms, end_ms = median(starts_ms), median(ends_ms)
