@@ -26,7 +26,7 @@ class Controller:
         self._make_law = law or _LAWS[settings.controller]
         self._training = Training(Limits(settings))
         self._services: dict[int, Service] = {}
-        self._trainers: dict[int, tuple[int, bool, bool]] = {}
+        self._trainers: dict[int, tuple[int, bool, bool, bool]] = {}
         self._now_s = -math.inf
 
     def add_slo(self, job_id: int, slo: Slo, now_s: float) -> None:
@@ -40,9 +40,10 @@ class Controller:
         can_restart: bool,
         now_s: float,
         takes_turns: bool = False,
+        gated: bool = False,
     ) -> None:
         """`threads_pct` is what its running processes have, whatever was advised since."""
-        self._trainers[job_id] = threads_pct, can_restart, takes_turns
+        self._trainers[job_id] = threads_pct, can_restart, takes_turns, gated
         self._sum_up_trainers()
 
     def remove(self, job_id: int, now_s: float) -> None:
@@ -122,7 +123,8 @@ class Controller:
     def _sum_up_trainers(self) -> None:
         trainers = self._trainers.values()
         # Advice can only move those that restart, so they are the ones to steer by.
-        movable = [threads_pct for threads_pct, can_restart, _ in trainers if can_restart]
+        movable = [threads_pct for threads_pct, can_restart, *_ in trainers if can_restart]
         self._training.can_restart = bool(movable)
         self._training.threads_pct = max(movable or [pct for pct, *_ in trainers], default=None)
-        self._training.takes_turns = all(takes_turns for *_, takes_turns in trainers)
+        self._training.takes_turns = all(takes_turns for *_, takes_turns, _ in trainers)
+        self._training.gated = all(gated for *_, gated in trainers)

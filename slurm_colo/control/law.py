@@ -18,6 +18,7 @@ class Training:
     threads_pct: int | None = None  # the largest in force; None without trainers
     can_restart: bool = False
     takes_turns: bool = False  # under another MPS server, where fewer threads free nothing
+    gated: bool = False  # the preload keeps their queues short
     changes: deque[Change] = field(default_factory=lambda: deque(maxlen=256))
 
 

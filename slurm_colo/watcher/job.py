@@ -189,6 +189,7 @@ class NodeJob:
             server=self.server,
             began_s=record.began_s,
             holdable=self.holdable,
+            gated=self.gated,
             leaving=bool(self.ending or record.evicted),
             port=record.port,
             most_credit_min=record.most_credit_min,

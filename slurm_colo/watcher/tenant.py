@@ -21,6 +21,7 @@ class Tenant:
     server: str = ""  # jobs with the same one run at once under MPS, and others take turns
     began_s: float = 0.0  # on the monotonic clock
     holdable: bool = True
+    gated: bool = False  # all its GPU processes launch their work through the preload
     leaving: bool = False  # it is ending, or is being evicted
     port: int | None = None  # an inference job's COLO_PORT
     most_credit_min: int | None = None  # None: it has no time limit, or the site credits nothing

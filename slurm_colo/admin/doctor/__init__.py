@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from slurm_colo.admin.doctor import billing, cluster, node, services, sharing
+from slurm_colo.admin.doctor import billing, cluster, node, preload, services, sharing
 from slurm_colo.admin.doctor.facts import Facts, UnknownError
 from slurm_colo.admin.doctor.finding import Finding, failure, skipped
 from slurm_colo.model import ColoError
@@ -36,6 +36,7 @@ CHECKS: dict[str, Callable[[Facts], Iterable[Finding]]] = {
     "remove-ipc": sharing.remove_ipc,
     "compute-mode": node.compute_mode,
     "mig": node.mig,
+    "preload": preload.preload,
 }
 
 

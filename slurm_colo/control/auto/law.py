@@ -140,6 +140,8 @@ class Auto(Law):
 
     def _idle_rest_s(self, now_s: float) -> float:
         """Under strain, let the launch queue run down before a request comes."""
+        if self.training.gated:
+            return 0.0
         strain = self._strain if now_s < self._observed_s + _FORGIVE_S else 0.0
         # Rests shorter than the relief time cost training little, so they come first.
         reliefs = min(2.5 * strain, 0.8) + 20 * max(0.0, strain - 0.5) ** 2

@@ -35,7 +35,7 @@ class Trainer(Session):
         self._protected = (tenant.options.slowdown or math.inf) <= PROTECTED_SLOWDOWN
         self.pipeline = Pipeline(self.job_id, dict(zip(tenant.gpu_uuids, gpus, strict=True)))
         self._launched_pct = tenant.threads_pct  # what its GPU processes were started with
-        self._told: dict[GpuLoop, tuple[_Supervised, bool]] = {}
+        self._told: dict[GpuLoop, tuple[_Supervised, bool, bool]] = {}
         self._advised_pct: int | None = None
         self._supervisors: dict[Peer, _Supervised] = {}
         self._steppers: set[Peer] = set()
@@ -122,9 +122,9 @@ class Trainer(Session):
         state = max(self._supervisors.values(), default=_Supervised(self._launched_pct, False))
         for gpu in self.gpus:
             takes_turns = self.tenant.server not in gpu.slo_servers.values()
-            if (state, takes_turns) != self._told.get(gpu):
-                self._told[gpu] = state, takes_turns
-                gpu.controller.set_trainer(self.job_id, *state, time.monotonic(), takes_turns)
+            if (news := (state, takes_turns, self.tenant.gated)) != self._told.get(gpu):
+                self._told[gpu] = news
+                gpu.controller.set_trainer(self.job_id, *state, time.monotonic(), *news[1:])
 
     def _pass_on_threads(self) -> None:
         advice = [gpu.threads_pct for gpu in self.gpus if gpu.threads_pct]

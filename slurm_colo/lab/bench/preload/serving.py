@@ -22,7 +22,7 @@ class Gating(NamedTuple):
 
     def trainer(self, trainer: Trainer, *, gated: bool) -> Trainer:
         queue_ms = min(trainer.queue_ms, self.queued_ms) if gated else trainer.queue_ms
-        return replace(trainer, queue_ms=queue_ms, step=self.step)
+        return replace(trainer, queue_ms=queue_ms, gated=gated, step=self.step)
 
 
 class Served(NamedTuple):

@@ -38,6 +38,7 @@ class Trainer:
     threads_pct: int = 100
     can_restart: bool = False
     user: Hashable = 0
+    gated: bool = False  # it has the preload, whose bound is then its `queue_ms`
     step: Sequence[Run] = ()  # the kernels that a pause leaves queued; by default an average
 
 

@@ -196,7 +196,12 @@ class Simulation:
         job_id, trainer = self._trainings[training], training.trainer
         takes_turns = all(serving.server.user != trainer.user for serving in self._servings)
         self.controller.set_trainer(
-            job_id, training.threads_pct, trainer.can_restart, self._gpu.now_s, takes_turns
+            job_id,
+            training.threads_pct,
+            trainer.can_restart,
+            self._gpu.now_s,
+            takes_turns,
+            trainer.gated,
         )
 
     def _state(self, serving: Serving) -> str | None:
