@@ -22,6 +22,7 @@ from slurm_colo.lab.sandbox import supervisor
 from slurm_colo.lab.sandbox.lifecycle import Sandbox, temporary_sandbox, wait_for
 from slurm_colo.lab.sandbox.traffic import free_ports
 from slurm_colo.model import Options, Role, Slo
+from slurm_colo.watcher.scrape import worker
 
 _PROBE = "slurm_colo.lab.bench.overhead_probe"
 _SAMPLES = 1000
@@ -130,10 +131,12 @@ def _watcher() -> list[Figure]:
         time.sleep(5)
         idle_pct = _cpu_pct(watcher, lambda: time.sleep(_WATCH_S))
         busy_pct = _cpu_pct(watcher, lambda: asyncio.run(serve_requests()))
+        (scraper,) = _with_scraper(watcher)[1:]
         return [
             Figure("watcher, 8 GPUs and 32 jobs, servers idle", idle_pct, "% of a core", 2),
             Figure("watcher, pausing by scrapes on all 8 GPUs", busy_pct, "% of a core"),
             Figure("watcher, resident memory", watcher.memory_info().rss / 2**20, "MiB", 80),
+            Figure("its scraping process", scraper.memory_info().rss / 2**20, "MiB"),
         ]
 
 
@@ -148,10 +151,16 @@ def _restart_with_defaults(sandbox: Sandbox) -> psutil.Process:
     return wait_for(find, "the watcher")
 
 
-def _cpu_pct(process: psutil.Process, wait: Callable[[], None]) -> float:
-    process.cpu_percent()
+def _with_scraper(watcher: psutil.Process) -> list[psutil.Process]:
+    return [watcher, *(each for each in watcher.children() if worker.__name__ in each.cmdline())]
+
+
+def _cpu_pct(watcher: psutil.Process, wait: Callable[[], None]) -> float:
+    processes = _with_scraper(watcher)
+    for process in processes:
+        process.cpu_percent()
     wait()
-    return process.cpu_percent()
+    return sum(process.cpu_percent() for process in processes)
 
 
 PARTS: dict[str, Callable[[], list[Figure]]] = {

@@ -13,10 +13,9 @@ from msgspec.structs import replace
 
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.control import Attainment, Window
-from slurm_colo.model import ColoError, Endpoint, Slo, SloStatus
+from slurm_colo.model import Endpoint, Slo, SloStatus
 from slurm_colo.watcher.hold.holder import Holder
-from slurm_colo.watcher.scrape.fetch import Fetcher
-from slurm_colo.watcher.scrape.reader import Reader
+from slurm_colo.watcher.scrape.scraper import Scraper
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
 from slurm_colo.watcher.slo.inference import Inference
 from slurm_colo.watcher.slo.job_socket import Peer
@@ -180,25 +179,20 @@ class Server(Inference):
         self._gaps_ms.clear()
 
     async def _scrape(self, endpoint: Endpoint) -> None:
-        reader = Reader(self._slo, endpoint)
-        async with Fetcher(endpoint, self.tenant.uid) as fetcher:
+        with Scraper(self._slo, endpoint, self.tenant.uid) as scraper:
             while True:
-                page, began_s = b"", time.monotonic()
-                try:
-                    page = await fetcher.fetch(self.tenant.pids)
-                    window = await reader.read(page, began_s, 1000 * (time.monotonic() - began_s))
-                except ColoError as error:
-                    self._note(str(error), self._warning)
-                else:
-                    self._note(None, reader.warning)
+                result = await scraper.scrape(self.tenant.pids)
+                if window := result.window:
+                    self._note(None, result.warning)
                     for controller in self._controllers:
                         controller.scraped(self.job_id, window, time.monotonic())
                     self.caught_up()
                     if window.count or window.queue_depth:
                         self._busy_s = time.monotonic()
-                hurry = reader.echo.wants_a_look and not self._fault
-                interval_s = _QUICK_SCRAPE_S if hurry else self._interval_s()
-                interval_s = max(interval_s, len(page) / _SCRAPE_BYTES_PER_S)
+                else:
+                    self._note(result.fault, self._warning)
+                interval_s = _QUICK_SCRAPE_S if result.hurry else self._interval_s()
+                interval_s = max(interval_s, result.page_bytes / _SCRAPE_BYTES_PER_S)
                 # On a grid, all jobs' scrapes share one wake-up and warm caches: far cheaper.
                 await asyncio.sleep(interval_s - time.monotonic() % interval_s)
 

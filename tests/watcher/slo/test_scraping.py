@@ -5,12 +5,14 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
+import psutil
 import pytest
 from watcher.slo.rig import stopped
 
 from slurm_colo.model import ColoError, Endpoint
-from slurm_colo.watcher.scrape import fetch
+from slurm_colo.watcher.scrape import fetch, worker
 from slurm_colo.watcher.scrape.key import find_key
 
 
@@ -26,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(statuses.get(self.path, 200))
         self.send_header("Location", "/metrics")
         self.end_headers()
-        self.wfile.write(page.ljust(5000) if self.path == "/large" else page)
+        self.wfile.write(page.ljust(fetch.MAX_PAGE_BYTES + 1) if self.path == "/large" else page)
 
     def log_message(self, *_):
         pass
@@ -50,6 +52,30 @@ def test_scraped_latency_pauses_training(rig, server):
     assert "only means" in rig.summaries[1]
 
 
+def _workers():
+    ours = (child for child in psutil.Process().children() if child.status() != "zombie")
+    return [child for child in ours if child.cmdline()[-1:] == [worker.__name__]]
+
+
+def test_pages_are_read_without_privileges_by_a_process_that_is_replaced(rig, server):
+    rig.add(1, os.getpid(), slo="p99:100ms", metrics=Endpoint(server.server_port))
+    rig.sync_until(lambda: server.paths)
+    (first,) = _workers()
+    assert 0 not in (*first.uids(), *first.gids())
+    assert "CapPrm:\t0000000000000000" in Path(f"/proc/{first.pid}/status").read_text()
+    first.kill()
+    rig.sync_until(lambda: not first.is_running())
+    scrapes = len(server.paths)
+    rig.sync_until(lambda: len(server.paths) > scrapes + 2 and "only means" in rig.slo().note)
+
+
+def test_the_watcher_loads_no_parser_of_metrics():
+    code = "import sys, slurm_colo.cli.watcher; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    ours = {name.rpartition(".")[2] for name in loaded if ".watcher.scrape." in name}
+    assert ours == {"scraper", "messages", "key"}
+
+
 def test_a_port_that_is_not_the_jobs_is_never_called(rig, server):
     job = rig.spawn("sleep", "600")
     rig.add(1, job.pid, slo="p99:100ms", metrics=Endpoint(server.server_port))
@@ -67,9 +93,7 @@ def test_a_port_that_is_not_the_jobs_is_never_called(rig, server):
         ("/slow", "took"),
     ],
 )
-def test_a_bad_page_is_explained(rig, server, monkeypatch, path, note):
-    monkeypatch.setattr(fetch, "MAX_PAGE_BYTES", 1000)
-    monkeypatch.setattr(fetch, "TIMEOUT_S", 0.2 if path == "/slow" else 60)
+def test_a_bad_page_is_explained(rig, server, path, note):
     rig.add(1, os.getpid(), slo="p99:100ms", metrics=Endpoint(server.server_port, path))
     rig.sync_until(lambda: note in rig.slo().note and server.paths)
     assert set(server.paths) == {path}
