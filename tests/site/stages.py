@@ -123,6 +123,7 @@ def trial(site):
     assert site.node.run("systemctl is-enabled colo-watcher || true") == "disabled"
     assert site.node.run(_CHECKSUMS) == site.node.run("cat before")
     site.node.run("test -e /usr/share/man/man1/colo.1.gz")
+    site.node.run("test -s /opt/slurm-colo/lib/*/*/slurm_colo/share/built/colo-preload.so")
     said = site.head.run(_STRICT + "\n".join(commands))
     assert "0=4096MB" in said.splitlines(), said
     site.head.run("colo setup --check")

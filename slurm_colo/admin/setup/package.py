@@ -6,7 +6,7 @@
 import sys
 from pathlib import Path
 
-from slurm_colo.admin.setup import plugin, templates
+from slurm_colo.admin.setup import plugin, preload, templates
 from slurm_colo.model import ColoError
 from slurm_colo.slurm.release import release_name
 
@@ -16,6 +16,7 @@ def fill(stage: Path, python: str, include_dir: str) -> str:
     release = plugin.headers_release(headers)
     templates.BUILT.mkdir()
     (templates.BUILT / "colo.so").write_bytes(plugin.build_plugin(headers, release, None))
+    (templates.BUILT / "colo-preload.so").write_bytes(preload.build_preload(None))
     units = stage / "usr/lib/systemd/system"
     units.mkdir(parents=True)
     for path in (templates.SHARE / "etc").glob("colo-*"):

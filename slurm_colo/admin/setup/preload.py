@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from slurm_colo.admin.setup.plugin import compile_library
-from slurm_colo.admin.setup.templates import SHARE
+from slurm_colo.admin.setup.templates import SHARE, built
 
 SOURCES = SHARE / "preload"
 # Before glibc 2.34, dlopen and threads had libraries of their own, and a container's may still.
@@ -23,6 +23,9 @@ def is_current(library: bytes | None) -> bool:
 
 
 def build_preload(compiler: str | None, *flags: str) -> bytes:
+    """The package's own build, if there is one."""
+    if not flags and (packaged := built("colo-preload.so")):
+        return packaged
     with tempfile.TemporaryDirectory() as folder:
         stamp, output = Path(folder, "stamp.c"), Path(folder, "colo-preload.so")
         stamp.write_text(f'__attribute__((used)) static const char stamp[] = "{_stamp()}";\n')
