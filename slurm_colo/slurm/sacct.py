@@ -21,7 +21,7 @@ FIELDS = (
     "WorkDir,SubmitLine"
 )
 COMMAND = f"sacct --allusers --parsable2 --starttime=now-14days --format={FIELDS}"
-_HEADER = re.compile(r'\W*(?:\w+"?([|;,\t])"?)*?JobID"?([|;,\t ])', re.IGNORECASE)
+_HEADER = re.compile(r'(?:^|[|;,\t "])JobID(?:$|[|;,\t "])', re.IGNORECASE)
 _ID = re.compile(r"(\d+(?:[_+]\d+)?)(?:\.(\S+))?")
 _SPAN = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
 _FLAG = re.compile(  # sbatch's options that take no word after them
@@ -46,7 +46,7 @@ def ask(since: datetime) -> list[str]:
 
 
 def recognizes(lines: Iterable[str]) -> bool:
-    return any(_HEADER.match(line) and "tres" in line.lower() for line in lines)
+    return any(_HEADER.search(line) and "tres" in line.lower() for line in lines)
 
 
 def read_runs(lines: Iterable[str], uid: int) -> dict[str, Run]:
@@ -67,7 +67,7 @@ def read_runs(lines: Iterable[str], uid: int) -> dict[str, Run]:
 
 
 def _rows(lines: Iterator[str]) -> Iterator[dict[str, str]]:
-    header = next((line for line in lines if _HEADER.match(line)), "")
+    header = next((line for line in lines if recognizes([line])), "")
     mark = next((each for each in "|\t;," if each in header), None)
     if not mark:
         raise ColoError(f"sacct cuts its columns short without --parsable2; use `{COMMAND}`")
@@ -76,7 +76,7 @@ def _rows(lines: Iterator[str]) -> Iterator[dict[str, str]]:
     try:  # any other mark is a spreadsheet's, which quotes cells
         for cells in raw if mark == "|" else csv.reader(lines, delimiter=mark):
             if len(cells) >= len(names):
-                yield {name: cell.strip(" |") for name, cell in zip(names, cells, strict=False)}
+                yield {name: cell.strip(' |"') for name, cell in zip(names, cells, strict=False)}
     except csv.Error as error:
         raise ColoError(f"it is not CSV text ({error}); use sacct's own output") from error
 

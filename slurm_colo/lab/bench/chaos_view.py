@@ -60,7 +60,8 @@ def _records(text: str, first: str) -> Iterator[tuple[dict[str, str], str]]:
 
 
 def _shards(gres: str) -> dict[int, int]:
-    return {int(number): int(count) for number, count in re.findall(r"shard:g(\d+)\W(\d+)", gres)}
+    """Where Slurm picked the GPU, it lists the others too, with 0."""
+    return {int(gpu): int(count) for gpu, count in re.findall(r"shard:g(\d+)\W([1-9]\d*)", gres)}
 
 
 def jobs(ask: Callable[..., str]) -> dict[str, Job]:
