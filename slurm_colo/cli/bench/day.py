@@ -31,7 +31,8 @@ def command(folder: Path, day: int, nodes: int, slurm: str | None) -> None:
         f"Real Slurm, {nodes * bench.NODE_GPUS} emulated GPUs. {len(workload.jobs)} jobs, "
         f"which take {3600 * workload.gpu_hours_alone:.0f} GPU-seconds alone."
     )
-    scores = bench.compare(workload, nodes, slurm)
+    *scores, handover_s = bench.compare(workload, nodes, slurm)
+    click.echo(f"Before the day, a handover from one job to the next took {handover_s:.1f} s.")
     rows = [["", "Replayed", "Played", "Error"]]
     for field, name in _FIGURES.items():
         replayed, played = (getattr(score, field) for score in scores)

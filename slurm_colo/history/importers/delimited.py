@@ -97,7 +97,7 @@ def read(source: Source, hints: Hints) -> Table:
     if hints.columns:
         table.names = given_names(hints.columns, max(width, len(header[1]) if header else 0))
     elif header:
-        table.names = nvitop.renamed(list(map(_with_unit, header[1], chain(units, repeat("")))))
+        table.names = list(map(_with_unit, nvitop.renamed(header[1]), chain(units, repeat(""))))
     else:
         rows = islice(_rows(source.lines(MAX_LINE), separator), _GUESS_ROWS)
         sample = [c[:width] for _, c in rows if len(c) >= width and looks_like_data(c)]
