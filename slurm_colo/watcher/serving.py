@@ -1,13 +1,14 @@
 """Learns each service's latency by the company it is in, and parts servers that harm an SLO."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, dropwhile
+from statistics import fmean
 
 from slurm_colo.control.giving_way import Serving, server_to_move
 from slurm_colo.control.latency import Tally
-from slurm_colo.history.series import known_mean
 from slurm_colo.model import MOST_LATENCIES, Latency, Slo
 from slurm_colo.watcher.job import NodeJob
 from slurm_colo.watcher.lifecycle import Roster
@@ -15,6 +16,9 @@ from slurm_colo.watcher.sampler import Sampler
 from slurm_colo.watcher.slo.manager import SloKeeper
 
 _NOTE_S = 5.0
+_READINGS = 3600
+_LEAST_PCT = 0.1
+_OBSERVED_S = 30.0
 _FEWEST = 20  # requests, for an SLO that is plainly missed
 
 
@@ -27,7 +31,7 @@ class _Spell:
     tally: Tally
     place: int | None = None  # in the record's latencies
     missed_s: float = 0.0
-    gpu_pct: list[float] = field(default_factory=lambda: [0.0, 0.0])  # sum and count
+    gpu_pct: deque[float] = field(default_factory=lambda: deque(maxlen=_READINGS))
 
 
 class Services:
@@ -69,8 +73,7 @@ class Services:
         spell.tally.merge(fresh)
         reading = self._sampler.readings.get(job.gpu.uuid)
         if reading and reading.util_pct is not None:
-            spell.gpu_pct[0] += reading.util_pct
-            spell.gpu_pct[1] += 1
+            spell.gpu_pct.append(reading.util_pct)
         # Unattainable: holding back training, if there is any, has not been enough.
         status = self._keeper.slo(job.raw_id) if servers else None
         late = status and status.state == "unattainable" and spell.tally.met() is False
@@ -83,12 +86,15 @@ class Services:
         plainly_missed = tally.late >= _FEWEST
         if (tally.count < tally.enough and not plainly_missed) or tally.met() is None:
             return
-        own_pct = _load_pct(job)
-        others_pct = sum(_load_pct(jobs[each]) for each in spell.servers if each in jobs)
-        if spell.gpu_pct[1] and not spell.trained:  # a neighbour may be idler than it said
-            others_pct = min(others_pct, spell.gpu_pct[0] / spell.gpu_pct[1])
-        if others_pct and own_pct + others_pct >= 100:  # a load is not known
-            return
+        own_pct, others_pct = _load_pct(job), 0.0
+        if spell.servers:
+            if spell.gpu_pct and not spell.trained:  # a neighbour may differ from what it said
+                others_pct = min(fmean(spell.gpu_pct), 99) - own_pct
+            else:
+                others_pct = sum(_load_pct(jobs[each]) for each in spell.servers if each in jobs)
+            others_pct = max(others_pct, _LEAST_PCT)  # none would mean that it was alone
+            if own_pct + others_pct >= 100:  # a load is not known
+                return
         latency_ms = tally.statistic_ms() or 0.0
         seen = Latency(slo.statistic, latency_ms, own_pct, others_pct, spell.trained)
         if spell.place is None:
@@ -125,6 +131,9 @@ def _slo(job: NodeJob) -> Slo | None:
 
 
 def _load_pct(job: NodeJob) -> float:
-    """As placement knows it."""
-    seen_pct = known_mean(job.record.recording.util_pct)
-    return 100 * job.placed_load if seen_pct is None else seen_pct
+    """Its own, if it was seen long enough. Under MPS, all that is seen may be its idle start."""
+    recording = job.record.recording
+    known = list(dropwhile(lambda pct: not pct, (e for e in recording.util_pct if e is not None)))
+    return (
+        fmean(known) if len(known) * recording.interval_s >= _OBSERVED_S else 100 * job.placed_load
+    )
