@@ -1,4 +1,4 @@
-"""The order in which to send gradients, after Prophet (Zhang et al., ICPP 2021).
+"""The order in which to send gradients, after Prophet (icloud-ecnu/Prophet on GitHub).
 
 Gradients lie end to end in the order in which the next forward pass needs them, so a lower offset
 is more urgent, and a block is a range of offsets. The backward pass makes them in about the
