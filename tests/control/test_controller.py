@@ -327,3 +327,14 @@ def test_any_sequence_of_calls_gives_a_sound_decision(law, slo, calls):
         assert math.isfinite(control.status(1, now_s).latency_ms or 0)
         assert 0 <= (control.attainment(2).within_pct or 0) <= 100
     assert all(str(change).startswith("job ") for change in control.take_changes())
+
+
+def test_scrapes_steer_by_few_turns():
+    control, now_s, turns, paused = controller("p99:250ms"), 0.0, 0, None
+    for tick in range(1, 61):
+        control.scraped(1, FINE, now_s)
+        while now_s < tick / 4:
+            decision = control.decide(now_s)
+            turns, paused = turns + (decision.paused != paused), decision.paused
+            now_s = min(decision.next_s, tick / 4)
+    assert 100 < turns <= 2 * 8 * 15 + 1

@@ -11,6 +11,7 @@ from slurm_colo.model import Slo
 
 _RUN_S = 0.01
 _SHORTEST_REST_S = 0.002
+_LONG_PERIOD_S = 0.125
 _MOST_GRACE = 0.25  # of the target
 _SHORT_QUEUE = 3
 _LEAST_SLACK = 0.1  # with less, training gets no turn while the server is at work
@@ -32,6 +33,7 @@ class Auto(Law):
     def __init__(self, job_id: int, slo: Slo, training: Training) -> None:
         super().__init__(job_id, slo, training)
         self._target_s = slo.target_ms / 1000
+        self._period_s = min(2.0 ** math.floor(math.log2(self._target_s / 2)), _LONG_PERIOD_S)
         self._budget = Budget(slo)
         self._slack = Slack(self._budget)
         self._relief = Relief()
@@ -159,7 +161,14 @@ class Auto(Law):
         limits = self.training.limits
         # In debt, training would soon be let loose on requests; better that it has longer turns.
         share = min(limits.rate + limits.debt**2 * 2, 0.99)
-        return self._cycle.wish(max(_RUN_S, rest_s * share / (1 - share)), rest_s, now_s)
+        run_s = max(_RUN_S, rest_s * share / (1 - share))
+        if self._mode != "scrape" or run_s + rest_s >= self._period_s:
+            return self._cycle.wish(run_s, rest_s, now_s)
+        # This mode cycles without end, and each turn costs the watcher CPU. So turns are no shorter
+        # than the SLO needs, and lie on a grid, where all GPUs' share one wake-up.
+        began_s = now_s - now_s % self._period_s
+        pause_s = began_s + self._period_s * run_s / (run_s + rest_s)
+        return (False, pause_s) if now_s < pause_s else (True, began_s + self._period_s)
 
     def _set_mode(self, mode: str, now_s: float) -> None:
         if mode != self._mode:
