@@ -70,6 +70,7 @@ bool queue_drained(void);
 void queue_count_capture(int change);
 bool queue_capturing(void);
 void queue_forget(void);
+void queue_finish(void);
 
 /* memory.c */
 void memory_start(void);

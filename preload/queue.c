@@ -8,6 +8,10 @@
 
 #include <string.h>
 
+#ifndef __SANITIZE_THREAD__
+FIRST_VERSION(pthread_mutex_trylock);
+#endif
+
 #define KINDS 16384 /* of launches whose durations are kept */
 #define PROBES 8
 #define MARKERS 64
@@ -314,4 +318,15 @@ void queue_forget(void)
 	memset(queues, 0, sizeof(queues));
 	era++;
 	pthread_mutex_unlock(&lock);
+}
+
+/* Waits for our calls into the driver to return. Not for long: a program may call exit from a signal
+ * handler, on the very thread that holds the lock. */
+void queue_finish(void)
+{
+	for (uint64_t until_ns = now_ns() + PATIENCE_NS; now_ns() < until_ns; nap(MS))
+		if (pthread_mutex_trylock(&lock) == 0) {
+			pthread_mutex_unlock(&lock);
+			return;
+		}
 }

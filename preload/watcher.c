@@ -252,7 +252,7 @@ static void in_child(void)
 static void at_exit(void)
 {
 	if (atomic_exchange(&active, false))
-		queue_forget();
+		queue_finish();
 }
 
 static void start(void)

@@ -51,7 +51,12 @@ int cuEventCreate(struct event **event)
 	return use(*event);
 }
 int cuEventRecord(struct event *event) { return use(event); }
-int cuEventQuery(struct event *event) { return use(event), stalled ? NOT_READY : SUCCESS; }
+int cuEventQuery(struct event *event)
+{
+	if (stalled == 2) /* as a signal handler might */
+		exit(7);
+	return use(event), stalled ? NOT_READY : SUCCESS;
+}
 int cuEventElapsedTime(float *ms, struct event *first) { return *ms = 1, use(first); }
 
 #define MAKES(name) int name(uint64_t *value) { return full ? OUT_OF_MEMORY : (*value = next_value += 4096, SUCCESS); }

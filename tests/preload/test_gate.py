@@ -131,6 +131,11 @@ def test_a_stalled_gpu_does_not_hang_a_bounded_program(rig, program):
     assert program("launch(9), cuda.double_stall(1), launch(5000)") == (0, 1, 0)
 
 
+def test_a_program_may_exit_from_inside_one_of_our_calls(program):
+    program.begin("cuda.double_stall(2), launch(5000)")
+    assert program.wait() == 7
+
+
 def test_no_event_is_touched_in_a_capture_or_after_its_context(rig, program):
     rig.add_job(2, **SERVER)
     capture = "call('cuStreamBeginCapture_v2', 7, 0), launch(500), call('cuStreamEndCapture', 7, 0)"

@@ -1,13 +1,16 @@
 """What the watcher makes of the preload's counters and signals, and the benchmark of the bound."""
 
+import numpy as np
 import pytest
 
 from slurm_colo.config import ControlSettings
 from slurm_colo.control import Controller, Window
+from slurm_colo.control.giving_way import Occupant
 from slurm_colo.control.making_room import Holding, must_leave
 from slurm_colo.lab.bench.preload.queueing import Bench
 from slurm_colo.lab.emulator.device import INFERENCE_WIDTH, Device
 from slurm_colo.lab.emulator.kernels import generated_step, read_steps, runs
+from slurm_colo.lab.replay.crowding import for_memory
 from slurm_colo.model import ColoError, Slo
 from slurm_colo.watcher.environment import names_a_fraction
 from slurm_colo.watcher.preload.pace import Pace, Work
@@ -47,6 +50,13 @@ def test_who_leaves_for_an_allocation():
     assert (
         must_leave(young, [old], 1) == must_leave(within, [old._replace(evictable=False)], 1) == []
     )
+
+
+def test_in_the_replay_an_owner_fails_only_without_the_preload():
+    jobs = [Occupant(0, 0, False, True, memory_mib=70), Occupant(1, 9, True, True, memory_mib=20)]
+    step = np.array([0, 0]), np.array([70.0, 20]), np.array([60.0, 0]), 80, jobs.__getitem__, ()
+    assert for_memory(*step) == {0: True}
+    assert for_memory(*step, lambda _: 80) == {1: False}
 
 
 def test_a_busy_signal_holds_training_but_is_no_latency():

@@ -42,7 +42,7 @@ class Physics(NamedTuple):
     block_wait: float = 1.0  # stretch of narrow kernels when others hold all the SMs they may use
     bandwidth: float = 0.15  # stretch of all kernels when others keep a whole GPU's SMs busy
     switching: float = 0.05  # share of time lost to context switches while taking turns
-    usual_block_s: float = 40e-6  # blocks of this length cause `block_wait`
+    usual_block_s: float = 30e-6  # blocks of this length cause `block_wait`
 
 
 PHYSICS = Physics()

@@ -5,6 +5,9 @@ from click.testing import CliRunner
 
 from slurm_colo.cli.main import main
 from slurm_colo.lab.emulator.accuracy import fit_width
+from slurm_colo.lab.emulator.kernel_accuracy import held_out
+from slurm_colo.lab.emulator.kernels import Kernel
+from slurm_colo.lab.emulator.measured import TallyRun
 
 PERCENTS = range(10, 101, 10)
 LATENCIES = ",".join(
@@ -42,6 +45,15 @@ def test_errors_are_relative_to_the_measurement(tmp_path):
     assert errors_pct == pytest.approx([0, 25, 100, 0])
     sliced = rows["Tally, time slicing: p99 latency"]
     assert (sliced["measured_median"], sliced["emulated_median"]) == (5, round(2 / 0.95, 3))
+
+
+def test_a_pair_is_predicted_without_its_own_measurement():
+    pairs = [TallyRun("mps", name, 0.5, 0.5, 1, 2, 2, 1) for name in "ab"]
+    steps = [[Kernel("wide", 0.05, 80_000)]]
+    first, second = held_out(pairs, steps)
+    same, moved = held_out([pairs[0]._replace(p99_ratio=6), pairs[1]], steps)
+    assert same.p99_ratio == first.p99_ratio
+    assert moved.p99_ratio > 2 * second.p99_ratio
 
 
 def test_files_saved_by_a_spreadsheet_read_the_same(tmp_path):
