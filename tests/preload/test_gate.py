@@ -1,5 +1,6 @@
 """The gate, the bound, the counters and the busy signal, in real processes."""
 
+import os
 import signal
 import socket
 from contextlib import closing
@@ -80,6 +81,17 @@ def test_a_process_that_has_launched_nothing_through_us_is_stopped_instead(rig):
         gate.engage()
         until(lambda: stopped(program))
     assert program("launch()") == 0
+
+
+def test_a_process_on_a_terminal_is_gated_but_never_stopped(rig):
+    program, (outer, inner) = rig.program(), os.openpty()
+    rig.callback(os.close, outer), rig.callback(os.close, inner)
+    program(f"os.open({os.ttyname(inner)!r}, os.O_RDWR)")  # it leads a session, so that is its own
+    with closing(rig.registry.gate(1, program.pid)) as gate:
+        assert gate.engage() is Hold.LOST and program("launch()") == 0
+        gate.engage()
+        program.begin("launch()")
+        assert held(program, gate)
 
 
 def test_a_new_watcher_finds_the_process_and_its_memory(rig):
