@@ -420,7 +420,8 @@ local function modify(pool, partitions, change, job)
     local why = fit.why_no_node(pool, partitions, {
         features = change.features, cpus = cpus,
         mem_mib = change.min_mem_per_node
-            or change.min_mem_per_cpu and change.min_mem_per_cpu * math.max(cpus, job.min_cpus / nodes),
+            or change.min_mem_per_cpu
+                and change.min_mem_per_cpu * math.max(cpus, job.min_cpus / nodes),
     })
     if why then
         return refuse_change("%s; ask for less, or submit the job again without --colo", why)
@@ -430,7 +431,7 @@ end
 
 -- pool: {
 --     partition = NAME, gpu_mib = { MODEL = MIB }, gpus_per_node = N, slo_users = { NAME },
---     nodes = { NAME = { cpus = N, mem_mib = N, gpus = N, features = "a,b" } }, shards = N,
+--     nodes = { NAME = { cpus = N, mem_mib = N, gpus = N, features = "a,b" } },
 --     per_gpu = { PARTITION or "" = { cpus = N, mem_mib = N } }, mixed = true,
 --     by_default = { PARTITION },
 -- }
