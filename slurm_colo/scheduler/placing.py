@@ -167,6 +167,8 @@ class Placing:
             if choice.gpus:
                 return self._bind_chosen(waiter, choice)
             text = "; ".join([choice.decisions[0].reason, *dict.fromkeys(refused.values())])
+        if job.gres and not self.snapshot.site.rebinds and (kept := job.pinned_gpus):
+            text += f"; Slurm 22.05 lets it have only GPU {', '.join(map(str, sorted(kept)))} again"
         if blind := self.room.blind(waiter, refused, among):
             return self._bind_whole(waiter, *blind)
         # Only a request that names no GPU can have other numbers on each node.

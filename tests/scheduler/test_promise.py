@@ -220,3 +220,9 @@ def test_whatever_slurm_refuses_a_job_starts_within_30_s_of_being_allowed(accept
     site.refuses = lambda job, node: None if node in accepted[job.array_id] else reason
     site.run(30)
     assert [bool(site.place(number)) for number in range(len(jobs))] == list(map(bool, accepted))
+
+
+def test_a_job_that_must_keep_its_gpu_number_is_told_so():
+    jobs = [running(job(1), "n1", 0), job(2, gres="shard:g0:75")]
+    site = Site([node("n1", 2)], jobs, site=snapshot.Site(rebinds=False))
+    assert "only GPU 0 again" in site.tick().waiting["2"].text
