@@ -87,4 +87,5 @@ class Rig(ExitStack):
         self.callback(program.kill)
         self.jobs[program.pid] = job_id
         assert program("cuda.cuInit(0)") == 0
+        self.call(lambda: None)  # the Registry's thread answers first, and then notes the process
         return program

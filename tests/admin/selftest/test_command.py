@@ -73,7 +73,7 @@ def invoke(monkeypatch):
 
     def invoke(verdicts, path):
         results = [Result("check", verdict, "word " * 40) for verdict in verdicts]
-        monkeypatch.setattr(cli, "run_checks", lambda _: results)
+        monkeypatch.setattr(cli, "run_checks", lambda *_: results)
         return CliRunner().invoke(cli.command, ["--report", str(path)])
 
     return invoke
