@@ -6,8 +6,10 @@ demo: .venv/installed
 
 test: lint
 	scripts/pytest
-	@# The tests of mixed nodes have run on 24.11 already.
-	COLO_TEST_SLURM=24.11 scripts/pytest tests/cluster --ignore-glob='*/test_mixed*'
+	@# The tests of mixed nodes have run on 24.11 already. The others left out hardly depend on
+	@# Slurm's release; `make test-slurm SLURM=24.11` runs them all.
+	COLO_TEST_SLURM=24.11 scripts/pytest tests/cluster \
+		$(foreach name,mixed history preload services slo status,--ignore-glob='*/test_$(name)*')
 
 test-slurm: .venv/installed-dev
 	COLO_TEST_SLURM=$(SLURM) scripts/pytest tests/cluster

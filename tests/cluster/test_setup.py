@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import struct
 from contextlib import contextmanager
 
 import msgspec
@@ -158,6 +159,8 @@ def test_a_backup_controller_restores_jobs_when_the_first_host_is_gone(cluster):
     job = cluster.submit(SHARE, "true")
     supervisor.end([cluster.daemon("slurmctld")], grace_s=30)
     conf, settings = cluster.folder / "etc/slurm.conf", cluster.folder / "etc/colo.toml"
+    # A first controller that had a backup would have left this: a time, and its own index.
+    (cluster.folder / "state/slurmctld/heartbeat").write_bytes(struct.pack(">QQ", 10**9, 0))
     first = "SlurmctldTimeout=3\nSlurmctldHost=first(127.0.0.2)\nSlurmctldHost="
     conf.write_text(conf.read_text().replace("SlurmctldHost=", first))
     text = settings.read_text().replace('host = "127.0.0.1"', 'host = "127.0.0.2"')
