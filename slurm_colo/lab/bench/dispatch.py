@@ -230,11 +230,11 @@ class Bench:
         self._dispatcher.call("decide", Decide(0), str)
 
     def _fill(self, mem_gib: int, util_pct: int, *nodes: str) -> None:
-        """Give these nodes, or all, a tenant. It works, or it would be seen to leave room."""
+        """Give these nodes, or all, a tenant. It works and lends nothing, so it leaves no room."""
         options = f"--colo --colo-mem={mem_gib}G --colo-util={util_pct} --colo-mps=no".split()
         train = f"exec colo emulate train --util {util_pct} --mem 4G --seconds 86400"
         for node in nodes or run("sinfo", "-hN", "-p", "colo", "-o", "%N").split():
-            run(own_sbatch(), *options, "-w", node, "--wrap", train)
+            run(own_sbatch(), *options, "--no-requeue", "-w", node, "--wrap", train)
         wait_for(lambda: not run("squeue", "-h", "-t", "PD"), "the tenants to start")
 
     def _submit(self, jobs: Sequence[str]) -> None:
