@@ -31,8 +31,7 @@ def command(folder: Path, day: int, nodes: int, slurm: str | None) -> None:
         f"Real Slurm, {nodes * bench.NODE_GPUS} emulated GPUs. {len(workload.jobs)} jobs, "
         f"which take {3600 * workload.gpu_hours_alone:.0f} GPU-seconds alone."
     )
-    *scores, handover_s = bench.compare(workload, nodes, slurm)
-    click.echo(f"Before the day, a handover from one job to the next took {handover_s:.1f} s.")
+    scores = bench.compare(workload, nodes, slurm)
     rows = [["", "Replayed", "Played", "Error"]]
     for field, name in _FIGURES.items():
         replayed, played = (getattr(score, field) for score in scores)

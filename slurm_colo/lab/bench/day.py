@@ -12,25 +12,21 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from slurm_colo.atomic import write_whole
 from slurm_colo.config import Settings, parse_settings
 from slurm_colo.lab.bench import chaos_view
 from slurm_colo.lab.emulator.device import MEMORY_MIB
 from slurm_colo.lab.replay.cluster import Cluster
 from slurm_colo.lab.replay.engine import replay
-from slurm_colo.lab.replay.workload import Job, Program, Request, Trace, Workload
-from slurm_colo.lab.sandbox.lifecycle import Sandbox, temporary_sandbox, wait_for
+from slurm_colo.lab.replay.workload import Job, Trace, Workload
+from slurm_colo.lab.sandbox.lifecycle import Sandbox, temporary_sandbox
 from slurm_colo.lab.sandbox.site import Site
-from slurm_colo.model import ColoError, Options
+from slurm_colo.model import ColoError
 
 NODE_GPUS = 4
 _DAY_S, _LONGEST_S = 86400, 6 * 3600
 _STEP_S = 1.0  # what a step of the workload takes
 _REQUEUE_DELAY_S = 5  # the least that Slurm allows
 _LOOK_S = 1.0
-_PROBES = 10
 
 
 @dataclass(frozen=True)
@@ -65,37 +61,12 @@ def shorten(workload: Workload, day: int) -> Workload:
     return Workload(_STEP_S, jobs, [], workload.names_arguments)
 
 
-def compare(workload: Workload, nodes: int, slurm: str | None) -> tuple[Score, Score, float]:
-    """As replayed with the sandbox's settings and handover time, as played there, and that time."""
+def compare(workload: Workload, nodes: int, slurm: str | None) -> tuple[Score, Score]:
+    """As replayed with the sandbox's settings, and as played there."""
     with temporary_sandbox(nodes, NODE_GPUS, slurm=slurm, site=_DaySite) as sandbox:
         path = sandbox.folder / "etc/colo.toml"
         settings = parse_settings(path.read_text(), path)
-        (sandbox.folder / "work").mkdir()
-        handover_s = _handover_s(sandbox)
-        predicted = predict(_delayed(workload, round(handover_s / _STEP_S)), nodes, settings)
-        return predicted, _play(workload, sandbox), handover_s
-
-
-def _handover_s(sandbox: Sandbox) -> float:
-    """How much longer than its work a job takes, in a queue for the same GPUs.
-
-    A site would not notice these seconds. Here each of them stands for a step.
-    """
-    request = Request("probe", Program("handover"), 0, NODE_GPUS, Options())
-    trace, sbatch = Trace(np.ones(2), np.full(2, float(MEMORY_MIB))), sandbox.own_sbatch()
-    began_s = time.monotonic()
-    for _ in range(_PROBES):
-        _submit(Job(request, trace), sandbox, sbatch, "--nodelist=n1").wait()
-    wait_for(lambda: not sandbox.run("squeue", "--noheader").stdout, "the probes", 300)
-    return (time.monotonic() - began_s) / _PROBES - trace.load.size * _STEP_S
-
-
-def _delayed(workload: Workload, steps: int) -> Workload:
-    jobs = []
-    for job in workload.jobs:
-        series = (np.pad(each, (steps, 0)) for each in (job.trace.load, job.memory_mib(MEMORY_MIB)))
-        jobs.append(replace(job, trace=Trace(*series)))
-    return replace(workload, jobs=jobs)
+        return predict(workload, nodes, settings), _play(workload, sandbox)
 
 
 def predict(workload: Workload, nodes: int, settings: Settings) -> Score:
@@ -116,6 +87,7 @@ def predict(workload: Workload, nodes: int, settings: Settings) -> Score:
 
 def _play(workload: Workload, sandbox: Sandbox) -> Score:
     """It is measured by what Slurm lists, once a second."""
+    (sandbox.folder / "work").mkdir()
     sbatch, coming, submitters = sandbox.own_sbatch(), deque(workload.jobs), []
     gpu_s = waited_s = 0.0
     restarted: set[str] = set()
@@ -142,20 +114,20 @@ def _play(workload: Workload, sandbox: Sandbox) -> Score:
             return Score(gpu_s, waited_s / len(workload.jobs), len(restarted), len(failed))
 
 
-def _submit(job: Job, sandbox: Sandbox, sbatch: str, *more: str) -> subprocess.Popen[bytes]:
+def _submit(job: Job, sandbox: Sandbox, sbatch: str) -> subprocess.Popen[bytes]:
     """With nothing declared. The trace comes by the environment, which the toolkit cannot see."""
     request, work = job.request, sandbox.folder / "work"
     trace = work / f"{request.job_id}.json"
     # A workload gives 1 MiB to a job that never opens its GPU.
     sizes_mib = [round(size) * (size > 1) for size in job.memory_mib(MEMORY_MIB).tolist()]
-    write_whole(trace, json.dumps([_STEP_S, job.trace.load.tolist(), sizes_mib]).encode())
+    trace.write_text(json.dumps([_STEP_S, job.trace.load.tolist(), sizes_mib]))
     script = work / f"{request.program.name.encode().hex()}.sh"
     if not script.exists():
         player = f"{shlex.quote(sys.executable)} -m slurm_colo.lab.emulator.play"
         script.write_text(f'#!/bin/sh\nexec {player} "$TRACE"\n')
         script.chmod(0o755)
     options = ["--colo", f"--gres=gpu:{request.gpus}", "--mem=1G", f"--chdir={work}"]
-    argv = ["srun" if request.interactive else sbatch, *options, *more, str(script)]
+    argv = ["srun" if request.interactive else sbatch, *options, str(script)]
     return subprocess.Popen(
         sandbox.command(*argv, "--config", request.program.arguments),
         env=os.environ | {"TRACE": str(trace)},
