@@ -96,9 +96,6 @@ class Ledger:
         reserved: list[float] = self._sizes_mib[RESERVED].tolist()
         return reserved
 
-    def sizes_mib(self, row: int) -> list[int]:
-        return [int(size) for size in self._sizes([row])[:, 0]]
-
     def _sizes(self, rows: Ints | list[int]) -> Floats:
         peak = self._peak_mib[rows]
         fit = np.maximum(np.round(peak * _MARGIN), peak + LEAST_MARGIN_MIB)

@@ -201,6 +201,9 @@ def read_job(row: Mapping[str, str]) -> Job:
     )
 
 
+BLANK_JOB = read_job(dict.fromkeys(JOB_FIELDS, "") | {"JobID": "0", "UserID": "0"})
+
+
 def whole_gpus(gres: str) -> frozenset[int]:
     """The numbers of the pool GPUs that a node's GresUsed, or a job's GRES, shows as held whole."""
     return frozenset(map(int, re.findall(r"\bgpu:g(\d+):1\b", gres)))

@@ -29,7 +29,6 @@ _FLAG = re.compile(  # sbatch's options that take no word after them
     r"|no-kill|(?:no-)?requeue|overcommit|oversubscribe|parsable|propagate|quiet|reboot|spread-job"
     r"|use-min-nodes|verbose|wait)"
 )
-_BLANK = records.read_job(dict.fromkeys(records.JOB_FIELDS, "") | {"JobID": "0", "UserID": "0"})
 _TIMEOUT_S = 1800
 
 
@@ -118,7 +117,7 @@ def _key(row: Mapping[str, str], uid: int) -> ProfileKey:
     folder = row.get("workdir", "")
     if program.endswith(("srun", "salloc")):
         return ProfileKey(uid, f"{INTERACTIVE}{program}")
-    job = replace(_BLANK, uid=uid, batch=True, work_dir=folder)
+    job = replace(records.BLANK_JOB, uid=uid, batch=True, work_dir=folder)
     for at, word in enumerate(words):
         if word.partition("=")[0] == "--wrap":
             script = " ".join([word.partition("=")[2], *words[at + 1 :]])

@@ -17,7 +17,6 @@ from slurm_colo.slurm.request import Binding, with_binding
 
 NOW_S = 1_800_000_000
 _PARKED_S = NOW_S + records.PARKED_S
-_BLANK = records.read_job(dict.fromkeys(records.JOB_FIELDS, "") | {"JobID": "0", "UserID": "0"})
 
 
 def job(number, options="mem=60G", waited_s=0, **fields):
@@ -37,7 +36,7 @@ def job(number, options="mem=60G", waited_s=0, **fields):
         "account": "physics",
         "qos": "normal",
     }
-    return replace(_BLANK, **usual | fields)
+    return replace(records.BLANK_JOB, **usual | fields)
 
 
 def bound(parked, binding):

@@ -25,7 +25,6 @@ from slurm_colo.slurm.records import PARKED_S, Job, Node
 
 TRY_S = 0.01  # what the scheduler is told that a try costs, so that a replay repeats exactly
 _PLENTY = 2**40
-_BLANK = records.read_job(dict.fromkeys(records.JOB_FIELDS, "") | {"JobID": "0", "UserID": "0"})
 _HOPELESS = [JobStatus(job_id="", uid=0, slo=SloStatus("", 0, "unattainable"))]
 _demand = lru_cache(maxsize=256)(Demand.of)
 
@@ -61,7 +60,7 @@ class Slurm:
         """`last`: as the watcher leaves it in a job that it requeues."""
         nodes = math.ceil(request.gpus / (self._node_gpus or request.gpus))
         job = replace(
-            _BLANK,
+            records.BLANK_JOB,
             job_id=f"{number}_0" if "_" in request.job_id else str(number),
             time_limit_min=request.time_limit_min,
             array_id=number,
