@@ -4,7 +4,7 @@ OUT ?= colo-preload.so
 CFLAGS ?= -O2 -fstack-protector-strong
 LDFLAGS ?= -Wl,-z,relro
 WARNINGS = -Wall -Wextra -Werror
-SOURCES = lookup.c watcher.c launch.c queue.c memory.c
+SOURCES = lookup.c watcher.c launch.c queue.c bubbles.c memory.c
 
 $(OUT): $(SOURCES) preload.h driver.h page.h exports.map
 	$(CC) -shared -fPIC $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $(SOURCES) \

@@ -44,6 +44,7 @@ struct array_3d { size_t width, height, depth; int format; unsigned channels, fl
 	TWINS(X, cuStreamBeginCapture_v2, void *, int) \
 	TWINS(X, cuStreamBeginCaptureToGraph, void *, void *, const void *, const void *, size_t, int) \
 	TWINS(X, cuStreamEndCapture, void *, void **) \
+	TWINS(X, cuStreamWaitEvent, void *, void *, unsigned) \
 	X(cuCtxDestroy_v2, void *) \
 	X(cuDevicePrimaryCtxRelease, int) \
 	X(cuDevicePrimaryCtxRelease_v2, int) \

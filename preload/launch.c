@@ -1,4 +1,4 @@
-/* The hooks on everything that queues work for the GPU, and on the capture of graphs. */
+/* The hooks on everything that queues work for the GPU, on its waits, and on the capture of graphs. */
 #include "preload.h"
 
 static struct launch kernel(void *function, unsigned x, unsigned y, unsigned z, void *stream)
@@ -66,6 +66,15 @@ LAUNCH(cuMemcpyPeerAsync, (uint64_t to, void *there, uint64_t from, void *here, 
        copy(AT_cuMemcpyPeerAsync, bytes, stream), to, there, from, here, bytes, stream)
 LAUNCH(cuMemcpy2DAsync_v2, (const void *what, void *stream), copy(AT_cuMemcpy2DAsync_v2, 0, stream), what, stream)
 LAUNCH(cuMemcpy3DAsync_v2, (const void *what, void *stream), copy(AT_cuMemcpy3DAsync_v2, 0, stream), what, stream)
+
+#define WAITS(name, default_stream) \
+	int name(void *stream, void *event, unsigned flags) \
+	{ \
+		queue_note_wait(stream ? stream : default_stream); \
+		return DRIVER(name, stream, event, flags); \
+	}
+WAITS(cuStreamWaitEvent, NULL)
+WAITS(cuStreamWaitEvent_ptsz, STREAM_PER_THREAD)
 
 #define BEGINS(name, parameters, ...) \
 	int name parameters \

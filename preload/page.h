@@ -25,7 +25,7 @@ struct page {
 	_Atomic uint32_t bound_us; /* the most work to keep queued; 0 for any amount */
 	_Atomic uint32_t serves;   /* whether to say when the GPU is busy for this job */
 	_Atomic uint32_t alone;    /* whether no other job is on its GPUs */
-	uint32_t unused;
+	_Atomic uint32_t lends;    /* whether to tell of its bubbles */
 	unsigned char uuids[GPUS][16];
 	struct slot slots[SLOTS];
 };

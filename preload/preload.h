@@ -2,8 +2,9 @@
  *
  *   lookup.c   gets the hooks into a program, and finds the driver's own functions
  *   watcher.c  the line to the watcher, and the gate
- *   launch.c   the hooks on launches, copies and captures
+ *   launch.c   the hooks on launches, copies, waits and captures
  *   queue.c    how long kernels take, and how much of them is queued
+ *   bubbles.c  when a GPU waits, and a filler may run
  *   memory.c   the hooks on memory
  */
 #define _GNU_SOURCE
@@ -49,6 +50,7 @@ extern struct slot *_Atomic slot;
 uint64_t now_ns(void);
 void nap(uint64_t ns);
 int column_of(int device); /* its place in a slot's arrays, or -1 */
+bool say(const char *message);
 void pass_gate(void);
 void announce_busy(void);
 bool room_is_coming(int device, uint64_t bytes);
@@ -67,10 +69,20 @@ struct launch {
 void queue_before(struct launch *launch);
 void queue_after(struct launch *launch, bool launched);
 bool queue_drained(void);
+void queue_note_wait(void *stream);
+struct progress {
+	bool waits; /* it has run `place` launches, and cannot begin the next */
+	uint64_t place;
+	int device;
+};
+struct progress queue_progress(int number); /* of one of the process's contexts, up to GPUS */
 void queue_count_capture(int change);
 bool queue_capturing(void);
 void queue_forget(void);
 void queue_finish(void);
+
+/* bubbles.c */
+bool bubbles_look(void); /* whether one may have begun, so that we should look again soon */
 
 /* memory.c */
 void memory_start(void);

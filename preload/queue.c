@@ -1,8 +1,9 @@
 /* How long a process's kernels take, and how much of them the GPU has yet to run.
  *
  * Now and then a launch is timed between two events, which teaches us its duration. Beside an SLO,
- * and in a server, an event also follows every half millisecond of work. These markers tell how far
- * the GPU has got. While any stream is being captured we touch no event, which would spoil the graph.
+ * in a server and in a protected trainer, an event also follows every half millisecond of work. These
+ * markers tell how far the GPU has got. In a protected trainer another one follows each wait for NCCL
+ * or for another stream. While any stream is being captured we touch no event, which would spoil the graph.
  */
 #include "preload.h"
 
@@ -14,7 +15,7 @@ FIRST_VERSION(pthread_mutex_trylock);
 
 #define KINDS 16384 /* of launches whose durations are kept */
 #define PROBES 8
-#define MARKERS 64
+#define MARKERS 1024 /* about as many launches as the driver lets a host run ahead */
 #define MARK_EVERY_NS (500 * US)
 #define TIME_EVERY_NS (10 * MS)
 #define LEAST_WEIGHT_NS (40 * US) /* so that at least one launch in 250 is timed */
@@ -35,6 +36,7 @@ struct marker {
 	void *began, *ended; /* events, made at their first use */
 	uint64_t work_ns;    /* what was launched between the marker before and this one */
 	uint64_t key;        /* of the launch that it times, or 0 */
+	uint64_t place;      /* if it follows a wait and no work: the launches before it, plus 1 */
 	bool alone;
 	enum { RESERVED, RECORDED, VOID } state;
 };
@@ -45,7 +47,7 @@ struct queue {
 	int device;
 	struct marker markers[MARKERS];
 	unsigned first, next;
-	uint64_t marked_ns, unmarked_ns, untimed_ns;
+	uint64_t launches, marked_ns, unmarked_ns, untimed_ns;
 	uint64_t first_began_ns; /* about when the GPU got to the first marker's work */
 	bool stuck;              /* we gave up waiting for the first marker */
 };
@@ -55,6 +57,7 @@ static struct kind kinds[KINDS];
 static struct queue queues[GPUS];
 static uint64_t era; /* it changes when contexts, and so their events, may have gone */
 static uint64_t guess_ns = 50 * US; /* for a kind that is new */
+static _Atomic uint64_t waited; /* a bit for each stream, by its hash, whose next launch follows a wait */
 static int captures, credit = MOST_CREDIT;
 
 static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
@@ -193,12 +196,44 @@ static bool record(void **event, void *stream)
 	return (*event || DRIVER(cuEventCreate, event, 0) == SUCCESS) && DRIVER(cuEventRecord, *event, stream) == SUCCESS;
 }
 
+static struct marker *append_marker(struct queue *queue)
+{
+	struct marker *marker = &queue->markers[queue->next % MARKERS];
+
+	if (queue->next - queue->first == MARKERS)
+		return NULL;
+	if (queue->first == queue->next++)
+		queue->first_began_ns = now_ns();
+	*marker = (struct marker){ marker->began, marker->ended, .state = VOID };
+	return marker;
+}
+
+static uint64_t bit_of(void *stream) { return 1ULL << (mix(0, (uintptr_t)stream) >> 58); }
+
+void queue_note_wait(void *stream)
+{
+	if (page->lends)
+		waited |= bit_of(stream);
+}
+
+/* Not at the wait itself: NCCL's own stream waits too, and a marker there would lag behind its kernels. */
+static void mark_wait(struct launch *launch)
+{
+	struct marker *marker;
+
+	if (!(waited & bit_of(launch->stream)) || !(marker = append_marker(launch->queue)))
+		return;
+	waited &= ~bit_of(launch->stream);
+	marker->place = launch->queue->launches + 1;
+	marker->state = record(&marker->ended, launch->stream) ? RECORDED : VOID;
+}
+
 /* Reserves a marker to follow the launch, if one is due. */
 static void plan_marker(struct launch *launch, bool is_new, bool marks)
 {
 	struct queue *queue = launch->queue;
 	bool times = queue->untimed_ns >= TIME_EVERY_NS || (is_new && credit >= NEW_KIND_COST);
-	struct marker *marker = &queue->markers[queue->next % MARKERS];
+	struct marker *marker;
 
 	if (!times && !(marks && queue->unmarked_ns >= MARK_EVERY_NS))
 		return;
@@ -208,15 +243,13 @@ static void plan_marker(struct launch *launch, bool is_new, bool marks)
 		queue->untimed_ns %= TIME_EVERY_NS;
 		credit -= is_new && credit >= NEW_KIND_COST ? NEW_KIND_COST : 0;
 	}
-	if (queue->first == queue->next)
-		queue->first_began_ns = now_ns();
-	if (queue->next - queue->first < MARKERS)
-		queue->markers[queue->next++ % MARKERS] = (struct marker){ marker->began, marker->ended, .state = VOID };
+	append_marker(queue);
 	/* In a full ring the last marker is moved up instead, so that it still follows all the work. */
 	marker = &queue->markers[(queue->next - 1) % MARKERS];
 	if (marker->state == RESERVED)
 		return;
 	marker->state = RESERVED;
+	marker->place = 0;
 	marker->alone = page->alone;
 	marker->key = times && record(&marker->began, launch->stream) ? launch->key : 0;
 	marker->work_ns += queue->unmarked_ns;
@@ -228,18 +261,19 @@ static void plan_marker(struct launch *launch, bool is_new, bool marks)
 void queue_before(struct launch *launch)
 {
 	uint64_t bound_ns = page->bound_us * US, work_ns;
-	bool serves = page->serves;
+	bool watched = page->serves || page->lends;
 	struct kind kind;
 	int column;
 
 	if (!active)
 		return;
-	if (serves)
+	if (watched)
 		announce_busy();
 	pthread_mutex_lock(&lock);
 	kind = *kind_of(launch);
 	/* A collective that we held back would leave the other ranks spinning on their GPUs. */
 	if (kind.is_collective) {
+		queue_note_wait(launch->stream);
 		pthread_mutex_unlock(&lock);
 		return;
 	}
@@ -259,10 +293,12 @@ void queue_before(struct launch *launch)
 			add(&slot->work_ns[column], kind.alone_ns ? kind.alone_ns : work_ns);
 			add(&slot->taken_ns[column], work_ns);
 		}
+		mark_wait(launch);
+		launch->queue->launches++;
 		credit += credit < MOST_CREDIT;
 		launch->queue->untimed_ns += work_ns + LEAST_WEIGHT_NS;
-		launch->queue->unmarked_ns += bound_ns || serves ? work_ns : 0;
-		plan_marker(launch, !kind.usual_ns, bound_ns || serves);
+		launch->queue->unmarked_ns += bound_ns || watched ? work_ns : 0;
+		plan_marker(launch, !kind.usual_ns, bound_ns || watched);
 	}
 	pthread_mutex_unlock(&lock);
 }
@@ -290,6 +326,23 @@ bool queue_drained(void)
 	}
 	pthread_mutex_unlock(&lock);
 	return drained;
+}
+
+struct progress queue_progress(int number)
+{
+	struct queue *queue = &queues[number];
+	struct progress progress = { 0 };
+
+	pthread_mutex_lock(&lock);
+	if (active && !captures && queue->launches) {
+		uint64_t place;
+
+		reap(queue);
+		place = queue->first == queue->next ? queue->launches + 1 : queue->markers[queue->first % MARKERS].place;
+		progress = (struct progress){ place > 0, place - 1, queue->device };
+	}
+	pthread_mutex_unlock(&lock);
+	return progress;
 }
 
 void queue_count_capture(int change)

@@ -2,6 +2,8 @@
  *
  *   hello PROTOCOL          answered by `slot N`, with the descriptor of the job's page
  *   busy, idle              a server has given the GPU work, or has had none there for a moment
+ *   bubble COLUMN PLACE     a protected trainer's GPU stands still, after so many launches
+ *   work COLUMN LENGTH      it goes on, after so many microseconds
  *   room CALL COLUMN BYTES  an allocation found the GPU full; answered in the slot's `room`
  */
 #include "preload.h"
@@ -115,7 +117,7 @@ static void hang_up(void)
 	line = -1;
 }
 
-static bool say(const char *message)
+bool say(const char *message)
 {
 	bool sent;
 
@@ -123,6 +125,13 @@ static bool say(const char *message)
 	sent = line_is_ours() && send(line, message, strlen(message), MSG_NOSIGNAL) > 0;
 	pthread_mutex_unlock(&line_lock);
 	return sent;
+}
+
+/* A protected trainer tells of its bubbles instead. */
+static void say_busy(bool is_busy)
+{
+	if (!page->lends)
+		say(is_busy ? "busy" : "idle");
 }
 
 static void adopt(struct page *shared, int number)
@@ -139,7 +148,7 @@ static void adopt(struct page *shared, int number)
 	page = shared;
 	memory_publish();
 	if (busy)
-		say("busy");
+		say_busy(true);
 }
 
 static bool receive_page(int from)
@@ -190,7 +199,7 @@ void announce_busy(void)
 	if (!launched)
 		launched = true;
 	if (!busy && !atomic_exchange(&busy, 1)) {
-		say("busy");
+		say_busy(true);
 		syscall(SYS_futex, &busy, FUTEX_WAKE, 1, NULL, NULL, 0);
 	}
 }
@@ -198,6 +207,7 @@ void announce_busy(void)
 static void *attend(void *unused)
 {
 	uint64_t worked_ns = 0, touched_ns = now_ns();
+	bool unsure = false;
 
 	/* So that our queries cannot spoil a capture that another thread begins. */
 	DRIVER(cuThreadExchangeStreamCaptureMode, &(int){ CAPTURE_RELAXED });
@@ -207,15 +217,16 @@ static void *attend(void *unused)
 			touched_ns = now_ns();
 		}
 		if (!busy) {
-			sleep_while(&busy, 0, RECONNECT_NS);
+			sleep_while(&busy, 0, unsure ? BUSY_POLL_NS : RECONNECT_NS);
 		} else if (atomic_exchange(&launched, false) || !queue_drained()) {
 			worked_ns = now_ns();
 		} else if (now_ns() - worked_ns >= IDLE_AFTER_NS) {
-			say("idle"); /* first, so that it cannot overtake the next `busy` */
+			say_busy(false); /* first, so that it cannot overtake the next `busy` */
 			busy = 0;
 			if (launched)
 				announce_busy();
 		}
+		unsure = bubbles_look();
 		if (busy)
 			nap(BUSY_POLL_NS);
 	}

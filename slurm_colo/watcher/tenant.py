@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from slurm_colo.model import Options
+from slurm_colo.model import PROTECTED_SLOWDOWN, Options, Role
 from slurm_colo.watcher.hold.holder import HeldTime
 
 
@@ -27,6 +27,12 @@ class Tenant:
     most_credit_min: int | None = None  # None: it has no time limit, or the site credits nothing
     nodes: int = 1  # that its job runs on
     time_held: HeldTime = field(default_factory=HeldTime)
+
+    @property
+    def lends_bubbles(self) -> bool:
+        """A trainer that accepts so little slowdown has other training run only in its bubbles."""
+        slowdown = self.options.slowdown
+        return self.options.role is Role.TRAIN and bool(slowdown and slowdown <= PROTECTED_SLOWDOWN)
 
 
 class Host(Protocol):

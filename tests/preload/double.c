@@ -1,19 +1,20 @@
 /* A strict double of libcuda with two 80 GiB devices. It aborts at a call that would spoil a capture
  * or that uses a dead context's event. Work takes 1 ms by its events, and is done at once unless
- * the GPU is stalled. */
+ * the GPU is stalled, or may run only so far. Each launch and each wait is one step. */
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "driver.h"
 
-struct event { int era; struct event *next; };
+struct event { int era; _Atomic uint64_t steps; struct event *next; };
 static _Atomic int capturing, stalled, era, lives = 1, full;
-static _Atomic uint64_t launches, next_value = 1 << 20;
+static _Atomic uint64_t launches, waits, most_steps = -1, next_value = 1 << 20;
 static struct event *_Atomic events; /* so that none counts as leaked */
 static _Thread_local int device;
 
 int double_stall(int on) { return stalled = on; }
+int double_run_to(int steps) { return most_steps = steps; }
 int double_fill(int on) { return full = on; }
 int double_choose(int number) { return device = number; }
 int double_launches(void) { return launches; }
@@ -33,6 +34,7 @@ int cuLaunchKernel_ptsz(void) { return launches++, SUCCESS; }
 int cuLaunchKernelEx(struct launch_config *config) { return config ? (launches++, SUCCESS) : 1; }
 int cuGraphLaunch(void) { return launches++, SUCCESS; }
 int cuMemcpyHtoDAsync_v2(void) { return launches++, SUCCESS; }
+int cuStreamWaitEvent(void) { return waits++, SUCCESS; }
 int cuStreamBeginCapture_v2(void) { return capturing++, SUCCESS; }
 int cuStreamEndCapture(void) { return capturing--, SUCCESS; }
 
@@ -50,12 +52,12 @@ int cuEventCreate(struct event **event)
 	(*event)->next = atomic_exchange(&events, *event);
 	return use(*event);
 }
-int cuEventRecord(struct event *event) { return use(event); }
+int cuEventRecord(struct event *event) { return event->steps = launches + waits, use(event); }
 int cuEventQuery(struct event *event)
 {
 	if (stalled == 2) /* as a signal handler might */
 		exit(7);
-	return use(event), stalled ? NOT_READY : SUCCESS;
+	return use(event), stalled || event->steps > most_steps ? NOT_READY : SUCCESS;
 }
 int cuEventElapsedTime(float *ms, struct event *first) { return *ms = 1, use(first); }
 

@@ -12,9 +12,13 @@ GIB = 2**30
 KERNEL, COLLECTIVE = b"gemm", b"ncclDevKernel_AllReduce"
 
 
-def launch(count=1, function=KERNEL):
+def launch(count=1, function=KERNEL, stream=None):
     shape = 1, 1, 1, 32, 1, 1
-    return max(cuda.cuLaunchKernel(function, *shape, 0, None, None, None) for _ in range(count))
+    return max(cuda.cuLaunchKernel(function, *shape, 0, stream, None, None) for _ in range(count))
+
+
+def wait(stream=None):
+    return cuda.cuStreamWaitEvent(stream, None, 0)
 
 
 def make(function, *arguments):

@@ -43,7 +43,7 @@ class Rig(ExitStack):
             "LD_LIBRARY_PATH": str(libraries),
             "COLO_PRELOAD_SOCKET": str(self.path),
         }
-        self.jobs, self.tenants, self.signals = {}, {}, []
+        self.jobs, self.tenants, self.signals, self.pipelines = {}, {}, [], {}
         self.loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self.loop.run_forever)
         thread.start()
@@ -54,7 +54,9 @@ class Rig(ExitStack):
         self.start_watcher()
 
     def start_watcher(self):
-        self.registry = Registry(self.path, self.jobs.get, lambda *news: self.signals.append(news))
+        self.registry = Registry(
+            self.path, self.jobs.get, lambda *news: self.signals.append(news), self.pipelines.get
+        )
         self.call(self.registry.listen)
         self.call(self.registry.sync, list(self.tenants.values()))
 

@@ -45,6 +45,7 @@ static void *work(void *number)
 			cuGraphLaunch(value, NULL);
 			cuStreamEndCapture(NULL, NULL);
 			break;
+		case 14: cuStreamWaitEvent(NULL, NULL, 0); break;
 		default: cuLaunchKernel(bytes % 9 ? "gemm" : "nccl", bytes % 20000, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL);
 		}
 	}

@@ -50,7 +50,7 @@ class Page(ctypes.Structure):
         ("bound_us", c_uint32),
         ("serves", c_uint32),
         ("alone", c_uint32),
-        ("unused", c_uint32),
+        ("lends", c_uint32),
         ("uuids", c_ubyte * 16 * GPUS),
         ("slots", Slot * SLOTS),
     )

@@ -1,7 +1,6 @@
 """The processes that have the preload, and what they say. preload/watcher.c lists the messages."""
 
 import logging
-import math
 import os
 import socket
 import time
@@ -11,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from slurm_colo.model import PROTECTED_SLOWDOWN, Role
+from slurm_colo.model import Role
 from slurm_colo.watcher.hold.gate import Gate
 from slurm_colo.watcher.preload.pace import Work
 from slurm_colo.watcher.preload.page import GPUS, PROTOCOL, SLOTS, Page, Slot, make_page
 from slurm_colo.watcher.slo.job_socket import Inbox, JobSocket, Peer
+from slurm_colo.watcher.slo.pipeline import Pipeline
 from slurm_colo.watcher.tenant import Tenant
 
 log = logging.getLogger(__name__)
@@ -50,11 +50,6 @@ class _Process:
         return float(sum(gain for gain in gains_ns if 0 < gain < _LONGEST_STEP_NS)) / 1e9
 
 
-def _protected(tenant: Tenant) -> bool:
-    """Its neighbours run only in its bubbles."""
-    return (tenant.options.slowdown or math.inf) <= PROTECTED_SLOWDOWN
-
-
 class _Job:
     def __init__(self, tenant: Tenant, registry: "Registry") -> None:
         self.tenant, self._registry = tenant, registry
@@ -67,10 +62,11 @@ class _Job:
     def update(self, tenant: Tenant, neighbours: Sequence[Tenant]) -> None:
         self.tenant, page = tenant, self._page
         yields = any(
-            o.options.slo or (_protected(o) and not _protected(tenant)) for o in neighbours
+            o.options.slo or (o.lends_bubbles and not tenant.lends_bubbles) for o in neighbours
         )
         page.bound_us = BOUND_US if yields and tenant.options.role is Role.TRAIN else 0
         page.serves = bool(tenant.options.slo and neighbours)
+        page.lends = tenant.lends_bubbles
         page.alone = not neighbours
 
     def heard(self, peer: Peer, words: list[bytes]) -> None:
@@ -81,6 +77,11 @@ class _Job:
                     self._register(peer)
                 case [b"busy" | b"idle" as state] if process:
                     process.busy = state == b"busy"
+                case [b"bubble", column, place] if process and int(column) >= 0 and self._pipeline:
+                    self._pipeline.idle(peer, self.tenant.gpu_uuids[int(column)], int(place))
+                case [b"work", column, length_us] if process and self._pipeline:
+                    uuid = self.tenant.gpu_uuids[int(column)]
+                    self._pipeline.busy(peer, float(length_us) / 1e6, uuid)
                 case [b"room", call, column, size] if process:
                     coming = int(column) >= 0 and self._ask(process, int(column), int(size))
                     process.slot.tell("room", (2 * int(call) + coming) % 2**32)
@@ -88,8 +89,12 @@ class _Job:
     def left(self, peer: Peer) -> None:
         if process := self.processes.pop(peer, None):
             process.slot.clear()
+        if self._pipeline:
+            self._pipeline.left(peer)
 
     def caught_up(self) -> None:
+        if self._pipeline:
+            self._pipeline.decide()
         said = [process.busy for process in self.processes.values() if process.busy is not None]
         if self.busy != (busy := max(said, default=None)):
             self.busy = busy
@@ -97,10 +102,14 @@ class _Job:
 
     def close(self) -> None:
         self.inbox.close()
-        self._page.bound_us = self._page.serves = 0
+        self._page.bound_us = self._page.serves = self._page.lends = 0
         for peer in list(self.processes):
             self.left(peer)
         os.close(self._file)
+
+    @property
+    def _pipeline(self) -> Pipeline | None:
+        return self._registry.pipeline_of(self.tenant.job_id)
 
     def _register(self, peer: Peer) -> None:
         number = sorted(set(range(SLOTS)) - {each.number for each in self.processes.values()})[0]
@@ -129,9 +138,10 @@ class Registry:
         path: Path,
         job_of: Callable[[int], int | None],
         on_busy: Callable[[int, bool | None], None],
+        pipeline_of: Callable[[int], Pipeline | None] = lambda _: None,
     ) -> None:
         """`on_busy` learns whether a job with an SLO has work on its GPUs, or None if unknown."""
-        self.on_busy = on_busy
+        self.on_busy, self.pipeline_of = on_busy, pipeline_of
         self.make_room: Callable[[Shortage], bool] = lambda _: False  # whether room is coming
         self._path, self._job_of = path, job_of
         self._tenants: dict[int, Tenant] = {}

@@ -20,6 +20,7 @@ from slurm_colo.watcher.preload.registry import Registry
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
 from slurm_colo.watcher.slo.inference import Inference
 from slurm_colo.watcher.slo.job_socket import Inbox, JobSocket
+from slurm_colo.watcher.slo.pipeline import Pipeline
 from slurm_colo.watcher.slo.server import Server
 from slurm_colo.watcher.slo.session import Session
 from slurm_colo.watcher.slo.trainer import Trainer
@@ -42,7 +43,7 @@ class SloKeeper:
         """`law` replaces the one in the settings, for benchmarks."""
         self.preloads: Registry | None = None
         if preload_socket:
-            self.preloads = Registry(preload_socket, host.job_of, self._gpu_busy)
+            self.preloads = Registry(preload_socket, host.job_of, self._gpu_busy, self._pipeline_of)
         self._law = law
         self._settings = settings
         self._host = host
@@ -131,8 +132,8 @@ class SloKeeper:
 
     def take_busy_pct(self, job_id: int) -> float | None:
         """Of a protected trainer, since the last call."""
-        job = self._jobs.get(job_id)
-        return job.pipeline.take_busy_pct() if isinstance(job, Trainer) else None
+        pipeline = self._pipeline_of(job_id)
+        return pipeline.take_busy_pct() if pipeline else None
 
     def out_of_credit(self, job_id: int) -> bool:
         """Whether it has been held for as long as its time limit may be raised."""
@@ -161,6 +162,10 @@ class SloKeeper:
     def _gpu_busy(self, job_id: int, busy: bool | None) -> None:
         if isinstance(job := self._jobs.get(job_id), Server):
             job.gpu_busy(busy)
+
+    def _pipeline_of(self, job_id: int) -> Pipeline | None:
+        job = self._jobs.get(job_id)
+        return job.pipeline if isinstance(job, Trainer) and job.tenant.lends_bubbles else None
 
     def _inbox_of(self, pid: int, uid: int) -> Inbox | None:
         job_id = self._host.job_of(pid)

@@ -1,75 +1,82 @@
 """A protected trainer's bubbles. Other training on its GPUs runs only inside them."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from slurm_colo.control.bubbles import Bubbles
 from slurm_colo.watcher.alarm import Alarm
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
 from slurm_colo.watcher.slo.job_socket import Peer
+from slurm_colo.watcher.tenant import Tenant
 
-_STALL_S = 1.0  # a bubble that lasts this much longer than usual is a pause in the training
 _SILENT_S = 60.0  # without a bubble for so long, it is no longer protected
 
 
 @dataclass
 class _Stage:
-    gpu: GpuLoop
-    bubbles: Bubbles = field(default_factory=Bubbles)
-    heard_s: float = 0.0
+    """One process's work on one GPU."""
+
+    bubbles: Bubbles
     idle: bool = False
+    heard_s: float = 0.0
     closes_s: float = 0.0
+    reopens_s: float = 0.0
 
 
 class Pipeline:
-    def __init__(self, job_id: int, gpus: Mapping[str, GpuLoop]) -> None:
-        self._job_id, self._gpus = job_id, gpus
-        self._stages: dict[Peer, _Stage] = {}
+    def __init__(self, tenant: Tenant, gpus: Sequence[GpuLoop]) -> None:
+        self._job_id, self._gpus = tenant.job_id, dict(zip(tenant.gpu_uuids, gpus, strict=True))
+        # The stages' delays add up. Half of the slowdown is kept for what we cannot see.
+        self._may_lose = ((tenant.options.slowdown or 1) - 1) / (2 * tenant.nodes * len(gpus))
+        self._stages: dict[tuple[Peer, str], _Stage] = {}
         self._alarm = Alarm(self.decide)
-        self._idle_s, self._counted_s = 0.0, time.monotonic()
+        self._busy_s = self._whole_s = 0.0  # summed over its GPUs
+        self._counted_s = time.monotonic()
 
-    def idle(self, peer: Peer, uuid: str) -> None:
-        if gpu := self._gpus.get(uuid):
-            stage, now_s = self._stages.setdefault(peer, _Stage(gpu)), time.monotonic()
+    def idle(self, peer: Peer, uuid: str, place: int | None = None) -> None:
+        if uuid in self._gpus:
+            now_s = self._count()
+            stage = self._stages.setdefault((peer, uuid), _Stage(Bubbles(self._may_lose)))
+            turns = stage.bubbles.begin(now_s, place)
             stage.heard_s, stage.idle = now_s, True
-            stage.closes_s = now_s + stage.bubbles.usable_s()
+            stage.closes_s, stage.reopens_s = now_s + turns.closes_s, now_s + turns.reopens_s
 
-    def busy(self, peer: Peer, length_s: float) -> None:
+    def busy(self, peer: Peer, length_s: float, uuid: str | None = None) -> None:
         """The stage times its bubble itself, since both messages may come in one read."""
-        if (stage := self._stages.get(peer)) and 0 <= length_s < _SILENT_S:
-            stage.bubbles.add(length_s)
-            self._idle_s += length_s
-        if stage:
-            stage.heard_s, stage.idle = time.monotonic(), False
+        now_s = self._count()
+        for each in [uuid] if uuid else self._gpus:
+            if (stage := self._stages.get((peer, each))) and stage.idle:
+                if 0 <= length_s < _SILENT_S:
+                    stage.bubbles.end(length_s)
+                stage.heard_s, stage.idle = now_s, False
 
     def left(self, peer: Peer) -> None:
-        if self._stages.pop(peer, None):
+        self._count()
+        if [uuid for uuid in self._gpus if self._stages.pop((peer, uuid), None)]:
             self.decide()
 
     def take_busy_pct(self) -> float | None:
         """Since the last call. NVML would count a rank that waits in NCCL as busy."""
-        now_s, stages = time.monotonic(), len(self._stages)
-        whole_s, self._counted_s = stages * (now_s - self._counted_s), now_s
-        idle_s = min(self._idle_s, whole_s)
-        self._idle_s = (self._idle_s - idle_s) * bool(stages)  # a long bubble spans several calls
-        return 100 * (1 - idle_s / whole_s) if whole_s else None
+        self._count()
+        busy_s, whole_s, self._busy_s, self._whole_s = self._busy_s, self._whole_s, 0, 0
+        return 100 * busy_s / whole_s if whole_s else None
 
     def decide(self) -> None:
-        now_s, closed, changes_s = time.monotonic(), set(), []
-        for peer, stage in list(self._stages.items()):
+        now_s, closed, changes_s = self._count(), set(), []
+        for (peer, uuid), stage in list(self._stages.items()):
             if not stage.idle and now_s >= stage.heard_s + _SILENT_S:
-                del self._stages[peer]
+                del self._stages[peer, uuid]
             elif not stage.idle:
-                closed.add(stage.gpu)
+                closed.add(uuid)
                 changes_s.append(stage.heard_s + _SILENT_S)
             elif now_s < stage.closes_s:
                 changes_s.append(stage.closes_s)
-            elif now_s < stage.closes_s + _STALL_S:
-                closed.add(stage.gpu)
-                changes_s.append(stage.closes_s + _STALL_S)
-        for gpu in self._gpus.values():
-            gpu.close_for(self._job_id, gpu in closed)
+            elif now_s < stage.reopens_s:
+                closed.add(uuid)
+                changes_s.append(stage.reopens_s)
+        for uuid, gpu in self._gpus.items():
+            gpu.close_for(self._job_id, uuid in closed)
         if changes_s:
             self._alarm.ring_by(min(changes_s))
 
@@ -77,3 +84,11 @@ class Pipeline:
         self._stages.clear()
         self.decide()
         self._alarm.cancel()
+
+    def _count(self) -> float:
+        """Call it before any stage changes. Returns the time."""
+        now_s, stages = time.monotonic(), self._stages.items()
+        passed_s, self._counted_s = now_s - self._counted_s, now_s
+        self._whole_s += passed_s * len({uuid for (_, uuid), _ in stages})
+        self._busy_s += passed_s * len({uuid for (_, uuid), stage in stages if not stage.idle})
+        return now_s

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slurm_colo.model import PROTECTED_SLOWDOWN
 from slurm_colo.watcher.hold.holder import Holder
 from slurm_colo.watcher.slo.gpu_loop import GpuLoop
 from slurm_colo.watcher.slo.job_socket import Peer
@@ -32,8 +31,7 @@ class Trainer(Session):
         super().__init__(tenant, gpus, host, holder)
         for gpu in gpus:
             gpu.trainers[self.job_id] = self._follow
-        self._protected = (tenant.options.slowdown or math.inf) <= PROTECTED_SLOWDOWN
-        self.pipeline = Pipeline(self.job_id, dict(zip(tenant.gpu_uuids, gpus, strict=True)))
+        self.pipeline = Pipeline(tenant, gpus)
         self._launched_pct = tenant.threads_pct  # what its GPU processes were started with
         self._told: dict[GpuLoop, tuple[_Supervised, bool, bool]] = {}
         self._advised_pct: int | None = None
@@ -83,7 +81,7 @@ class Trainer(Session):
 
     def obey(self, peer: Peer, words: list[bytes]) -> None:
         match words:
-            case [b"idle", uuid] if self._protected:
+            case [b"idle", uuid] if self.tenant.lends_bubbles:
                 self.pipeline.idle(peer, uuid.decode())
             case [b"busy", length_s]:
                 self.pipeline.busy(peer, float(length_s))
@@ -104,7 +102,7 @@ class Trainer(Session):
         super().left(peer)
 
     def caught_up(self) -> None:
-        if self._protected:
+        if self.tenant.lends_bubbles:
             self.pipeline.decide()
 
     def close(self) -> None:
@@ -114,7 +112,7 @@ class Trainer(Session):
     def _follow(self) -> None:
         """All ranks pause together: one that ran on would spin on its GPU, awaiting the others."""
         # A job that accepts so little is no filler. Its neighbours were placed by their loads.
-        filler = not self._protected and any(gpu.closed_by for gpu in self.gpus)
+        filler = not self.tenant.lends_bubbles and any(gpu.closed_by for gpu in self.gpus)
         for reason, held in ("slo", any(gpu.paused for gpu in self.gpus)), ("bubbles", filler):
             (self.holder.hold if held else self.holder.release)(reason)
 
