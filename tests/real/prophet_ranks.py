@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 from contextlib import nullcontext
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from slurm_colo.client.prophet import Prophet, UnsupportedError
 
+ROUNDS = 7
 PARTITION = 2**20  # elements, which is ByteScheduler's 4 MB
 
 
@@ -39,8 +40,8 @@ class PriorityOrder(Prophet):
         return blocks
 
 
-def train(model, way, shape, steps, accumulate=False):
-    """Returns the weights, and the median time of the later steps."""
+def trainer(model, way, shape, accumulate=False):
+    """A function that runs some steps. It returns the weights, and the time of a later step."""
     model = copy.deepcopy(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     if accumulate:
@@ -50,17 +51,21 @@ def train(model, way, shape, steps, accumulate=False):
     else:
         call, parallel = model, way and way(model, optimizer)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    data, times_s = torch.Generator().manual_seed(dist.get_rank()), []
-    for _ in range(steps):
-        times_s.append(time.monotonic())
-        optimizer.zero_grad()
-        for syncs in [False] * accumulate + [True]:
-            with nullcontext() if syncs else parallel.no_sync():
-                call(torch.randn(shape, generator=data)).square().mean().backward()
-        optimizer.step()
-        schedule.step()
-    took_s = [after - before for before, after in pairwise(times_s[5:])]
-    return model.state_dict(), statistics.median(took_s)
+    data = torch.Generator().manual_seed(dist.get_rank())
+
+    def train(steps):
+        ends_s = []
+        for _ in range(steps):
+            optimizer.zero_grad()
+            for syncs in [False] * accumulate + [True]:
+                with nullcontext() if syncs else parallel.no_sync():
+                    call(torch.randn(shape, generator=data)).square().mean().backward()
+            optimizer.step()
+            schedule.step()
+            ends_s.append(time.monotonic())
+        return model.state_dict(), (ends_s[-1] - ends_s[0]) / (steps - 1)
+
+    return train
 
 
 def same(first, second):
@@ -82,7 +87,7 @@ def refusal(misuse):
 def check():
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0)
     model = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
-    weights = [train(model, way, (8, 2, 32), 26, accumulate=True)[0] for way in (25, Prophet)]
+    weights = [trainer(model, way, (8, 2, 32), accumulate=True)(26)[0] for way in (25, Prophet)]
     return {
         "same": same(*weights),
         "moved": not same(weights[0], model.state_dict()),
@@ -95,10 +100,14 @@ def check():
 def bench():
     model = nn.Sequential(*(m for _ in range(12) for m in (nn.Linear(1024, 1024), nn.Tanh())))
     ways = {"no sending": None, "DDP": 25, "DDP, 4 MB": 4, "priority": PriorityOrder}
-    runs = {name: train(model, way, (384, 1024), 14) for name, way in ways.items()}
-    runs["Prophet"] = train(model, Prophet, (384, 1024), 14)
-    steps_ms = {name: round(1000 * took_s) for name, (_, took_s) in runs.items()}
-    return steps_ms | {"same weights": same(runs["DDP"][0], runs["Prophet"][0])}
+    ways["Prophet"] = Prophet
+    trainers = {name: trainer(model, way, (384, 1024)) for name, way in ways.items()}
+    # The ways take turns, so that the machine's changing speed weighs on all alike.
+    _, *rounds = ({name: train(4) for name, train in trainers.items()} for _ in range(1 + ROUNDS))
+    steps_ms = {name: round(1000 * statistics.median(r[name][1] for r in rounds)) for name in ways}
+    changes = sorted(round(100 * (r["Prophet"][1] / r["DDP"][1] - 1)) for r in rounds)
+    same_weights = same(rounds[-1]["DDP"][0], rounds[-1]["Prophet"][0])
+    return steps_ms | {"% against DDP, by round": changes, "same weights": same_weights}
 
 
 if __name__ == "__main__":
