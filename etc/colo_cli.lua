@@ -50,7 +50,7 @@ end
 local function show(kind, name)
     local pipe = io.popen('command=$(PATH=$PATH:/usr/bin:/bin readlink /proc/$PPID/exe); '
         .. 'PATH=${command%/*}:$PATH scontrol -d -o show ' .. kind
-        .. " '" .. name:gsub("'", "") .. "' 2>/dev/null </dev/null")
+        .. (name and " '" .. name:gsub("'", "") .. "'" or "") .. " 2>/dev/null </dev/null")
     local output = pipe:read("*a")
     pipe:close()
     return output
@@ -344,6 +344,26 @@ local function describe_job(options)
     end
 end
 
+-- The kind of job that it is, if only Slurm can choose its nodes. The dispatcher can keep a job
+-- below one switch or within one block, and no more. job_submit sees few of these options.
+local function topology_wish(pool, options)
+    local nodes = positive(options.nodes) or 1
+    if options.exclusive == "topo" then
+        return "jobs with --exclusive=topo"
+    elseif nodes == 1 then
+        return
+    elseif positive(options.switches) or positive(options.segment)
+        or options.contiguous == "set" then
+        return "jobs with --switches, --contiguous or --segment"
+    end
+    local topology = show("topology", show("partition", pool.partition):match(" Topology=(%S+)"))
+    if topology:find("^BlockName=") then
+        return nodes > tonumber(topology:match(" BlockSize=(%d+)")) and "jobs larger than a block"
+    end
+    return topology:find("^%w+Name=") and not topology:find("^SwitchName=")
+        and "multi-node jobs in this topology"
+end
+
 -- Returns the reason, if the request must be refused.
 local function pre_submit(pool, options)
     local job_id = options.type == "srun" and (options.jobid or ""):match("^%d+")
@@ -362,6 +382,10 @@ local function pre_submit(pool, options)
         return
     end
     describe_job(options)
+    local wish = topology_wish(pool, options)
+    if wish then
+        return tell("whole", wish)
+    end
     return options.type == "srun" and rewrite_job(pool, options)
 end
 

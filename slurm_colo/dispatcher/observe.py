@@ -11,7 +11,7 @@ from slurm_colo.config import Settings
 from slurm_colo.model import ColoError
 from slurm_colo.scheduler.snapshot import Failure, NodeState, PoolJob, Site, Snapshot
 from slurm_colo.slurm.accounting import Books, Rules
-from slurm_colo.slurm.cluster import Cluster, has_topology, hides_jobs
+from slurm_colo.slurm.cluster import Cluster, hides_jobs
 from slurm_colo.slurm.lost_shards import forgotten_before_s
 from slurm_colo.slurm.priority import weights_of
 from slurm_colo.slurm.records import ANY_NODE, Job, Node
@@ -118,7 +118,7 @@ class Observer:
             {row[0]: row[3].split(",") for row in self._qoses if preempts and row[3]},
             release >= COUNTS_SHARDS,
             forgotten_before_s(config),
-            self._cluster.switches() if partition and has_topology(config) else (),
+            self._cluster.switches(partition, config) if partition else (),
         )
 
     def _read(self, job: Job) -> PoolJob:

@@ -12,38 +12,40 @@ from slurm_colo.placement.group import Links
 
 _MOST_COMBINATIONS = 70  # all that a node of eight GPUs has
 
+Switches = Sequence[tuple[int, Mask]]  # each one's level, and the nodes below it
+
 
 class Span(NamedTuple):
     nodes: int
     index_of: Ints  # each GPU's number on its node
-    switches: Sequence[Mask] = ()  # the nodes below each
+    switches: Switches = ()  # if there are any, the job must lie below one
 
 
 def pick_span(
     cost: Floats, scarce: Mask, count: int, node_of: Ints, links: Links, span: Span
 ) -> list[int]:
-    """Below the smallest switch, the best-linked GPUs, then the cheapest; or none.
+    """Below the lowest switch, the best-linked GPUs, then the cheapest; or none.
 
     A job takes one `scarce` GPU at most.
     """
-    size = max([node_of.max() + 1, *(len(each) for each in span.switches[:1])])
+    size = max([node_of.max() + 1, *(len(below) for _, below in span.switches[:1])])
     grid = np.full((size, span.index_of.max() + 1), -1)
     grid[node_of, span.index_of] = np.arange(cost.size)
     costs, rationed = np.append(cost, np.inf)[grid], np.append(scarce, False)[grid]
-    everywhere = np.ones(size, bool)
+    switches = span.switches or [(0, np.ones(size, bool))]
     found = []
     for numbers in _number_sets(costs, count):
         each, taken = costs[:, numbers].sum(axis=1), rationed[:, numbers].sum(axis=1)
         order = each.argsort(kind="stable")
         order = order[np.isfinite(each[order]) & (taken[order] <= 1)]
-        for below in (*span.switches, everywhere) if order.size >= span.nodes else ():
+        for level, below in switches if order.size >= span.nodes else ():
             nodes = order[below[order]]
             nodes = nodes[(taken[nodes] == 0) | (taken[nodes].cumsum() == 1)][: span.nodes]
             if nodes.size == span.nodes:
                 first = set(grid[nodes[0], numbers].tolist())
                 pairs = sum(len(first.intersection(links(gpu))) for gpu in first)
                 gpus = sorted(grid[np.ix_(nodes, numbers)].ravel().tolist())
-                found.append((int(below.sum()), -pairs, float(each[nodes].sum()), gpus))
+                found.append((level, -pairs, float(each[nodes].sum()), gpus))
     return min(found)[-1] if found else []
 
 

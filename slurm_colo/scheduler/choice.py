@@ -9,7 +9,7 @@ from msgspec.structs import replace as replace_option
 from slurm_colo.model import Role
 from slurm_colo.placement import Action, Decision, Demand
 from slurm_colo.placement.arrays import Mask
-from slurm_colo.placement.span import Span
+from slurm_colo.placement.span import Span, Switches
 from slurm_colo.rpc.messages import GpuStatus
 from slurm_colo.scheduler.needs import adapted
 from slurm_colo.scheduler.pool import Pool
@@ -42,12 +42,10 @@ class Choice:
 
 
 def choose(
-    pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask, switches: Sequence[Mask]
+    pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask, switches: Switches
 ) -> Choice:
     """A server goes to another node than its replicas if it can, and else to another GPU."""
-    choice = _choose(
-        pool, waiter, demands, eligible, switches
-    )  # first, since it tells the job's program
+    choice = _choose(pool, waiter, demands, eligible, switches)  # it tells the job's program
     if not choice.gpus or waiter.request.options.role is not Role.INFER:
         return choice
     taken = pool.among(pool.replicas(waiter.job, waiter.request))
@@ -66,7 +64,7 @@ def choose(
 
 
 def _choose(
-    pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask, switches: Sequence[Mask]
+    pool: Pool, waiter: Waiter, demands: Demands, eligible: Mask, switches: Switches
 ) -> Choice:
     """Prefer joining a GPU, then opening one. A job's demand differs by GPU model.
 
@@ -93,7 +91,7 @@ def _choose(
 
 
 def _decide(
-    pool: Pool, waiter: Waiter, demand: Demand, eligible: Mask, switches: Sequence[Mask]
+    pool: Pool, waiter: Waiter, demand: Demand, eligible: Mask, switches: Switches
 ) -> Choice:
     demand = adapted(demand, waiter.job, waiter.setbacks)
     count, nodes = waiter.request.gpus, waiter.request.node_count

@@ -167,5 +167,5 @@ class Scheduler:
         last, self._last = self._last, snapshot
         if not (last and last.nodes is snapshot.nodes and last.states is snapshot.states):
             self._nodes = Nodes(snapshot.nodes, snapshot.states)
-        self._nodes.begin(snapshot.now_s, snapshot.reservations)
+        self._nodes.begin(snapshot.now_s, snapshot.reservations, snapshot.site.switches)
         return self._nodes

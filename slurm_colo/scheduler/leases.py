@@ -15,7 +15,6 @@ from slurm_colo.scheduler.actions import Recall
 from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.pool import Pool, Seat
 from slurm_colo.scheduler.waiter import Waiter
-from slurm_colo.slurm.constraint import alike_gpus
 from slurm_colo.slurm.records import Gpu
 
 _CLAIM_S = 900  # longer than any job may take to save its work
@@ -80,7 +79,7 @@ class Leases:
         offers: dict[str, list[int]] = {}
         for node, number in sorted(prices, key=prices.__getitem__):
             offers.setdefault(node, []).append(number)
-        while found := alike_gpus(offers, waiter.request):
+        while found := nodes.alike_gpus(waiter, offers):
             gpus = [(node, number) for node in found[0].split(",") for number in found[1]]
             holders = {s: _MOVES if self._movable[s] else _YIELDS for g in gpus for s in pool.on(g)}
             short = [n for n in found[0].split(",") if not _has_room(waiter, n, holders, nodes)]

@@ -7,9 +7,10 @@ import numpy as np
 
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.scheduler.waiter import Waiter
-from slurm_colo.slurm.constraint import allows
+from slurm_colo.slurm.constraint import alike_gpus, allows
 from slurm_colo.slurm.records import Job, Node
 from slurm_colo.slurm.reservations import Reservation
+from slurm_colo.slurm.topology import Switch
 
 
 class Nodes:
@@ -24,13 +25,14 @@ class Nodes:
         sizes = [(n.cpus, n.mem_mib, n.free_cpus, n.free_mem_mib) for n in nodes]
         self._cpus, self._mem_mib, *self._listed_free = np.array(sizes, np.int64).reshape(-1, 4).T
         self._allowed: dict[object, Mask] = {}
-        self._below: Sequence[Collection[str]] = ()
-        self._switches: list[Mask] = []
-        self.begin(0, ())
+        self._below: dict[Switch, Mask] = {}
+        self.begin(0, (), ())
 
-    def begin(self, now_s: float, reservations: Iterable[Reservation]) -> None:
+    def begin(
+        self, now_s: float, reservations: Iterable[Reservation], switches: Sequence[Switch]
+    ) -> None:
         """Start a cycle."""
-        self._now_s = now_s
+        self._now_s, self._switches = now_s, switches
         self._reservations = [(r, self.named(r.nodes)) for r in reservations if r.end_s > now_s]
         self._free_cpus, self._free_mem_mib = (column.copy() for column in self._listed_free)
 
@@ -39,10 +41,22 @@ class Nodes:
         mask[[self._numbers[name] for name in names if name in self._numbers]] = True
         return mask
 
-    def switches(self, below: Sequence[Collection[str]]) -> list[Mask]:
-        if below is not self._below:
-            self._below, self._switches = below, [self.named(names) for names in below]
-        return self._switches
+    def below(self, switch: Switch) -> Mask:
+        if switch not in self._below:
+            self._below[switch] = self.named(switch.nodes)
+        return self._below[switch]
+
+    def switches(self, waiter: Waiter) -> list[Switch]:
+        """The job must lie below one of these. Without any, Slurm is asked by a bind."""
+        if (count := waiter.request.node_count) == 1:
+            return []
+        suitable = self._large_enough(waiter)
+        return [each for each in self._switches if (suitable & self.below(each)).sum() >= count]
+
+    def alike_gpus(
+        self, waiter: Waiter, offers: Mapping[str, Sequence[int]]
+    ) -> tuple[str, list[int]] | None:
+        return alike_gpus(offers, waiter.request, [each.nodes for each in self.switches(waiter)])
 
     def take(self, job: Job, nodes: str, times: int = 1) -> None:
         """Count a bound job that Slurm has yet to start; or with -1, one that is about to end."""

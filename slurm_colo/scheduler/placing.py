@@ -160,7 +160,7 @@ class Placing:
             text = "the GPUs are taken, or others come first"
         else:
             try:
-                switches = self.nodes.switches(self.snapshot.site.switches)
+                switches = [(s.level, self.nodes.below(s)) for s in self.nodes.switches(waiter)]
                 choice = choose(self.pool, waiter, self.demands, eligible, switches)
             except DemandUnknownError as error:
                 return Wait(job, Cause.FAULT, str(error))

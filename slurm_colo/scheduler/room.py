@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import compress, product
 
 import numpy as np
@@ -59,8 +59,10 @@ class Room:
         """Whether the job is sure of a place, whatever its history."""
         pool = self._pool
         empty = eligible & pool.fleet.holds_alone(waiter.request.options.mem_mib)
-        roomy = np.bincount(pool.node_of[empty]) >= waiter.request.gpus
-        return bool(roomy.sum() >= waiter.request.node_count)
+        counts = np.bincount(pool.node_of[empty], minlength=len(self._nodes.listed))
+        roomy = counts >= waiter.request.gpus
+        groups = [roomy & self._nodes.below(each) for each in self._nodes.switches(waiter)]
+        return any(each.sum() >= waiter.request.node_count for each in groups or [roomy])
 
     def blind(
         self, waiter: Waiter, refused: Collection[str], among: Collection[Gpu] | None
@@ -70,21 +72,39 @@ class Room:
         if not (preempts or self._unseen.any()):
             return None
         possible = self._nodes.possible(waiter) & ~self._nodes.named(refused)
-        fitting, request = possible & self._nodes.fits(waiter.job), waiter.request
-        unseen = dict(self._vacancies(waiter, fitting & self._unseen, among))
-        others = fitting & self._ours & bool(unseen) & (request.node_count > 1)
-        offers = [*unseen.items(), *self._vacancies(waiter, others, among)]
-        if found := alike_gpus({node.name: free for node, free in offers}, request):
-            asleep = any(node.asleep and node.name in found[0].split(",") for node in unseen)
-            return *found, "the node is powered down" if asleep else "the node's watcher is silent"
+        nodes = possible & self._nodes.fits(waiter.job) & self._unseen
+        if unseen := dict(self._vacancies(waiter, nodes, among)):
+            for names, numbers in self._spans_with(waiter, unseen, refused, among):
+                if used := [node for node in unseen if node.name in names.split(",")]:
+                    asleep = any(node.asleep for node in used)
+                    why = "the node is powered down" if asleep else "the node's watcher is silent"
+                    return names, numbers, why
         usable = possible & self._nodes.usable & bool(preempts)
         offers = list(self._vacancies(waiter, usable, among, preempts))
         for first in range(len(offers)):
-            if found := alike_gpus({node.name: free for node, free in offers[first:]}, request):
-                nodes, numbers = found
-                if any(map(self._pool.on, product(nodes.split(","), numbers))):
-                    return nodes, numbers, "its QOS preempts the jobs there"
+            if found := self._nodes.alike_gpus(waiter, {n.name: f for n, f in offers[first:]}):
+                names, numbers = found
+                if any(map(self._pool.on, product(names.split(","), numbers))):
+                    return names, numbers, "its QOS preempts the jobs there"
         return None
+
+    def _spans_with(
+        self,
+        waiter: Waiter,
+        unseen: Mapping[Node, list[int]],
+        refused: Collection[str],
+        among: Collection[Gpu] | None,
+    ) -> Iterator[tuple[str, list[int]]]:
+        """Below each switch from the lowest, these nodes first, and then those of ours."""
+        pool, offers = self._pool, {node.name: free for node, free in unseen.items()}
+        if waiter.request.node_count > 1:
+            empty = self.open_to(waiter, refused) & pool.fleet.holds_alone(None)
+            for slot in (empty if among is None else empty & pool.among(among)).nonzero()[0]:
+                offers.setdefault(pool.gpus[slot].node, []).append(pool.gpus[slot].index)
+        switches = sorted(self._nodes.switches(waiter), key=lambda each: each.level)
+        for names in [each.nodes for each in switches] or [frozenset(offers)]:
+            if found := alike_gpus({n: offers[n] for n in offers if n in names}, waiter.request):
+                yield found
 
     def numbers_for_slurm(self, waiter: Waiter) -> list[int] | None:
         """The GPU numbers that are empty on the most nodes, for a job whose node Slurm picks."""
@@ -147,7 +167,7 @@ class Room:
         pool = self._pool
         by_name = {pool.gpus[slots[0]].node: slots for slots in ranked}
         offers = {name: pool.index_of[slots].tolist() for name, slots in by_name.items()}
-        names, numbers = alike_gpus(offers, waiter.request) or ("", [])
+        names, numbers = self._nodes.alike_gpus(waiter, offers) or ("", [])
         return [
             slot
             for name in filter(None, names.split(","))

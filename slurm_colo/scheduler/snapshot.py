@@ -18,6 +18,7 @@ from slurm_colo.slurm.records import Gpu, Job, Node
 from slurm_colo.slurm.request import Binding, Request, is_restored, read_request
 from slurm_colo.slurm.reservations import Reservation
 from slurm_colo.slurm.tickets import Ticket
+from slurm_colo.slurm.topology import Switch
 
 
 @dataclass(slots=True, eq=False)
@@ -60,7 +61,7 @@ class Site:
     preempts: Mapping[str, Collection[str]] = field(default_factory=dict)  # by QOS, other QOSes
     rebinds: bool = True  # Slurm 22.05 adds a job's second GPU number to its first
     forgotten_before_s: float = 0  # Slurm has lost count of the shards of jobs as old as this
-    switches: Sequence[Collection[str]] = ()  # the nodes below each switch, or in each block
+    switches: Sequence[Switch] = ()
 
 
 @dataclass(frozen=True, slots=True)

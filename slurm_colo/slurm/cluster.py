@@ -11,7 +11,6 @@ from dataclasses import replace
 from slurm_colo.model import ColoError, ProfileKey
 from slurm_colo.slurm import accounting, hostlist, ordinary_jobs, records
 from slurm_colo.slurm.commands import listing, own_sbatch, raw_listing, read_config, run
-from slurm_colo.slurm.constraint import hosts
 from slurm_colo.slurm.identity import Identity, identify
 from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu, Job, Node
 from slurm_colo.slurm.request import (
@@ -23,15 +22,12 @@ from slurm_colo.slurm.request import (
     with_reason,
 )
 from slurm_colo.slurm.reservations import Reservation, read_reservations
+from slurm_colo.slurm.topology import Switch, read_switches
 
 
 def hides_jobs(config: Mapping[str, str]) -> bool:
     """Whether PrivateData keeps users from seeing each other's jobs."""
     return "jobs" in config.get("privatedata", "")
-
-
-def has_topology(config: Mapping[str, str]) -> bool:
-    return not config.get("topologyplugin", "none").endswith(("none", "default"))
 
 
 def _gres_with(request: Request, gpus: Sequence[str]) -> str:
@@ -105,11 +101,13 @@ class Cluster:
         found = listing(records.NODE_FIELDS, "sinfo", "--Node", f"--partition={partition}")
         return [records.read_node(row) for row in found]
 
-    def switches(self) -> list[frozenset[str]]:
-        """The nodes below each switch, or in each block. Some topologies have neither."""
-        with suppress(ColoError):
-            shown = run("scontrol", "show", "topology")
-            return [hosts(nodes) for nodes in re.findall(r" Nodes=(\S+)", shown)]
+    def switches(self, partition: str, config: Mapping[str, str]) -> list[Switch]:
+        """Those that Slurm heeds there. With topology.yaml, each partition may have its own."""
+        if "topooptional" in config.get("topologyparam", "").lower():
+            return []
+        name = re.findall(r" Topology=(\S+)", run("scontrol", "show", "partition", partition))
+        with suppress(ColoError):  # some releases fail where there is no topology
+            return read_switches(run("scontrol", "show", "topology", *name))
         return []
 
     def reservations(self) -> list[Reservation]:

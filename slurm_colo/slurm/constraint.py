@@ -33,17 +33,23 @@ def allows(node: Node, job: Job, request: Request) -> bool:
 
 
 def alike_gpus(
-    offers: Mapping[str, Sequence[int]], request: Request
+    offers: Mapping[str, Sequence[int]], request: Request, groups: Sequence[Collection[str]] = ()
 ) -> tuple[str, list[int]] | None:
     """The job's nodes, with commas, and its GPU numbers. Slurm gives each node the same gres.
 
     `offers`: the GPUs to be had on each node. Earlier nodes and earlier numbers are preferred.
+    `groups`: if there are any, one of them must have all the nodes.
     """
+    count, places = request.node_count, {node: place for place, node in enumerate(offers)}
+    members = [[node for node in offers if node in group] for group in groups] or [list(offers)]
     for numbers in dict.fromkeys(tuple(each) for each in offers.values()):
         for chosen in islice(combinations(numbers, request.gpus), _MOST_COMBINATIONS):
-            having = (node for node, each in offers.items() if set(chosen) <= set(each))
-            if len(nodes := list(islice(having, request.node_count))) == request.node_count:
-                return ",".join(nodes), list(chosen)
+            picks = [
+                list(islice((node for node in each if set(chosen) <= set(offers[node])), count))
+                for each in members
+            ]
+            if full := [nodes for nodes in picks if len(nodes) == count]:
+                return ",".join(min(full, key=lambda nodes: places[nodes[-1]])), list(chosen)
     return None
 
 

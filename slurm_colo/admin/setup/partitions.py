@@ -37,7 +37,7 @@ def for_sharing(line: Pairs, former: Sequence[Pairs]) -> Pairs:
     first, changes = former[0], wider_limits(former)
     if "MaxTime" in changes:  # which is also the limit of a job that gives none
         changes["DefaultTime"] = first["DefaultTime"] or first["MaxTime"]
-    if first["MinNodes"] not in ("", "0", "1"):  # a job that shares has one node
+    if first["MinNodes"] not in ("", "0", "1"):  # most jobs that share have one node
         changes["MinNodes"] = "1"
     if first["OverSubscribe"].upper() == "EXCLUSIVE":
         changes["OverSubscribe"] = "NO"
