@@ -16,6 +16,7 @@ from slurm_colo.slurm.lost_shards import forgotten_before_s
 from slurm_colo.slurm.records import Gpu, Job, Node
 from slurm_colo.slurm.request import Request, read_request
 from slurm_colo.slurm.tickets import is_ticket
+from slurm_colo.slurm.topology import Switch
 
 
 @dataclass
@@ -27,8 +28,11 @@ class Restoration:
 class _Detour:
     """Names each job's GPUs, to keep it off those whose tenants Slurm has forgotten."""
 
-    def __init__(self, nodes: list[Node], jobs: list[Job], forgotten: set[Gpu]) -> None:
+    def __init__(
+        self, nodes: list[Node], switches: list[Switch], jobs: list[Job], forgotten: set[Gpu]
+    ) -> None:
         self._nodes, self._forgotten = nodes, forgotten
+        self._groups = [each.nodes for each in switches]
         bindings = (job.binding for job in jobs if not job.parked(time.time()))
         self._ahead = Counter(gpu for each in bindings if each for gpu in each.places)
 
@@ -41,7 +45,8 @@ class _Detour:
             gpus = sorted(safe, key=lambda gpu: self._ahead[node.name, gpu])
             if node.usable and len(gpus) >= request.gpus:
                 options.append((self._ahead[node.name, gpus[request.gpus - 1]], gpus, node.name))
-        if not (found := alike_gpus({name: gpus for _, gpus, name in sorted(options)}, request)):
+        offers = {name: gpus for _, gpus, name in sorted(options)}
+        if not (found := alike_gpus(offers, request, self._groups * (request.node_count > 1))):
             raise ColoError(
                 "since slurmctld restarted it would double-book every GPU that the job may use; "
                 "restore again once a running job has ended"
@@ -51,8 +56,8 @@ class _Detour:
         return gpus, names
 
 
-def _forgotten_gpus(cluster: Cluster, jobs: list[Job]) -> set[Gpu]:
-    before_s, found = forgotten_before_s(cluster.config()), set()
+def _forgotten_gpus(cluster: Cluster, jobs: list[Job], before_s: float) -> set[Gpu]:
+    found = set()
     for job in (job for job in jobs if before_s and job.holds_nodes):
         with suppress(ColoError):  # it has just ended
             started_s, gpus = cluster.allocation(job)
@@ -67,8 +72,9 @@ def restore(settings: Settings) -> Restoration:
         return result
     nodes, jobs = cluster.nodes(partition), cluster.jobs(partition)
     turns = itertools.cycle(sorted({gpu for node in nodes for gpu in node.pool_gpus}))
-    forgotten = _forgotten_gpus(cluster, jobs)
-    detour = _Detour(nodes, jobs, forgotten) if forgotten else None
+    config, detour = cluster.config(), None
+    if forgotten := _forgotten_gpus(cluster, jobs, forgotten_before_s(config)):
+        detour = _Detour(nodes, cluster.switches(partition, config), jobs, forgotten)
     with suppress(ColoError):  # they end by themselves too
         cluster.cancel([job for job in jobs if is_ticket(job)])
     for job in sorted(jobs, key=lambda job: (-job.priority, job.raw_id)):

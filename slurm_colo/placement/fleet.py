@@ -199,7 +199,8 @@ class Fleet:
         nodes, node_of = span.nodes if span else 1, np.asarray(node_of)
         if count == nodes == 1:
             return [self.decide(demand, eligible)]
-        lacking = f"no {nodes} nodes have the same" if span else "no node has"
+        near = " below one switch or in one block" if span and span.switches else ""
+        lacking = f"no {nodes} nodes{near} have the same" if span else "no node has"
         no_room = Decision(
             Action.WAIT, f"{lacking} {count} GPU{'s' * (count > 1)} with room for it"
         )
