@@ -71,9 +71,11 @@ def test_a_filler_gets_a_pipelines_bubbles(cluster, chunks):
         trials.append((alone_s, idle, left, filled, step_s / alone_s - 1))
     alone_s, idle, left, filled, slowed = map(mean, zip(*trials, strict=True))
     error = 2 * stdev(trial[-1] for trial in trials) / len(trials) ** 0.5
+    formula = 1 / (4 * chunks)
     print(
         f"\n{chunks} chunks: a step takes {alone_s:.3f} s; bubbles are {idle / (1 - idle):.3f} of "
-        f"compute, and {1 / (4 * chunks):.3f} by the formula; fillers get {filled / left:.0%} of "
-        f"them, and slow the pipeline by {slowed:.1%} ± {error:.1%}"
+        f"compute, and {formula:.3f} by the formula; fillers get {filled / left:.0%} of them, "
+        f"which is {filled / (1 - left) / formula:.0%} of the formula's, and slow the pipeline by "
+        f"{slowed:.1%} ± {error:.1%}"
     )
     assert 0 < filled < 1.5 * idle  # a filler that was never held would take half of the time
