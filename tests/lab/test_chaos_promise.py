@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from slurm_colo.lab.bench.chaos_jobs import Order
-from slurm_colo.lab.bench.chaos_promise import KEPT_NUMBER, REQUEUED, Judge
+from slurm_colo.lab.bench.chaos_promise import KEPT_NUMBER, REQUEUED, UNLIKE_NUMBERS, Judge
 from slurm_colo.lab.bench.chaos_site import SCAVENGER, URGENT
 from slurm_colo.lab.bench.chaos_view import Job, Node, Reservation, View
 
 NOW_S = 1000
 ORDER = Order(1, "--colo", "true", limit_min=5)
-WAITING = Job("PENDING", "BeginTime", "", {}, frozenset(), None, "")
-TENANT = replace(WAITING, state="RUNNING", node="n1", shards={0: 10})
+WAITING = Job("PENDING", "BeginTime", {}, frozenset(), None, "")
+TENANT = replace(WAITING, state="RUNNING", shards={("n1", 0): 10})
 NODE = Node(True, 4, 8192, frozenset({"a100"}), {0: 400, 1: 400})
 
 
@@ -31,7 +31,7 @@ def test_a_clock_runs_for_as_long_as_the_gpu_stays_vacant():
 
     assert waits(0) == [0]
     assert waits(31) == [31]
-    assert waits(32, **{"3": replace(TENANT, shards={1: 1})}) == []
+    assert waits(32, **{"3": replace(TENANT, shards={("n1", 1): 1})}) == []
     assert waits(33, **{"3": replace(TENANT, state="COMPLETING", shards={})}) == []
     assert waits(34) == [0]
 
@@ -40,6 +40,7 @@ def test_a_clock_runs_for_as_long_as_the_gpu_stays_vacant():
     "change",
     [
         {"gpus": 2},
+        {"node_count": 2},
         {"cpus": 5},
         {"mem_gib": 9},
         {"node": "n2"},
@@ -73,3 +74,12 @@ def test_known_exceptions_are_named_and_go_no_further():
     assert openings(job=replace(WAITING, numbers=frozenset({1}))) == {1: None}
     assert openings(job=replace(WAITING, requeued_s=NOW_S - 10)) == {1: REQUEUED}
     assert openings(job=replace(WAITING, requeued_s=NOW_S - 60)) == {1: None}
+
+
+@pytest.mark.parametrize(("taken", "excuse"), [(0, None), (1, UNLIKE_NUMBERS)])
+def test_a_job_of_two_nodes_is_promised_the_numbers_that_are_vacant_on_both(taken, excuse):
+    tenant = replace(TENANT, shards={("n1", 0): 10, ("n2", taken): 10})
+    view = View(NOW_S, {"1": tenant, "2": WAITING}, {"n1": NODE, "n2": NODE}, {})
+    orders = dict.fromkeys("12", replace(ORDER, node_count=2))
+    waits = Judge(keeps_numbers=False).waits(view, orders, 0)
+    assert [(each.node, each.excuse) for each in waits] == [("n1", excuse), ("n2", excuse)]

@@ -34,7 +34,7 @@ def command(jobs: int | None, faults: int, seed: int, slurm: str | None) -> None
             click.echo("No preemption: that needs Debian's packages of slurmdbd and MariaDB.")
         result = Chaos(cluster, seed, _say).run(jobs or faults // 2, faults)
         click.echo(f"Faults: {_tally(result.faults)}\nJobs: {_tally(result.endings)}")
-        click.echo(f"Evictions, by the service killed during them: {_tally(result.interrupted)}")
+        click.echo(f"Services killed while a job gave way: {_tally(result.interrupted)}")
         click.echo(f"Looks that found training paused: {result.pauses_seen}")
         click.echo(f"Longest wait of a job that had room: {result.longest_wait_s:.0f} s")
         click.echo(f"Not counted, with the dispatcher or slurmctld away: {result.stopped_s:.0f} s")

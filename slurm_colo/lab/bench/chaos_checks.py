@@ -32,14 +32,14 @@ _CHECKS = (
 _GPU_GIB = 80
 _DECLARED = re.compile(r"--colo-mem=(\d+)G")
 _BORROWS = re.compile(r"limit_mib=[1-9]")  # in its AdminComment
-_EXCEPTIONS = promise.KEPT_NUMBER, promise.FAULTY_GPU, promise.REQUEUED
+_EXCEPTIONS = promise.KEPT_NUMBER, promise.UNLIKE_NUMBERS, promise.FAULTY_GPU, promise.REQUEUED
 
 
 @dataclass
 class Result:
     faults: Counter[str] = field(default_factory=Counter)
     endings: Counter[str] = field(default_factory=Counter)  # how the jobs ended
-    interrupted: Counter[str] = field(default_factory=Counter)  # evictions, by who was killed
+    interrupted: Counter[str] = field(default_factory=Counter)  # as in Faults
     pauses_seen: int = 0
     stopped_s: float = 0.0  # for how long the promise's clock stood still
     longest_wait_s: float = 0.0  # of a job that would have started, and had no known exception
@@ -106,9 +106,9 @@ class Checks:
         booked: dict[tuple[str, int], dict[str, int]] = {}
         for job_id, job in view.jobs.items():
             if job.holds and job.state != "COMPLETING" and job_id in orders and orders[job_id].colo:
-                for gpu, shards in job.shards.items():
-                    booked.setdefault((job.node, gpu), {})[job_id] = shards
-                if len(job.shards) < orders[job_id].gpus:
+                for place, shards in job.shards.items():
+                    booked.setdefault(place, {})[job_id] = shards
+                if len(job.shards) < orders[job_id].gpus * orders[job_id].node_count:
                     self.note("jobs without a GPU", [job_id], job.record)
         # Just after its restart, slurmctld 22.05 may list a node without its shards.
         for (node, gpu), jobs in booked.items():

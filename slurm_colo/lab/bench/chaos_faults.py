@@ -64,7 +64,7 @@ class Faults:
         self._sandbox, self._serial = cluster.sandbox, itertools.count()
         settings = self._sandbox.folder / "etc/colo.toml"
         self._port = parse_settings(settings.read_text(), settings).dispatcher.port
-        self.interrupted: Counter[str] = Counter()  # evictions, by the service killed during them
+        self.interrupted: Counter[str] = Counter()  # services killed while a job gave way
         device = self._device
         self.kinds = {
             "dispatcher killed": Kind(self._kill_dispatcher, "dispatcher", weight=1),
@@ -83,6 +83,7 @@ class Faults:
             "job that cannot start": Kind(self._block, lasting=0.5),
             "preemption": Kind(self._preempt, "qos", _UNSPARED, int(cluster.preempts), 1.0),
             "eviction": Kind(self._evict, "lending", _UNSPARED, 1, lasting=1.0),
+            "lease run out": Kind(self._recall, "lease", _UNSPARED, 1, lasting=1.0),
             "job updated": Kind(self._update, weight=4),
             "job cancelled": Kind(lambda _: self._job("PD,R", "scancel")),
             "job held": Kind(lambda _: self._job("PD", "scontrol hold", "scontrol release")),
@@ -220,20 +221,32 @@ class Faults:
     @contextmanager
     def _preempt(self, node: str) -> Iterator[None]:
         """Scavengers take all but one of the node's GPUs, and an urgent job soon needs more."""
-        whole = "--colo --colo-mem=75G --colo-util=90 --colo-mps=no"
-        order = replace(self._small(), colo=whole, node=node)
+        order = replace(self._small(), colo=chaos_jobs.WHOLE, node=node)
         low = replace(order, qos=SCAVENGER, script="exec sleep 120")
         urgent = replace(order, qos=URGENT, gpus=2, begin_s=int(time.time()) + 6)
         with self._jobs(*[low] * (GPUS - 1), urgent):
             yield
 
-    @contextmanager
-    def _evict(self, node: str) -> Iterator[Poll]:
-        """An owner wakes beside its borrower. The warning is then the cue to kill a service."""
+    def _evict(self, node: str) -> AbstractContextManager[Poll]:
+        """An owner wakes beside its borrower."""
         queue, tag = self._queue, f"lent{next(self._serial)}"
         order = chaos_jobs.borrower(self._rng.choice(self._cluster.uids), node, tag)
         borrower = queue.submit(order, "--hold") or ""
         queue.spared |= {borrower, queue.submit(chaos_jobs.owner(order, borrower, tag)) or ""}
+        return self._interrupt("eviction", node, tag)
+
+    def _recall(self, node: str) -> AbstractContextManager[Poll]:
+        """A short job needs all of a node, on which a job of one or two nodes has a lease."""
+        queue, tag = self._queue, f"leased{next(self._serial)}"
+        order = replace(self._small(), gpus=GPUS, limit_min=1, node=node)
+        waiter, node_count = queue.submit(order, "--hold") or "", self._rng.choice((1, 2))
+        holder = chaos_jobs.leaseholder(order.uid, node_count, node, waiter, tag)
+        queue.spared |= {waiter, queue.submit(holder) or ""}
+        return self._interrupt("recall", node, tag)
+
+    @contextmanager
+    def _interrupt(self, what: str, node: str, tag: str) -> Iterator[Poll]:
+        """A job's warning is the cue to kill a service."""
         victim, warned = self._rng.choice(("dispatcher", "watcher")), self._cluster.work / tag
         back_s = math.inf
 
@@ -243,7 +256,7 @@ class Faults:
                 kill = self._kill_dispatcher if victim == "dispatcher" else self._kill_watcher
                 away.enter_context(kill(node))
                 back_s = time.monotonic() + 4
-                self.interrupted[victim] += 1
+                self.interrupted[f"{victim} in {what}"] += 1
             return time.monotonic() > back_s
 
         with ExitStack() as away:
@@ -265,7 +278,8 @@ class Faults:
                 "JobName=renamed": order,
             }
             fits_anywhere = order.cpus == 1 and order.mem_gib <= 2 and not order.reservation
-            if fits_anywhere and not (order.node or order.exclude or order.feature):
+            placed = order.node or order.exclude or order.feature or order.node_count > 1
+            if fits_anywhere and not placed:
                 changes[f"ReqNodeList={node}"] = replace(order, node=node)
                 changes[f"ExcNodeList={node}"] = replace(order, exclude=node)
                 changes["Features=ssd"] = replace(order, feature="ssd")

@@ -9,6 +9,7 @@ from slurm_colo.lab.bench.chaos_site import POOL, SCAVENGER, URGENT
 
 _TRAIN = "colo emulate train --util 2 --mem {}G --seconds {}"
 _DECLARED = "--colo --colo-mem={}G --colo-util={}"
+WHOLE = "--colo --colo-mem=75G --colo-util=90 --colo-mps=no"
 
 
 @dataclass
@@ -18,7 +19,8 @@ class Order:
     uid: int
     colo: str  # its --colo options; none for an ordinary job
     script: str
-    gpus: int = 1
+    node_count: int = 1
+    gpus: int = 1  # on each node
     cpus: int = 1
     mem_gib: int = 1
     limit_min: int | None = None
@@ -34,6 +36,7 @@ class Order:
 
     def arguments(self) -> list[str]:
         options = {
+            "nodes": self.node_count,
             "gres": f"gpu:{self.gpus}",
             "cpus-per-task": self.cpus,
             "mem": f"{self.mem_gib}G",
@@ -79,6 +82,16 @@ def owner(borrower: Order, borrower_id: str, tag: str) -> Order:
     return Order(borrower.uid, f"--colo --colo-profile={tag}", script, node=borrower.node)
 
 
+def leaseholder(uid: int, node_count: int, node: str, waiter_id: str, tag: str) -> Order:
+    """It lets a held waiter come, and on its warning takes a moment to fail, as if saving."""
+    script = f"""scontrol release {waiter_id}; [ "$SLURM_RESTART_COUNT" ] && exit
+        trap 'touch {tag}.warned; sleep 2; exit 1' USR1
+        sleep 40 & wait"""
+    colo = f"{WHOLE} --colo-lease=3s --signal=B:USR1@10"
+    order = Order(uid, colo, script, node_count, limit_min=30, must_complete=True)
+    return replace(order, node=node) if node_count == 1 else replace(order, exclude=min(POOL))
+
+
 def draw(rng: random.Random, uid: int, *, preempts: bool) -> tuple[str, Order]:
     """A job, with the name of its kind."""
     job, now_s = small(rng, uid), int(time.time())
@@ -89,6 +102,7 @@ def draw(rng: random.Random, uid: int, *, preempts: bool) -> tuple[str, Order]:
         "undeclared": (1, lambda: replace(job, colo="--colo")),
         "ordinary": (1, lambda: replace(job, colo="")),
         "two GPUs": (1, lambda: replace(job, gpus=2)),
+        "two nodes": (2, lambda: replace(job, node_count=2, gpus=rng.choice((1, 2)))),
         "many CPUs": (2, lambda: replace(job, cpus=rng.choice((6, 12, 24)))),
         "much memory": (1, lambda: replace(job, mem_gib=rng.choice((50, 100, 200)))),
         "named node": (2, lambda: replace(job, node=rng.choice(list(POOL)))),

@@ -1,6 +1,6 @@
 """The promise: a job that would start now without --colo starts within 30 s with it.
 
-A job would start if a node that it may use has its CPUs, its memory and enough GPUs that are
+A job would start if enough nodes that it may use have its CPUs, its memory and enough GPUs that are
 vacant, or that only jobs hold which it preempts. Each such GPU has a clock for the job, which runs
 until the GPU is taken. So a job may lose any number of GPUs to others, but none may idle beside it.
 """
@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import combinations
 
 from slurm_colo.lab.bench.chaos_jobs import Order
 from slurm_colo.lab.bench.chaos_site import REQUEUE_DELAY_S, SCAVENGER, URGENT
@@ -19,6 +20,7 @@ from slurm_colo.lab.bench.chaos_view import Job, View
 PROMISED_S = 30
 
 KEPT_NUMBER = "kept their GPU number on Slurm 22.05"
+UNLIKE_NUMBERS = "found other GPU numbers vacant on each node"
 FAULTY_GPU = "waited beside a GPU reported as faulty"
 REQUEUED = "waited out Slurm's delay after a requeue"
 
@@ -76,26 +78,37 @@ class Judge:
     def _openings(self, view: View, orders: Mapping[str, Order]) -> Iterator[Opening]:
         tenants: dict[tuple[str, int], list[Order]] = defaultdict(list)
         for job_id, job in self._held.items():
-            for gpu in job.shards:
-                tenants[job.node, gpu].append(orders[job_id])
+            for place in job.shards:
+                tenants[place].append(orders[job_id])
         licences = {orders[job_id].licence for job_id in self._held} - {None}
         for job_id, job in view.jobs.items():
             order = orders.get(job_id)
             if not (order and order.colo and _is_ready(job, order, view.now_s)):
                 continue
-            for node in () if order.licence in licences else _nodes_for(order, view):
-                gpus = {
+            vacant = {
+                node: {
                     gpu
                     for gpu in view.nodes[node].shards
                     if all((order.qos, t.qos) == (URGENT, SCAVENGER) for t in tenants[node, gpu])
                 }
-                for gpu in gpus if len(gpus) >= order.gpus else ():
-                    yield Opening(job_id, node, gpu, self._excuse(job, gpu, gpus, view.now_s))
+                for node in (() if order.licence in licences else _nodes_for(order, view))
+            }
+            roomy = [node for node, gpus in vacant.items() if len(gpus) >= order.gpus]
+            for nodes in combinations(roomy, order.node_count):
+                common = set.intersection(*(vacant[node] for node in nodes))
+                for node, gpu in [(name, gpu) for name in nodes for gpu in vacant[name]]:
+                    excuse = self._excuse(job, order, gpu, common, view.now_s)
+                    yield Opening(job_id, node, gpu, excuse)
 
-    def _excuse(self, job: Job, gpu: int, vacant: set[int], now_s: float) -> str | None:
+    def _excuse(
+        self, job: Job, order: Order, gpu: int, common: set[int], now_s: float
+    ) -> str | None:
+        """`common`: the GPU numbers that are vacant on all of the nodes."""
         if job.requeued_s and now_s <= job.requeued_s + REQUEUE_DELAY_S + 1:
             return REQUEUED
-        if self._keeps_numbers and job.numbers and not {gpu} <= job.numbers <= vacant:
+        if gpu not in common or len(common) < order.gpus:
+            return UNLIKE_NUMBERS
+        if self._keeps_numbers and job.numbers and not {gpu} <= job.numbers <= common:
             return KEPT_NUMBER
         return None
 

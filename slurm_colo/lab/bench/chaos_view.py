@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from slurm_colo.slurm import hostlist
+
 _LIVE = ("RUNNING", "SUSPENDED", "CONFIGURING", "COMPLETING")
 # A node takes jobs if its state has only these words. Reservations are weighed by themselves.
 _IN_SERVICE = {"IDLE", "MIXED", "ALLOCATED", "COMPLETING", "PLANNED", "POWERED_DOWN"}
@@ -14,8 +16,7 @@ _IN_SERVICE |= {"RESERVED", "MAINTENANCE"}
 class Job:
     state: str
     reason: str
-    node: str
-    shards: dict[int, int]  # that it holds, by GPU number
+    shards: dict[tuple[str, int], int]  # that it holds, by node and GPU number
     numbers: frozenset[int]  # the GPU numbers in its request
     requeued_s: int | None
     record: str
@@ -64,14 +65,22 @@ def _shards(gres: str) -> dict[int, int]:
     return {int(gpu): int(count) for gpu, count in re.findall(r"shard:g(\d+)\W([1-9]\d*)", gres)}
 
 
+def _held(record: str) -> dict[tuple[str, int], int]:
+    return {
+        (node, gpu): count
+        for nodes, gres in re.findall(r" Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)", record)
+        for node in hostlist.expand(nodes)
+        for gpu, count in _shards(gres).items()
+    }
+
+
 def jobs(ask: Callable[..., str]) -> dict[str, Job]:
     """`ask` runs a command, with times printed in Unix seconds."""
     return {
         job["JobId"]: Job(
             job["JobState"],
             job["Reason"],
-            job.get("NodeList", ""),
-            _shards(job.get("GRES", "")),
+            _held(line),
             frozenset(_shards(job.get("TresPerNode", ""))),
             int(job["SubmitTime"]) if int(job["Restarts"]) else None,
             line,
