@@ -384,6 +384,9 @@ local function submit(pool, partitions, job, options, masked)
         return slurm.SUCCESS
     end
     job.begin_time = os.time() + PARKED_S
+    if options.lease and pool.mixed then
+        notify("--colo-lease has no effect on mixed nodes; this job keeps its GPUs until it ends")
+    end
     if notes.default then
         notify("jobs here share GPUs unless they say --colo=no; while this one waits, "
             .. "colo-status tells why, and squeue's start date means nothing")
