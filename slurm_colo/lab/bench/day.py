@@ -103,7 +103,7 @@ def _play(workload: Workload, sandbox: Sandbox) -> Score:
         time.sleep(max(looked_s + _LOOK_S - time.monotonic(), 0))
         jobs = chaos_view.jobs(ask)
         passed_s, looked_s = time.monotonic() - looked_s, time.monotonic()
-        used = {(job.node, gpu) for job in jobs.values() if job.holds for gpu in job.shards}
+        used = {gpu for job in jobs.values() if job.holds for gpu in job.shards}
         gpu_s += passed_s * len(used)
         waited_s += passed_s * sum(job.state == "PENDING" for job in jobs.values())
         for job_id, job in jobs.items():
