@@ -5,7 +5,13 @@ from dataclasses import replace
 import pytest
 
 from slurm_colo.lab.bench.chaos_jobs import Order
-from slurm_colo.lab.bench.chaos_promise import KEPT_NUMBER, REQUEUED, UNLIKE_NUMBERS, Judge
+from slurm_colo.lab.bench.chaos_promise import (
+    BEHIND_RESTORED,
+    KEPT_NUMBER,
+    REQUEUED,
+    UNLIKE_NUMBERS,
+    Judge,
+)
 from slurm_colo.lab.bench.chaos_site import SCAVENGER, URGENT
 from slurm_colo.lab.bench.chaos_view import Job, Node, Reservation, View
 
@@ -83,3 +89,21 @@ def test_a_job_of_two_nodes_is_promised_the_numbers_that_are_vacant_on_both(take
     orders = dict.fromkeys("12", replace(ORDER, node_count=2))
     waits = Judge(keeps_numbers=False).waits(view, orders, 0)
     assert [(each.node, each.excuse) for each in waits] == [("n1", excuse), ("n2", excuse)]
+
+
+@pytest.mark.parametrize(
+    ("change", "gpus", "excuse"),
+    [
+        ({}, 2, BEHIND_RESTORED),
+        ({}, 1, None),
+        ({"priority": 0}, 2, None),
+        ({"awaits": frozenset({"n2"})}, 2, None),
+        ({"reason": "JobHeldUser"}, 2, None),
+    ],
+)
+def test_a_restored_job_excuses_only_those_behind_it_while_it_lacks_room(change, gpus, excuse):
+    restored = replace(WAITING, **{"priority": 1, "awaits": frozenset({"n1"}), **change})
+    view = View(NOW_S, {"1": TENANT, "2": WAITING, "3": restored}, {"n1": NODE}, {})
+    orders = {"1": ORDER, "2": ORDER, "3": replace(ORDER, gpus=gpus)}
+    waits = Judge(keeps_numbers=False).waits(view, orders, 0)
+    assert [each.excuse for each in waits if each.job_id == "2"] == [excuse]

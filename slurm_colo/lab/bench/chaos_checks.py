@@ -32,7 +32,13 @@ _CHECKS = (
 _GPU_GIB = 80
 _DECLARED = re.compile(r"--colo-mem=(\d+)G")
 _BORROWS = re.compile(r"limit_mib=[1-9]")  # in its AdminComment
-_EXCEPTIONS = promise.KEPT_NUMBER, promise.UNLIKE_NUMBERS, promise.FAULTY_GPU, promise.REQUEUED
+_EXCEPTIONS = (
+    promise.KEPT_NUMBER,
+    promise.UNLIKE_NUMBERS,
+    promise.FAULTY_GPU,
+    promise.REQUEUED,
+    promise.BEHIND_RESTORED,
+)
 
 
 @dataclass

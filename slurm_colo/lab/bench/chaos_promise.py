@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 from slurm_colo.lab.bench.chaos_jobs import Order
@@ -23,6 +23,7 @@ KEPT_NUMBER = "kept their GPU number on Slurm 22.05"
 UNLIKE_NUMBERS = "found other GPU numbers vacant on each node"
 FAULTY_GPU = "waited beside a GPU reported as faulty"
 REQUEUED = "waited out Slurm's delay after a requeue"
+BEHIND_RESTORED = "queued in Slurm behind a restored job that waited for their node"
 
 
 class Clock:
@@ -70,9 +71,8 @@ class Judge:
             for job_id, job in view.jobs.items()
             if job.holds and job_id in orders
         }
-        self._since_s = {
-            opening: self._since_s.get(opening, clock_s) for opening in self._openings(view, orders)
-        }
+        openings = _behind_restored(list(self._openings(view, orders)), view, orders)
+        self._since_s = {opening: self._since_s.get(opening, clock_s) for opening in openings}
         return {opening: clock_s - since_s for opening, since_s in self._since_s.items()}
 
     def _openings(self, view: View, orders: Mapping[str, Order]) -> Iterator[Opening]:
@@ -111,6 +111,23 @@ class Judge:
         if self._keeps_numbers and job.numbers and not {gpu} <= job.numbers <= common:
             return KEPT_NUMBER
         return None
+
+
+def _behind_restored(
+    openings: list[Opening], view: View, orders: Mapping[str, Order]
+) -> Iterator[Opening]:
+    """Slurm keeps a node for a job in its own queue that lacks room, with or without --colo."""
+    rank = {job_id: (-job.priority, int(job_id)) for job_id, job in view.jobs.items()}
+    lacking = orders.keys() - {each.job_id for each in openings if not each.excuse}
+    kept = [
+        (node, rank[job_id])
+        for job_id, job in view.jobs.items()
+        if job_id in lacking and _is_ready(job, orders[job_id], view.now_s)
+        for node in job.awaits
+    ]
+    for each in openings:
+        behind = any(node == each.node and ahead < rank[each.job_id] for node, ahead in kept)
+        yield replace(each, excuse=BEHIND_RESTORED) if behind and not each.excuse else each
 
 
 def _is_ready(job: Job, order: Order, now_s: float) -> bool:

@@ -20,6 +20,8 @@ class Job:
     numbers: frozenset[int]  # the GPU numbers in its request
     requeued_s: int | None
     record: str
+    priority: int = 0
+    awaits: frozenset[str] = frozenset()  # the nodes that Slurm keeps for it, if it was restored
 
     @property
     def holds(self) -> bool:
@@ -74,6 +76,13 @@ def _held(record: str) -> dict[tuple[str, int], int]:
     }
 
 
+def _awaited(job: dict[str, str], record: str) -> frozenset[str]:
+    lists = {job.get(name, "") for name in ("ReqNodeList", "SchedNodeList")} - {"", "(null)"}
+    return frozenset(
+        n for each in lists if "colo-restored/" in record for n in hostlist.expand(each)
+    )
+
+
 def jobs(ask: Callable[..., str]) -> dict[str, Job]:
     """`ask` runs a command, with times printed in Unix seconds."""
     return {
@@ -84,6 +93,8 @@ def jobs(ask: Callable[..., str]) -> dict[str, Job]:
             frozenset(_shards(job.get("TresPerNode", ""))),
             int(job["SubmitTime"]) if int(job["Restarts"]) else None,
             line,
+            int(job["Priority"]),
+            _awaited(job, line),
         )
         for job, line in _records(ask("scontrol", "-do", "show", "job"), "JobId")
     }
