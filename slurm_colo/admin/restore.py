@@ -78,7 +78,7 @@ def restore(settings: Settings) -> Restoration:
     with suppress(ColoError):  # they end by themselves too
         cluster.cancel([job for job in jobs if is_ticket(job)])
     for job in sorted(jobs, key=lambda job: (-job.priority, job.raw_id)):
-        if not job.parked(time.time()):
+        if not (job.parked(time.time()) or job.misdirected):
             continue
         try:
             request = read_request(job.comment)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from slurm_colo.config import Settings
 from slurm_colo.scheduler import readiness
-from slurm_colo.scheduler.actions import Action, Bind, Cause, SubmitTicket, Wait
+from slurm_colo.scheduler.actions import Action, Bind, Cause, Park, SubmitTicket, Wait
 from slurm_colo.scheduler.backoff import Backoff
 from slurm_colo.scheduler.leases import Leases
 from slurm_colo.scheduler.mixed import Mixed, Sharing
@@ -118,10 +118,12 @@ class Scheduler:
         return bool(before_s) and any(seat.began_s <= before_s for seat in seats)
 
     @staticmethod
-    def _left_to_slurm(bound: Sequence[PoolJob]) -> Iterator[Wait]:
+    def _left_to_slurm(bound: Sequence[PoolJob]) -> Iterator[Wait | Park]:
         for each in bound:
             job = each.job
-            if each.restored:
+            if each.restored and job.misdirected:
+                yield Park(job, f"it cannot start where it was restored ({job.reason})")
+            elif each.restored:
                 yield Wait(job, Cause.SLURM, f"it was restored to whole GPUs ({job.reason})")
             elif each.binding and each.binding.node == ANY_NODE:
                 text = f"Slurm did not start it ({job.reason}), and will on whole GPUs when it can"

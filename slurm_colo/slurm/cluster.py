@@ -18,6 +18,7 @@ from slurm_colo.slurm.request import (
     EarlyWarning,
     Request,
     as_restored,
+    is_restored,
     with_binding,
     with_reason,
 )
@@ -38,7 +39,8 @@ def _gres_with(request: Request, gpus: Sequence[str]) -> str:
 
 def _leave_to_slurm(job: Job, request: Request, node: str | None = None) -> list[str]:
     """The changes with which Slurm picks a node as the user asked, unless one is given."""
-    changes = [f"ReqNodeList={node or request.nodes or ''}"] if node or job.binding else []
+    named = node or job.binding or is_restored(job.comment)  # by us, now or before
+    changes = [f"ReqNodeList={node or request.nodes or ''}"] if named else []
     if request.model and not f"&{job.constraint}".endswith(f"&{request.model}"):
         constraint = f"({job.constraint})&" if job.constraint else ""
         changes.append(f"Features={constraint}{request.model}")

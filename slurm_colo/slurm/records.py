@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from slurm_colo.model import SHARDS_PER_GPU as SHARDS_PER_GPU
 from slurm_colo.model import ColoError, parse_size_mib
-from slurm_colo.slurm.request import Binding, read_binding
+from slurm_colo.slurm.request import Binding, is_restored, read_binding
 
 Gpu = tuple[str, int]  # its node and number
 
@@ -83,6 +83,12 @@ class Job:
     @property
     def held(self) -> bool:
         return self.priority == 0
+
+    @property
+    def misdirected(self) -> bool:
+        """Whether it was sent to a node that no longer suits it, or that is out of service."""
+        stuck = self.reason.startswith(("BadConstraints", "ReqNodeNotAvail, UnavailableNodes"))
+        return stuck and self.pending and bool(self.binding or is_restored(self.comment))
 
     def parked(self, now_s: float) -> bool:
         return self.pending and self.eligible_s > now_s + PARKED_S / 5

@@ -197,7 +197,7 @@ def with_reason(comment: str, text: str) -> str:
 
 
 def _unbound(comment: str) -> str:
-    return re.sub(rf" {re.escape(_BINDING)}\S*", "", with_reason(comment, ""))
+    return re.sub(rf" ({re.escape(_BINDING)}\S*|{_RESTORED})", "", with_reason(comment, ""))
 
 
 def with_binding(comment: str, binding: Binding) -> str:

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from slurm_colo.lab.sandbox import supervisor
 
 SMALL = "--colo --colo-mem=8G --colo-util=30 -w n1"
@@ -54,6 +56,27 @@ def test_restore_avoids_tenants_that_slurmctld_may_have_forgotten(cluster):
             job.cancel()
         (last,) = (job for job in jobs if job not in first)
         assert set(gpus(last)) < held
+
+
+@pytest.mark.parametrize("helper", ["dispatcher", "restore"])
+def test_a_restored_job_leaves_a_node_that_was_chosen_for_it_and_then_drained(cluster, helper):
+    try:
+        with cluster.without("dispatcher"):
+            job = cluster.submit("--colo --colo-mem=8G --colo-util=30 --hold", "sleep 300")
+            cluster.out("colo", "restore")
+            name_the_node = (
+                "ReqNodeList=n1",
+                f"AdminComment={job.field('AdminComment')} colo-restored/1",
+            )
+            cluster.out("scontrol", "update", f"JobId={job.id}", *name_the_node)  # as on 22.05
+            cluster.out("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
+            cluster.out("scontrol", "release", job.id)
+            cluster.wait(lambda: "UnavailableNodes" in job.show(), "Slurm to give up on n1")
+            if helper == "restore":
+                assert "whole GPUs: 1" in cluster.out("colo", "restore")
+        assert job.wait_running().field("NodeList") == "n2"
+    finally:
+        cluster.run("scontrol", "update", "NodeName=n1", "State=RESUME")
 
 
 def test_the_timer_restores_only_after_the_set_time(cluster):

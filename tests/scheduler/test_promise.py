@@ -226,3 +226,20 @@ def test_a_job_that_must_keep_its_gpu_number_is_told_so():
     jobs = [running(job(1), "n1", 0), job(2, gres="shard:g0:75")]
     site = Site([node("n1", 2)], jobs, site=snapshot.Site(rebinds=False))
     assert "only GPU 0 again" in site.tick().waiting["2"].text
+
+
+@pytest.mark.parametrize(
+    ("reason", "place"),
+    [
+        ("BadConstraints", ("n1", 0)),
+        ("ReqNodeNotAvail, UnavailableNodes:n2", ("n1", 0)),
+        ("Resources", None),
+        ("ReqNodeNotAvail, May be reserved for other job", None),
+    ],
+)
+def test_a_restored_job_is_taken_back_only_from_a_node_where_it_cannot_start(reason, place):
+    restored = job(1, "mem=60G colo-restored/1", eligible_s=NOW_S, reason=reason)
+    site = two_nodes(restored)
+    site.run(6)
+    assert site.place(1) == place
+    assert ("colo-restored" in site.jobs["1"].comment) == (place is None)
