@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from slurm_colo.config import Settings
 from slurm_colo.scheduler import readiness
 from slurm_colo.scheduler.actions import Action, Bind, Cause, Park, SubmitTicket, Wait
@@ -36,7 +38,8 @@ class Scheduler:
         self._quotas = Quotas(self._backoff)
         self._refusals = Refusals(self._backoff, self._quotas, self._sharing)
         self._leases = Leases(settings.fairness, self.pool)
-        self._order = Order(settings.fairness)
+        unpaid = replace(settings.fairness, lease_priority=0)  # no lease runs out on mixed nodes
+        self._order = Order(unpaid if settings.slurm.mixed else settings.fairness)
         self._waiters: dict[str, Waiter] = {}  # by job id, until it starts
         self._started: set[PoolJob] = set()
         self._booked: set[str] = set()  # job ids that have a seat, but were not seen to start

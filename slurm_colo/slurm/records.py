@@ -11,6 +11,8 @@ from slurm_colo.slurm.request import Binding, is_restored, read_binding
 
 Gpu = tuple[str, int]  # its node and number
 
+_WRONG_NODE = ("BadConstraints", "ReqNodeNotAvail, UnavailableNodes", "Nodes required")
+
 TOP_PRIORITY = 2**32 - 3  # the two numbers above it mean unset and infinite
 PARKED_S = 5 * 365 * 86400  # as in colo.lua
 
@@ -86,9 +88,12 @@ class Job:
 
     @property
     def misdirected(self) -> bool:
-        """Whether it was sent to a node that no longer suits it, or that is out of service."""
-        stuck = self.reason.startswith(("BadConstraints", "ReqNodeNotAvail, UnavailableNodes"))
-        return stuck and self.pending and bool(self.binding or is_restored(self.comment))
+        """Whether it was sent to a node that no longer suits it, or that is out of service.
+
+        We never name a node without its GPUs, and Slurm 22.05 lets no job name them later.
+        """
+        sent = bool(self.pinned_gpus) and bool(self.binding or is_restored(self.comment))
+        return self.pending and self.reason.startswith(_WRONG_NODE) and sent
 
     def parked(self, now_s: float) -> bool:
         return self.pending and self.eligible_s > now_s + PARKED_S / 5

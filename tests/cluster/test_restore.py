@@ -63,15 +63,13 @@ def test_a_restored_job_leaves_a_node_that_was_chosen_for_it_and_then_drained(cl
     try:
         with cluster.without("dispatcher"):
             job = cluster.submit("--colo --colo-mem=8G --colo-util=30 --hold", "sleep 300")
-            cluster.out("colo", "restore")
-            name_the_node = (
-                "ReqNodeList=n1",
-                f"AdminComment={job.field('AdminComment')} colo-restored/1",
-            )
-            cluster.out("scontrol", "update", f"JobId={job.id}", *name_the_node)  # as on 22.05
+            comment = f"AdminComment={job.field('AdminComment')} colo-restored/1"
+            detour = "Gres=shard:g0:100", "ReqNodeList=n1", "StartTime=now", comment  # as on 22.05
+            cluster.out("scontrol", "update", f"JobId={job.id}", *detour)
             cluster.out("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
             cluster.out("scontrol", "release", job.id)
-            cluster.wait(lambda: "UnavailableNodes" in job.show(), "Slurm to give up on n1")
+            gave_up = re.compile("UnavailableNodes|Nodes.required")  # on 22.05, and later
+            cluster.wait(lambda: gave_up.search(job.show()), "Slurm to give up on n1")
             if helper == "restore":
                 assert "whole GPUs: 1" in cluster.out("colo", "restore")
         assert job.wait_running().field("NodeList") == "n2"

@@ -229,16 +229,17 @@ def test_a_job_that_must_keep_its_gpu_number_is_told_so():
 
 
 @pytest.mark.parametrize(
-    ("reason", "place"),
+    ("reason", "gres", "place"),
     [
-        ("BadConstraints", ("n1", 0)),
-        ("ReqNodeNotAvail, UnavailableNodes:n2", ("n1", 0)),
-        ("Resources", None),
-        ("ReqNodeNotAvail, May be reserved for other job", None),
+        ("BadConstraints", "shard:g0:100", ("n1", 0)),
+        ("ReqNodeNotAvail, UnavailableNodes:n2", "shard:g0:100", ("n1", 0)),
+        ("ReqNodeNotAvail, UnavailableNodes:n2", "shard:100", None),
+        ("Resources", "shard:g0:100", None),
+        ("ReqNodeNotAvail, May be reserved for other job", "shard:g0:100", None),
     ],
 )
-def test_a_restored_job_is_taken_back_only_from_a_node_where_it_cannot_start(reason, place):
-    restored = job(1, "mem=60G colo-restored/1", eligible_s=NOW_S, reason=reason)
+def test_a_restored_job_is_taken_back_only_from_a_node_where_it_cannot_start(reason, gres, place):
+    restored = job(1, "mem=60G colo-restored/1", eligible_s=NOW_S, reason=reason, gres=gres)
     site = two_nodes(restored)
     site.run(6)
     assert site.place(1) == place
