@@ -124,3 +124,10 @@ def test_a_job_that_an_ordinary_one_beat_to_its_gpu_is_parked_at_once():
 def test_the_top_priority_of_a_bind_is_undone_once_the_job_runs():
     started = replace(opener(10), priority=TOP_PRIORITY)
     assert mixed([started]).tick().actions == [Demote(started)]
+
+
+def test_a_lease_that_never_runs_out_earns_no_priority():
+    chosen = settings(slurm={"mixed": True}, fairness={"lease_priority": 10})
+    jobs = [job(1, "mem=60G"), job(2, "mem=60G&lease=30m")]
+    site = Site([node("n1", 1)], jobs, chosen, ordinary=OrdinaryJobs({}, {}))
+    assert site.tick().placed.keys() == {"1"}
