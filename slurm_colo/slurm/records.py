@@ -11,7 +11,7 @@ from slurm_colo.slurm.request import Binding, is_restored, read_binding
 
 Gpu = tuple[str, int]  # its node and number
 
-_WRONG_NODE = ("BadConstraints", "ReqNodeNotAvail, UnavailableNodes", "Nodes required")
+_WRONG_NODE = ("BadConstraints", "ReqNodeNotAvail", "Nodes required")  # the words vary by release
 
 TOP_PRIORITY = 2**32 - 3  # the two numbers above it mean unset and infinite
 PARKED_S = 5 * 365 * 86400  # as in colo.lua

@@ -68,7 +68,7 @@ def test_a_restored_job_leaves_a_node_that_was_chosen_for_it_and_then_drained(cl
             cluster.out("scontrol", "update", f"JobId={job.id}", *detour)
             cluster.out("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
             cluster.out("scontrol", "release", job.id)
-            gave_up = re.compile("UnavailableNodes|Nodes.required")  # on 22.05, and later
+            gave_up = re.compile("ReqNodeNotAvail|Nodes.required")
             cluster.wait(lambda: gave_up.search(job.show()), "Slurm to give up on n1")
             if helper == "restore":
                 assert "whole GPUs: 1" in cluster.out("colo", "restore")

@@ -128,6 +128,6 @@ def test_the_top_priority_of_a_bind_is_undone_once_the_job_runs():
 
 def test_a_lease_that_never_runs_out_earns_no_priority():
     chosen = settings(slurm={"mixed": True}, fairness={"lease_priority": 10})
-    jobs = [job(1, "mem=60G"), job(2, "mem=60G&lease=30m")]
-    site = Site([node("n1", 1)], jobs, chosen, ordinary=OrdinaryJobs({}, {}))
-    assert site.tick().placed.keys() == {"1"}
+    jobs = [opener(10), job(2, "mem=60G"), job(3, "mem=60G&lease=30m")]
+    site = Site([node("n1", 1, "mixed")], jobs, chosen, ordinary=OrdinaryJobs({}, {}))
+    assert site.tick().placed.keys() == {"2"}

@@ -235,7 +235,7 @@ def test_a_job_that_must_keep_its_gpu_number_is_told_so():
         ("ReqNodeNotAvail, UnavailableNodes:n2", "shard:g0:100", ("n1", 0)),
         ("ReqNodeNotAvail, UnavailableNodes:n2", "shard:100", None),
         ("Resources", "shard:g0:100", None),
-        ("ReqNodeNotAvail, May be reserved for other job", "shard:g0:100", None),
+        ("ReqNodeNotAvail, May be reserved for other job", "shard:g0:100", ("n1", 0)),
     ],
 )
 def test_a_restored_job_is_taken_back_only_from_a_node_where_it_cannot_start(reason, gres, place):
