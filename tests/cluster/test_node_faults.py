@@ -49,7 +49,8 @@ def test_a_missing_mps_tool(cluster):
 
 def test_a_tenant_that_faults_the_server_gets_it_replaced_and_its_neighbour_told(cluster):
     neighbour = cluster.submit(SMALL, TWICE)
-    victim = cluster.submit(f"{SMALL} --colo-util=10", f"{TRAIN} --util 100 --queue-ms 500")
+    # Its queue must outlast the pause in which the watcher measures the neighbour.
+    victim = cluster.submit(f"{SMALL} --colo-util=10", f"{TRAIN} --util 100 --queue-ms 10000")
     victim.wait_log(neighbour.wait_log(r"MPS server \d+")[0])
     cluster.wait(lambda: victim.status().get("memory_mib"), "work to be queued")
     with reported(cluster, "watcher-n1", "in FAULT"), cluster.fault("n1", "fault-on-kill"):

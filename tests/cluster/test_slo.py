@@ -151,11 +151,12 @@ def test_a_metrics_port_of_somebody_else_is_not_scraped(cluster):
 
 
 # `colo emulate train` without its SIGTERM handler, like most training scripts.
+# Its queue must outlast the pause in which the watcher measures the neighbour.
 CARELESS = """
 import signal
 signal.signal = lambda *_: None
 from slurm_colo.cli.main import main
-main(["emulate", "train", "--util", "100", "--seconds", "300", "--queue-ms", "200"])
+main(["emulate", "train", "--util", "100", "--seconds", "300", "--queue-ms", "10000"])
 """
 
 
