@@ -1,5 +1,6 @@
 # Each target sets up what it needs, in .venv and a cache folder. None needs root.
 SLURM = 26.05
+TESTED_ONCE = fuzz history mixed node_faults preload sandbox services slo status trust
 
 demo: .venv/installed
 	@.venv/bin/colo demo
@@ -9,7 +10,7 @@ test: lint
 	@# The tests of mixed nodes have run on 24.11 already. The others left out hardly depend on
 	@# Slurm's release; `make test-slurm SLURM=24.11` runs them all.
 	COLO_TEST_SLURM=24.11 scripts/pytest tests/cluster \
-		$(foreach name,mixed history preload services slo status,--ignore-glob='*/test_$(name)*')
+		$(foreach name,$(TESTED_ONCE),--ignore-glob='*/test_$(name)*')
 
 test-slurm: .venv/installed-dev
 	COLO_TEST_SLURM=$(SLURM) scripts/pytest tests/cluster
