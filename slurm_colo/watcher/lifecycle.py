@@ -19,6 +19,7 @@ from slurm_colo.model import ColoError, Options, Run, format_size, printable
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.commands import read_config
 from slurm_colo.slurm.credit import credited_min, with_credit
+from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import read_request
 from slurm_colo.slurm.tickets import is_ticket
 from slurm_colo.watcher import environment, gres, joblog, ports, requeue
@@ -182,8 +183,8 @@ class Roster:
 
     def _count_credit(self, record: Record) -> None:
         """What an earlier run was credited is still in the limit, and counts as paid ahead."""
-        limit_min, credited = record.slurm.time_limit_min or 0, credited_min(record.slurm.comment)
-        record.time_held.credited_min = credited = credited if credited < limit_min else 0
+        limit_min = record.slurm.time_limit_min or 0
+        record.time_held.credited_min = credited = _credit_in_limit(record.slurm)
         share = self._settings.control.max_credit_pct / 100
         record.most_credit_min = (
             int((limit_min - credited) * share) if limit_min and share else None
@@ -276,20 +277,28 @@ class Roster:
         if not job:
             return False
         record = job.record
-        total_min = record.time_held.credited_min + minutes
+        own_min, most_min = record.time_held.credited_min + minutes, record.most_credit_min or 0
 
         def extend() -> bool:
-            if listed := self._cluster.job(job_id):  # another tool may have changed its comment
-                comment = with_credit(listed.comment, total_min)
-                self._cluster.extend_time_limit(listed.job_id, minutes, comment)
-                record.slurm = dataclasses.replace(record.slurm, comment=comment)
-            return listed is not None
+            # The watchers of its other nodes, or another tool, may have changed its comment.
+            listed = self._cluster.job(job_id)
+            if not listed or (all_min := _credit_in_limit(listed) + minutes) > most_min:
+                return False
+            comment = with_credit(listed.comment, max(own_min, all_min))
+            self._cluster.extend_time_limit(listed.job_id, minutes, comment)
+            record.slurm = dataclasses.replace(record.slurm, comment=comment)
+            return True
 
-        if total_min > (record.most_credit_min or 0) or not await _succeeds(job_id, extend):
+        if own_min > most_min or not await _succeeds(job_id, extend):
             return False
-        record.time_held.credited_min = total_min
+        record.time_held.credited_min = own_min
         job.save()
         return True
+
+
+def _credit_in_limit(job: Job) -> int:
+    credited = credited_min(job.comment)
+    return credited if credited < (job.time_limit_min or 0) else 0
 
 
 async def _succeeds(raw_id: int, action: Callable[[], bool | None]) -> bool:
