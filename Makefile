@@ -1,16 +1,15 @@
 # Each target sets up what it needs, in .venv and a cache folder. None needs root.
 SLURM = 26.05
-TESTED_ONCE = fuzz history mixed node_faults preload sandbox services slo status trust
+# The cluster tests that depend most on Slurm's release. Those of mixed nodes always use 24.11.
+TESTED_TWICE = accounting endings large_training multi_gpu promise restore sharing slurm_contract \
+	submit topology twins twins_of_two_nodes workflows
 
 demo: .venv/installed
 	@.venv/bin/colo demo
 
 test: lint
 	scripts/pytest
-	@# The tests of mixed nodes have run on 24.11 already. The others left out hardly depend on
-	@# Slurm's release; `make test-slurm SLURM=24.11` runs them all.
-	COLO_TEST_SLURM=24.11 scripts/pytest tests/cluster \
-		$(foreach name,$(TESTED_ONCE),--ignore-glob='*/test_$(name)*')
+	COLO_TEST_SLURM=24.11 scripts/pytest $(TESTED_TWICE:%=tests/cluster/test_%.py)
 
 test-slurm: .venv/installed-dev
 	COLO_TEST_SLURM=$(SLURM) scripts/pytest tests/cluster
