@@ -8,11 +8,13 @@ from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.mps import MpsDaemon
 from slurm_colo.model import Options, Role, printable
 from slurm_colo.watcher.job import NodeJob
-from slurm_colo.watcher.jobdir import NodeDir
+from slurm_colo.watcher.jobdir import NodeDir, holds
 from slurm_colo.watcher.processes import shm_identity
 
 WITHOUT_MPS = "so this job takes turns on its GPU, with no thread or memory limit; tell your admin"
 _PRIVATE_SHM = f"MPS cannot be reached from a private /dev/shm, {WITHOUT_MPS}"
+_CLIENT = "slurm_colo/client"
+_MODULES = [*Path(client.__file__).parent.glob("*.py")]
 
 # vLLM's, SGLang's, JAX's, TGI's, TensorRT-LLM's, TensorFlow's and PyTorch's names for it, and ours.
 _FRACTION = re.compile(r"gpu[-_]memory[-_]utilization|mem(ory)?[-_]fraction", re.IGNORECASE)
@@ -29,14 +31,25 @@ def write(job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: Node
     job.write("task", _task(job, options, daemon, folder, notices), 0o644)
 
 
+def files(job: NodeJob) -> list[str]:
+    """The names that `write` puts into the job's folder."""
+    if not job.record.request:
+        return []
+    return ["task", "task-without-mps", "shm", "hook"] if job.record.mps else ["task"]
+
+
 def share_client(folder: NodeDir) -> None:
     """With no __init__.py above it, this copy yields to a whole slurm_colo on a job's path."""
-    copy = folder.python / "slurm_colo/client"
+    copy = folder.python / _CLIENT
     for level in folder.python, copy.parent, copy:
         level.mkdir(exist_ok=True)
         level.chmod(0o755)
-    for module in Path(client.__file__).parent.glob("*.py"):
+    for module in _MODULES:
         write_whole(copy / module.name, module.read_bytes(), 0o644)
+
+
+def client_is_shared(folder: NodeDir) -> bool:
+    return holds(folder.python / _CLIENT, [module.name for module in _MODULES])
 
 
 def memory_fraction(room_mib: int, total_mib: int) -> str:

@@ -17,6 +17,7 @@ Times are on the monotonic clock, which like these folders starts anew at a rebo
 The prolog imports this module for every GPU job, so it uses no third-party library.
 """
 
+import os
 import time
 from pathlib import Path
 
@@ -76,6 +77,14 @@ class NodeDir:
         """The id, end time and folder of each job that the watcher has yet to file."""
         names = ((path.name.partition("."), path) for path in self._ended.iterdir())
         return sorted((int(name[0]), float(name[2]), path) for name, path in names)
+
+
+def holds(folder: Path, names: list[str]) -> bool:
+    """One listing, as this runs for every job at every sample."""
+    try:
+        return set(os.listdir(folder)).issuperset(names)  # noqa: PTH208
+    except FileNotFoundError:
+        return False
 
 
 def _make(folder: Path) -> None:

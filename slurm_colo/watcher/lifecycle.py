@@ -24,7 +24,7 @@ from slurm_colo.slurm.request import read_request
 from slurm_colo.slurm.tickets import is_ticket
 from slurm_colo.watcher import environment, gres, joblog, ports, requeue
 from slurm_colo.watcher.job import NodeJob, Record
-from slurm_colo.watcher.jobdir import NodeDir
+from slurm_colo.watcher.jobdir import NodeDir, holds
 from slurm_colo.watcher.mps_daemons import Daemons
 from slurm_colo.watcher.naming import Naming
 from slurm_colo.watcher.processes import Processes
@@ -67,19 +67,22 @@ class Roster:
                 if job.record.request and job.record.request.options.mps:
                     self.daemons.adopt(job)
 
-    def intact(self) -> bool:
-        return self.folder.intact() and not self._folderless()
-
     def restore(self) -> None:
-        """Make the running jobs' folders again."""
-        for raw_id in self._folderless():
-            self.folder.restore(raw_id)
-            self.processes.announce_again(raw_id, self.folder.job(raw_id))
-            self._write_task(self.jobs[raw_id])
+        """Write again whatever is missing of the files that jobs and the next watcher read."""
+        damaged = {raw_id for raw_id, job in self.jobs.items() if not self._complete(job)}
+        if damaged:  # only now, as the epilog moves folders on at any time
+            damaged -= {raw_id for raw_id, _, _ in self.folder.ended()}
+        with suppress(OSError):  # the disk is full, or the deletion goes on: try at the next sample
+            for raw_id in damaged:
+                self.folder.restore(raw_id)
+                self.processes.announce_again(raw_id, self.folder.job(raw_id))
+                self._write_task(self.jobs[raw_id])
+            if not environment.client_is_shared(self.folder):
+                environment.share_client(self.folder)
 
-    def _folderless(self) -> set[int]:
-        gone = self.jobs.keys() - self.folder.running_ids()  # first: the epilog moves them on
-        return gone and gone - {raw_id for raw_id, _, _ in self.folder.ended()}
+    def _complete(self, job: NodeJob) -> bool:
+        names = ["record", *environment.files(job), *self.processes.step_files(job.raw_id)]
+        return holds(job.folder, names)
 
     def unsettled(self) -> set[int]:
         new = self.folder.running_ids() - self.jobs.keys()

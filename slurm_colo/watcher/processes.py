@@ -115,6 +115,10 @@ class Processes:
             self._io_files[step] = Path(f"/proc/{step.pid}/io").open("rb", 0)  # noqa: SIM115
         return self._io_files[step]
 
+    def step_files(self, raw_id: int) -> list[str]:
+        """The names under which the plugin announced the job's steps."""
+        return [f"step-{step.pid}" for step, job in self._steps.items() if job == raw_id]
+
     def announce_again(self, raw_id: int, folder: Path) -> None:
         """Write the files by which the plugin announced the job's steps, for the next watcher."""
         for step in [step for step, job in self._steps.items() if job == raw_id]:

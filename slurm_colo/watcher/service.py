@@ -117,8 +117,6 @@ class Watcher:
         self._claim.close()
         self._roster.folder.create()
         self._lock()
-        environment.share_client(self._roster.folder)
-        self._roster.restore()
         self._keeper.listen()
         await self._listen()
         self._start(self._check())
@@ -150,8 +148,9 @@ class Watcher:
 
     async def _sample(self) -> None:
         preloads = self._keeper.preloads
-        if not self._roster.intact() or (preloads and not preloads.intact()):
+        if not self._roster.folder.intact() or (preloads and not preloads.intact()):
             await self._restore()
+        self._roster.restore()
         for raw_id, job in self._roster.jobs.items():
             job.busy_pct = self._keeper.take_busy_pct(raw_id)
         await self._sampler.sample()

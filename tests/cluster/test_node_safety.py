@@ -167,9 +167,15 @@ def test_memory_outside_any_job_is_reported(cluster):
 
 
 def test_a_deleted_run_folder_is_made_again(cluster, paused_trainer):
-    shutil.rmtree(cluster.folder / "run/n1")
-    folder = cluster.folder / "run/n1/jobs" / paused_trainer.job.id
-    cluster.wait(lambda: list(folder.glob("step-*")) and (folder / "record").exists(), "its files")
+    run = cluster.folder / "run/n1"
+    folder = run / "jobs" / paused_trainer.job.id
+    files = [folder / name for name in ("record", "task", "task-without-mps", "shm", "hook")]
+    files += [*folder.glob("step-*"), run / "python/slurm_colo/client/_link.py"]
+    for file in files[1], *files[-2:]:  # as a cleaner does, which leaves the folders
+        file.unlink()
+        cluster.wait(file.exists, f"{file.name} to be back")
+    shutil.rmtree(run, ignore_errors=True)  # the watcher may fill a folder again meanwhile
+    cluster.wait(lambda: all(file.exists() for file in files), "all of them to be back")
     (server,) = set(cluster.out("squeue", "-h", "-o", "%i").split()) - {paused_trainer.job.id}
     cluster.job(server).cancel()
     cluster.wait(lambda: not cluster.job(server).status(), "the server to be forgotten")
