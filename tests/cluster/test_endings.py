@@ -1,5 +1,8 @@
 """When Slurm ends a job that we have paused, the job's TERM handler still runs."""
 
+import time
+from datetime import datetime
+
 import pytest
 
 
@@ -15,9 +18,10 @@ def test_at_its_time_limit(cluster, paused_trainer):
     job = paused_trainer.job
 
     def run_out():
-        # Again and again, since the watcher adds the paused time to the limit.
-        left = cluster.out("squeue", "-h", "-j", job.id, "-o", "%L").strip()
-        if left and left != "INVALID" and not left.startswith("0:0"):
+        # Again and again, since the watcher adds the paused time to a limit, if Slurm set one.
+        # The time left in squeue would not do: it follows the limit, which is in whole minutes.
+        end = job.field("EndTime")
+        if end == "Unknown" or datetime.fromisoformat(end).timestamp() > time.time() + 5:
             cluster.run("scontrol", "update", f"JobId={job.id}", "EndTime=now+2")
         return job.field("JobState") != "RUNNING"
 
