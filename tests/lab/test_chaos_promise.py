@@ -107,3 +107,16 @@ def test_a_restored_job_excuses_only_those_behind_it_while_it_lacks_room(change,
     orders = {"1": ORDER, "2": ORDER, "3": replace(ORDER, gpus=gpus)}
     waits = Judge(keeps_numbers=False).waits(view, orders, 0)
     assert [each.excuse for each in waits if each.job_id == "2"] == [excuse]
+
+
+@pytest.mark.parametrize(("nodes", "promised"), [("n1 n2", set()), ("n1 n2 n3", {"n2", "n3"})])
+def test_a_job_of_two_nodes_is_excused_only_if_it_needs_the_kept_one(nodes, promised):
+    restored = replace(WAITING, priority=1, awaits=frozenset({"n1"}))
+    jobs = {"1": TENANT, "2": WAITING, "3": restored}
+    view = View(NOW_S, jobs, dict.fromkeys(nodes.split(), NODE), {})
+    orders = {"1": ORDER, "2": replace(ORDER, node_count=2), "3": replace(ORDER, gpus=2, node="n1")}
+    waits = [
+        each for each in Judge(keeps_numbers=False).waits(view, orders, 0) if each.job_id == "2"
+    ]
+    assert {each.node for each in waits if not each.excuse} == promised
+    assert {each.node for each in waits if each.excuse == BEHIND_RESTORED} == set(nodes.split())

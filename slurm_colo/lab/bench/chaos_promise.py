@@ -56,6 +56,9 @@ class Opening:
     excuse: str | None  # a known exception that keeps the job from this GPU
 
 
+_Chance = tuple[Opening, tuple[str, ...]]  # with all the nodes that the job would take for it
+
+
 class Judge:
     def __init__(self, *, keeps_numbers: bool) -> None:
         self._keeps_numbers = keeps_numbers
@@ -71,11 +74,11 @@ class Judge:
             for job_id, job in view.jobs.items()
             if job.holds and job_id in orders
         }
-        openings = _behind_restored(list(self._openings(view, orders)), view, orders)
+        openings = _behind_restored(list(self._chances(view, orders)), view, orders)
         self._since_s = {opening: self._since_s.get(opening, clock_s) for opening in openings}
         return {opening: clock_s - since_s for opening, since_s in self._since_s.items()}
 
-    def _openings(self, view: View, orders: Mapping[str, Order]) -> Iterator[Opening]:
+    def _chances(self, view: View, orders: Mapping[str, Order]) -> Iterator[_Chance]:
         tenants: dict[tuple[str, int], list[Order]] = defaultdict(list)
         for job_id, job in self._held.items():
             for place in job.shards:
@@ -98,7 +101,7 @@ class Judge:
                 common = set.intersection(*(vacant[node] for node in nodes))
                 for node, gpu in [(name, gpu) for name in nodes for gpu in vacant[name]]:
                     excuse = self._excuse(job, order, gpu, common, view.now_s)
-                    yield Opening(job_id, node, gpu, excuse)
+                    yield Opening(job_id, node, gpu, excuse), nodes
 
     def _excuse(
         self, job: Job, order: Order, gpu: int, common: set[int], now_s: float
@@ -114,19 +117,19 @@ class Judge:
 
 
 def _behind_restored(
-    openings: list[Opening], view: View, orders: Mapping[str, Order]
+    chances: list[_Chance], view: View, orders: Mapping[str, Order]
 ) -> Iterator[Opening]:
     """Slurm keeps a node for a job in its own queue that lacks room, with or without --colo."""
     rank = {job_id: (-job.priority, int(job_id)) for job_id, job in view.jobs.items()}
-    lacking = orders.keys() - {each.job_id for each in openings if not each.excuse}
+    lacking = orders.keys() - {each.job_id for each, _ in chances if not each.excuse}
     kept = [
         (node, rank[job_id])
         for job_id, job in view.jobs.items()
         if job_id in lacking and _is_ready(job, orders[job_id], view.now_s)
         for node in job.awaits
     ]
-    for each in openings:
-        behind = any(node == each.node and ahead < rank[each.job_id] for node, ahead in kept)
+    for each, nodes in chances:
+        behind = any(node in nodes and ahead < rank[each.job_id] for node, ahead in kept)
         yield replace(each, excuse=BEHIND_RESTORED) if behind and not each.excuse else each
 
 
