@@ -26,6 +26,9 @@ gpu-bundle: .venv/installed
 deb rpm: .venv/installed
 	scripts/package $@
 
+bench: .venv/installed-dev
+	@.venv/bin/colo bench --help
+
 lint: .venv/installed-dev
 	scripts/lint
 
@@ -33,8 +36,8 @@ lint: .venv/installed-dev
 	@scripts/venv .
 	@touch $@
 
-.venv/installed-dev: pyproject.toml
-	@scripts/venv '.[dev]'
+.venv/installed-dev: pyproject.toml bench/pyproject.toml
+	@scripts/venv '.[dev]' ./bench
 	@touch .venv/installed $@
 
-.PHONY: demo test test-slurm test-site test-real gpu-bundle deb rpm lint
+.PHONY: demo test test-slurm test-site test-real gpu-bundle deb rpm bench lint

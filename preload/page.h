@@ -1,4 +1,4 @@
-/* The memory that a job's processes share with the watcher. watcher/preload/page.py mirrors it.
+/* The memory that a job's processes share with the watcher. watcher/sessions/page.py mirrors it.
  *
  * Any process of the job can write all of it. So the watcher takes no order from it, and no value
  * in it may crash this library or make it wait for long. All zeroes mean "do nothing".

@@ -1,6 +1,6 @@
 /*
  * In slurmstepd. The plugin and the watcher meet in the job's folder, which the prolog makes and
- * only root can write (watcher/jobdir.py lists its files). A job without a GPU has none.
+ * only root can write (watcher/jobs/jobdir.py lists its files). A job without a GPU has none.
  */
 #include <glob.h>
 #include <limits.h>

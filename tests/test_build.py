@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from slurm_colo.lab.sandbox.tools import build_library, find_slurm
+from slurm_colo.sandbox.tools import build_library, find_slurm
 
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("folder", ["spank", "slurm_colo/lab/sandbox", "slurm_colo/lab/emulator"])
+@pytest.mark.parametrize("folder", ["spank", "slurm_colo/sandbox", "slurm_colo/sandbox/emulator"])
 def test_c_builds_with_warnings_as_errors(tmp_path, folder):
     flags = "-Wall", "-Wextra", "-Werror", "-Wno-unused-parameter", f"-I{find_slurm().headers}"
     build_library(tmp_path / "out.so", sorted((ROOT / folder).glob("*.c")), *flags)

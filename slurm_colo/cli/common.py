@@ -32,7 +32,7 @@ class Command(click.Command):
 
 
 class LazyGroup(Command, click.Group):
-    """Imports a subcommand, the `command` of a module in this package, only when it is used."""
+    """Imports a subcommand, the `command` of a module, only when it is used."""
 
     def __init__(self, *args: Any, modules: Mapping[str, str], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -44,7 +44,7 @@ class LazyGroup(Command, click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self._modules:
             return None
-        module = importlib.import_module(f"{__package__}.{self._modules[cmd_name]}")
+        module = importlib.import_module(self._modules[cmd_name])
         command: click.Command = module.command
         return command
 

@@ -4,9 +4,9 @@ import textwrap
 
 import click
 
-from slurm_colo.lab.sandbox.demo import Demo, Result
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
 from slurm_colo.model import ColoError
+from slurm_colo.sandbox.demo import Demo, Result
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 
 def _say(text: str) -> None:

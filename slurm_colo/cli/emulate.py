@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import click
 
 from slurm_colo.cli.common import size_mib
-from slurm_colo.lab.emulator.cuda import AnyContext, open_context
-from slurm_colo.lab.emulator.train import Trainer
-from slurm_colo.lab.emulator.wire import EmulatorError
 from slurm_colo.model import ColoError
+from slurm_colo.sandbox.emulator.cuda import AnyContext, open_context
+from slurm_colo.sandbox.emulator.train import Trainer
+from slurm_colo.sandbox.emulator.wire import EmulatorError
 
 
 def _number(text: str, least: float, most: float) -> float:
@@ -94,7 +94,7 @@ def serve(port: int, service_ms: float, mem: int, seconds: float | None) -> None
     """Answer POST /infer from an emulated GPU, and GET /metrics, on loopback."""
     import asyncio  # with aiohttp, most of the start-up time, which `train` need not pay
 
-    from slurm_colo.lab.emulator.serve import Server
+    from slurm_colo.sandbox.emulator.serve import Server
 
     with _gpu() as context:
         try:

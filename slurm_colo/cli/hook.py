@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 
-from slurm_colo.watcher.jobdir import NodeDir
+from slurm_colo.watcher.jobs.jobdir import NodeDir
 
 _WAIT_S = 20
 

@@ -1,19 +1,24 @@
 """The `colo` command."""
 
+from importlib.util import find_spec
+
 import click
 
 from slurm_colo.cli.common import LazyGroup
 
 _NAMES = (
-    "demo sandbox emulate proxy endpoint exec history report plan bench "
+    "demo sandbox emulate proxy endpoint exec history report plan "
     "setup doctor selftest restore dispatcher watcher manual"
 )
+_MODULES = {name: f"slurm_colo.cli.{name}" for name in _NAMES.split()}
+if find_spec("colo_bench"):  # `make bench` installs it, in a checkout
+    _MODULES["bench"] = "colo_bench.cli"
 
 
 @click.group(
     "colo",
     cls=LazyGroup,
-    modules={name: name for name in _NAMES.split()},
+    modules=_MODULES,
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="slurm-colo")

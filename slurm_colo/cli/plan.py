@@ -23,17 +23,17 @@ from slurm_colo.config import PlacementSettings, Settings
 from slurm_colo.history.export import is_export, read_export
 from slurm_colo.history.importers.source import Source
 from slurm_colo.history.remote import fetch_runs
-from slurm_colo.lab.replay.cluster import POLICIES, Cluster, Memory
-from slurm_colo.lab.replay.engine import replay
-from slurm_colo.lab.replay.folder import find_files, read_folder
-from slurm_colo.lab.replay.order_figures import Orders
-from slurm_colo.lab.replay.outcome import Outcome
-from slurm_colo.lab.replay.plan import Plan
-from slurm_colo.lab.replay.recorded import from_accounting, from_runs
-from slurm_colo.lab.replay.report import render
-from slurm_colo.lab.replay.sizing import Sizing, size
-from slurm_colo.lab.replay.workload import MOST_JOB_GPUS, Workload
 from slurm_colo.model import ColoError, printable
+from slurm_colo.plan.cluster import POLICIES, Cluster, Memory
+from slurm_colo.plan.engine import replay
+from slurm_colo.plan.folder import find_files, read_folder
+from slurm_colo.plan.order_figures import Orders
+from slurm_colo.plan.outcome import Outcome
+from slurm_colo.plan.plan import Plan
+from slurm_colo.plan.recorded import from_accounting, from_runs
+from slurm_colo.plan.report import render
+from slurm_colo.plan.sizing import Sizing, size
+from slurm_colo.plan.workload import MOST_JOB_GPUS, Workload
 from slurm_colo.slurm import sacct
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from slurm_colo.lab.sandbox.lifecycle import Sandbox
-from slurm_colo.lab.sandbox.releases import SUITES
+from slurm_colo.sandbox.lifecycle import Sandbox
+from slurm_colo.sandbox.releases import SUITES
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 

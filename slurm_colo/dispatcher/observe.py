@@ -10,7 +10,7 @@ from contextlib import suppress
 from slurm_colo.config import Settings
 from slurm_colo.model import ColoError
 from slurm_colo.scheduler.snapshot import Failure, NodeState, PoolJob, Site, Snapshot
-from slurm_colo.slurm.accounting import Books, Rules
+from slurm_colo.slurm.accounting import AssocLimits, Rules
 from slurm_colo.slurm.cluster import Cluster, hides_jobs
 from slurm_colo.slurm.lost_shards import forgotten_before_s
 from slurm_colo.slurm.priority import weights_of
@@ -30,7 +30,7 @@ class Observer:
         self._started_s = time.monotonic()
         self._site_s = self._nodes_s = self._books_s = -math.inf
         self._rules: Rules | None = None
-        self._books: Books | None = None
+        self._books: AssocLimits | None = None
         self._qoses: list[list[str]] = []
         self._nodes: list[Node] = []
         self._jobs: dict[str, PoolJob] = {}
@@ -92,7 +92,7 @@ class Observer:
 
     def _has_restarted(self) -> bool:
         """Asked only where it matters at once: old Slurm then miscounts as it picks or preempts."""
-        if self.site.rebinds:
+        if self.site.can_change_gpu:
             return False
         waiting = (each.binding for each in self._jobs.values() if each.job.pending)
         if not (self.site.preempts or any(b and b.node == ANY_NODE for b in waiting)):
@@ -133,7 +133,7 @@ class Observer:
             )
         return read
 
-    def _read_books(self, uptime_s: float) -> Books | None:
+    def _read_books(self, uptime_s: float) -> AssocLimits | None:
         if not self._rules:
             self._books = None
         elif not self._books or uptime_s > self._books_s + self._books.size / _BOOKS_BYTES_PER_S:

@@ -33,7 +33,7 @@ class Demand:
     sure: bool = True  # its size is declared, or that of the same run before
     may_borrow: bool = False  # it can be run again if it must give way
     lends: bool = True  # others may have the room that it is seen not to use
-    probes: bool = False  # an array task, which must leave shards for its siblings
+    is_array_task: bool = False  # an array task, which must leave shards for its siblings
     holdable: bool = True  # it may be paused for an SLO
     ranks: int = 1  # the GPUs it runs on, in step
     headroom: Headroom = _UNLEARNED  # of its SLO

@@ -233,7 +233,7 @@ class Fleet:
         """A job pays for its memory, as far as nobody else does. So no GPU is billed twice."""
         shards = self._shards_of(memory_mib, gpu)
         if not self._lends:
-            return _PROBE_SHARDS if demand.memory_mib is None and demand.probes else shards
+            return _PROBE_SHARDS if demand.memory_mib is None and demand.is_array_task else shards
         if not demand.lends and memory_mib >= self.ledger.size_mib[gpu]:
             return shards
         left_over = max(_SEATS - len(self._jobs[gpu]) - 1, 0)

@@ -7,16 +7,16 @@ from msgspec.structs import replace
 from slurm_colo.config import Settings
 from slurm_colo.scheduler import readiness
 from slurm_colo.scheduler.actions import Action, Bind, Cause, Park, SubmitTicket, Wait
+from slurm_colo.scheduler.allocate import Placing
 from slurm_colo.scheduler.backoff import Backoff
-from slurm_colo.scheduler.leases import Leases
+from slurm_colo.scheduler.eligible import Room
 from slurm_colo.scheduler.mixed import Mixed, Sharing
 from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.order import Order
-from slurm_colo.scheduler.placing import Placing
 from slurm_colo.scheduler.pool import Pool
 from slurm_colo.scheduler.quotas import Quotas
+from slurm_colo.scheduler.reclaim import Leases
 from slurm_colo.scheduler.refusals import RETRY_S, Refusals
-from slurm_colo.scheduler.room import Room
 from slurm_colo.scheduler.search_budget import Meter, Search
 from slurm_colo.scheduler.snapshot import Demands, PoolJob, Snapshot
 from slurm_colo.scheduler.waiter import Waiter

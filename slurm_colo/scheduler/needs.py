@@ -25,7 +25,7 @@ def _adapted(demand: Demand, batch: bool, requeue: bool, task: bool, setbacks: i
         demand,
         may_borrow=may_borrow,
         lends=demand.lends and (requeue or not batch),  # or it would fail if it needed the room
-        probes=task,
+        is_array_task=task,
         # Only a batch job surely has no terminal, where a pause acts as Ctrl-Z. A setback may have
         # come from being paused too long.
         holdable=batch and not setbacks,

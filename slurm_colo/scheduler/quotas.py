@@ -13,7 +13,7 @@ from typing import NamedTuple
 from slurm_colo.scheduler.backoff import Backoff
 from slurm_colo.scheduler.pool import Seat
 from slurm_colo.scheduler.snapshot import Snapshot
-from slurm_colo.slurm.accounting import Books, Holder, Limit
+from slurm_colo.slurm.accounting import AssocLimits, Holder, Limit
 from slurm_colo.slurm.records import Gpu, Job
 from slurm_colo.slurm.request import Request
 
@@ -24,7 +24,7 @@ _ONE_JOB = ("MaxTRESPJ", "MaxTRESPN", "MaxTRESMinsPJ")
 _SACCTMGR_NAMES = {"PJ": "PerJob", "PN": "PerNode", "PU": "PerUser", "PA": "PerAccount"}
 
 
-class Bar(NamedTuple):
+class ReachedLimit(NamedTuple):
     """A limit that a job has reached, and the GPUs that it may take all the same."""
 
     reason: str
@@ -40,7 +40,7 @@ class Quotas:
 
     def __init__(self, backoff: Backoff) -> None:
         self._backoff = backoff
-        self._books: Books | None = None
+        self._books: AssocLimits | None = None
         self._running: Counter[Holder] = Counter()
         self._refused_with: dict[Holder, int] = {}  # how many of its jobs ran then
 
@@ -52,7 +52,7 @@ class Quotas:
         self._nodes = {node.name: node for node in snapshot.nodes}
         self._held: dict[Limit, set[Gpu]] = defaultdict(set)
         self._minutes: dict[Limit, float] = defaultdict(float)  # that Slurm has yet to count
-        self._bars: dict[object, Bar | None] = {}
+        self._bars: dict[object, ReachedLimit | None] = {}
         self._starting: set[Holder] = set()
         self._running.clear()
         self._refused_with = {h: n for h, n in self._refused_with.items() if h in self._backoff}
@@ -80,7 +80,7 @@ class Quotas:
         self._backoff.add(("resting", holder), _REST_S)
         return True
 
-    def bar(self, job: Job, request: Request) -> Bar | None:
+    def bar(self, job: Job, request: Request) -> ReachedLimit | None:
         if not self._books:
             return None
         kind = _holder(job), request.gpus, request.node_count, job.time_limit_min
@@ -91,10 +91,10 @@ class Quotas:
             if found:
                 tightest = min(found, key=lambda bar: len(bar.gpus))
                 gpus = tightest.gpus.intersection(*(bar.gpus for bar in found))
-                self._bars[kind] = Bar(tightest.reason, gpus)
+                self._bars[kind] = ReachedLimit(tightest.reason, gpus)
         return self._bars[kind]
 
-    def _count(self, books: Books, job: Job, gpus: Sequence[Gpu], ran_min: float) -> None:
+    def _count(self, books: AssocLimits, job: Job, gpus: Sequence[Gpu], ran_min: float) -> None:
         holder, left_min = _holder(job), max((job.time_limit_min or 0) - ran_min, 0)
         if job.pending:
             self._starting.add(holder)
@@ -108,15 +108,15 @@ class Quotas:
     def _is_of(self, node: str, model: str) -> bool:
         return not model or node not in self._nodes or model in self._nodes[node].features
 
-    def _slurms_bar(self, holder: Holder) -> Bar | None:
+    def _slurms_bar(self, holder: Holder) -> ReachedLimit | None:
         if reason := self._backoff.reason(holder):
             resting = ("resting", holder) in self._backoff
             full = resting and self._running[holder] >= self._refused_with[holder]
             if full or holder in self._starting:
-                return Bar(f"its user's jobs have reached a limit of Slurm's ({reason})")
+                return ReachedLimit(f"its user's jobs have reached a limit of Slurm's ({reason})")
         return None
 
-    def _bar(self, job: Job, request: Request, limit: Limit) -> Bar | None:
+    def _bar(self, job: Job, request: Request, limit: Limit) -> ReachedLimit | None:
         """A limit on one GPU model leaves the other models open."""
         timed = "Mins" in limit.kind
         gpus_wanted = request.gpus if limit.kind == "MaxTRESPN" else request.all_gpus
@@ -134,7 +134,7 @@ class Quotas:
         }
         if not timed and limit.kind not in _ONE_JOB and used <= limit.most:
             gpus |= self._held[limit]
-        return Bar(_describe(limit, used, wanted), frozenset(gpus))
+        return ReachedLimit(_describe(limit, used, wanted), frozenset(gpus))
 
     def _used(self, limit: Limit) -> float:
         if limit.kind in _ONE_JOB:

@@ -11,7 +11,7 @@ from typing import Protocol, Self
 from slurm_colo.model import ColoError, Run
 from slurm_colo.placement import Demand
 from slurm_colo.rpc.messages import GpuStatus
-from slurm_colo.slurm.accounting import Books
+from slurm_colo.slurm.accounting import AssocLimits
 from slurm_colo.slurm.ordinary_jobs import OrdinaryJobs
 from slurm_colo.slurm.priority import Weights
 from slurm_colo.slurm.records import Gpu, Job, Node
@@ -59,7 +59,7 @@ class Site:
     weights: Weights = field(default_factory=Weights)
     hides_jobs: bool = False
     preempts: Mapping[str, Collection[str]] = field(default_factory=dict)  # by QOS, other QOSes
-    rebinds: bool = True  # Slurm 22.05 adds a job's second GPU number to its first
+    can_change_gpu: bool = True  # Slurm 22.05 adds a job's second GPU number to its first
     forgotten_before_s: float = 0  # Slurm has lost count of the shards of jobs as old as this
     switches: Sequence[Switch] = ()
 
@@ -80,7 +80,7 @@ class Snapshot:
     nodes: Sequence[Node]
     states: Mapping[str, NodeState]  # of the nodes whose watcher reports
     site: Site = field(default_factory=Site)
-    books: Books | None = None  # None where the site enforces no limits
+    books: AssocLimits | None = None  # None where the site enforces no limits
     reservations: Sequence[Reservation] = ()
     throttles: Mapping[int, int] = field(default_factory=dict)  # by array id, where Slurm was asked
     tickets: Sequence[Ticket] = ()  # on mixed nodes

@@ -88,7 +88,7 @@ def limits_shared_jobs(tres: str) -> bool:
     return any(math.isfinite(limit.most) for limit in _limits("", f"GrpTRES={tres}"))
 
 
-class Books:
+class AssocLimits:
     """One listing of `scontrol show assoc_mgr`. Only the records that are asked for are parsed."""
 
     def __init__(self, text: str, rules: Rules) -> None:

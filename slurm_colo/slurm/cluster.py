@@ -143,9 +143,9 @@ class Cluster:
         shown = run("scontrol", "show", "partition", partition)
         return accounting.rules_of(partition, shown, qoses, safe=safe)
 
-    def books(self, rules: accounting.Rules) -> accounting.Books:
+    def books(self, rules: accounting.Rules) -> accounting.AssocLimits:
         text = run("scontrol", "--oneliner", "show", "assoc_mgr", "flags=assoc,qos")
-        return accounting.Books(text, rules)
+        return accounting.AssocLimits(text, rules)
 
     def bind(
         self,

@@ -1,7 +1,7 @@
 """Keeps the promises made to the jobs of a shared GPU while they run.
 
 NVML cannot split a GPU's load among MPS clients. So when a shared GPU is saturated, each job is
-measured while the others are held for a moment. `control/giving_way.py` says who gives way.
+measured while the others are held for a moment. `guard/giving_way.py` says who gives way.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from slurm_colo.config import Settings
-from slurm_colo.control.giving_way import (
+from slurm_colo.guard.giving_way import (
     Occupant,
     duties,
     share_of_slowdown,
@@ -20,12 +20,12 @@ from slurm_colo.control.giving_way import (
     too_slow,
 )
 from slurm_colo.model import SATURATED_PCT
-from slurm_colo.watcher.eviction import Evictions
-from slurm_colo.watcher.job import NodeJob
-from slurm_colo.watcher.lifecycle import Roster
-from slurm_colo.watcher.sampler import Sampler
-from slurm_colo.watcher.serving import Services
-from slurm_colo.watcher.slo.manager import SloKeeper
+from slurm_colo.watcher.apply.evict import Evictions
+from slurm_colo.watcher.jobs.job import NodeJob
+from slurm_colo.watcher.jobs.lifecycle import Jobs
+from slurm_colo.watcher.observe.sampler import Sampler
+from slurm_colo.watcher.serving import LatencyLog
+from slurm_colo.watcher.sessions.manager import Sessions
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +47,10 @@ class Crowding:
     def __init__(
         self,
         settings: Settings,
-        roster: Roster,
+        roster: Jobs,
         sampler: Sampler,
-        keeper: SloKeeper,
-        services: Services,
+        keeper: Sessions,
+        services: LatencyLog,
         evictions: Evictions,
         start: Callable[[Awaitable[None]], object],
     ) -> None:

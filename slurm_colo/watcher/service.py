@@ -17,16 +17,17 @@ from slurm_colo.model import ColoError, Run
 from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.rpc.messages import GpuStatus, NodeReport
 from slurm_colo.slurm.cluster import Cluster
-from slurm_colo.watcher import environment, exporter, status
+from slurm_colo.watcher import exporter, status
+from slurm_colo.watcher.apply.evict import Evictions
 from slurm_colo.watcher.crowding import Crowding
-from slurm_colo.watcher.disk import write_fault
-from slurm_colo.watcher.endings import Endings
-from slurm_colo.watcher.eviction import Evictions
-from slurm_colo.watcher.lifecycle import Roster
+from slurm_colo.watcher.jobs import environment
+from slurm_colo.watcher.jobs.disk import write_fault
+from slurm_colo.watcher.jobs.lifecycle import Jobs
+from slurm_colo.watcher.observe.endings import Endings
+from slurm_colo.watcher.observe.sampler import Sampler
 from slurm_colo.watcher.preload.room import make_room
-from slurm_colo.watcher.sampler import Sampler
-from slurm_colo.watcher.serving import Services
-from slurm_colo.watcher.slo.manager import SloKeeper
+from slurm_colo.watcher.serving import LatencyLog
+from slurm_colo.watcher.sessions.manager import Sessions
 from slurm_colo.watcher.uplink import Uplink
 
 log = logging.getLogger(__name__)
@@ -41,9 +42,9 @@ class Watcher:
     def __init__(self, settings: Settings, node: str) -> None:
         self._settings, self._node = settings.watcher, node
         nvml, cluster = Nvml(), Cluster()
-        self._roster = Roster(settings, node, lambda: nvml.devices, self._changed, self._finished)
+        self._roster = Jobs(settings, node, lambda: nvml.devices, self._changed, self._finished)
         folder = self._roster.folder
-        self._keeper = SloKeeper(
+        self._keeper = Sessions(
             settings.control,
             self._roster,
             folder.job_socket,
@@ -52,7 +53,7 @@ class Watcher:
         preloads = self._keeper.preloads
         self._sampler = Sampler(nvml, self._roster, self._keeper.paused_s, preloads)
         self._endings = Endings(self._roster, cluster)
-        self._services = Services(self._roster, self._sampler, self._keeper)
+        self._services = LatencyLog(self._roster, self._sampler, self._keeper)
         self._evictions = Evictions(self._roster, self._start)
         self._crowding = None
         if settings.slurm.lend:

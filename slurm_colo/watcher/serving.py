@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from itertools import chain, dropwhile
 from statistics import fmean
 
-from slurm_colo.control.giving_way import Serving, server_to_move
-from slurm_colo.control.latency import Tally
+from slurm_colo.guard.giving_way import Serving, server_to_move
 from slurm_colo.model import MOST_LATENCIES, Latency, Slo
-from slurm_colo.watcher.job import NodeJob
-from slurm_colo.watcher.lifecycle import Roster
-from slurm_colo.watcher.sampler import Sampler
-from slurm_colo.watcher.slo.manager import SloKeeper
+from slurm_colo.slo.latency import Tally
+from slurm_colo.watcher.jobs.job import NodeJob
+from slurm_colo.watcher.jobs.lifecycle import Jobs
+from slurm_colo.watcher.observe.sampler import Sampler
+from slurm_colo.watcher.sessions.manager import Sessions
 
 _NOTE_S = 5.0
 _READINGS = 3600
@@ -23,7 +23,7 @@ _FEWEST = 20  # requests, for an SLO that is plainly missed
 
 
 @dataclass
-class _Spell:
+class _Period:
     """One service's time among the same neighbours."""
 
     servers: frozenset[int]  # the other ones
@@ -34,10 +34,10 @@ class _Spell:
     gpu_pct: deque[float] = field(default_factory=lambda: deque(maxlen=_READINGS))
 
 
-class Services:
-    def __init__(self, roster: Roster, sampler: Sampler, keeper: SloKeeper) -> None:
+class LatencyLog:
+    def __init__(self, roster: Jobs, sampler: Sampler, keeper: Sessions) -> None:
         self._roster, self._sampler, self._keeper = roster, sampler, keeper
-        self._spells: dict[int, _Spell] = {}
+        self._spells: dict[int, _Period] = {}
         self._checked_s = self._noted_s = time.monotonic()
 
     def check(self) -> None:
@@ -68,7 +68,7 @@ class Services:
         servers = frozenset(each.raw_id for each in mates if each.serves)
         trained, spell = len(servers) < len(mates), self._spells.get(job.raw_id)
         if not spell or (spell.servers, spell.trained) != (servers, trained):
-            self._spells[job.raw_id] = _Spell(servers, trained, Tally(slo))
+            self._spells[job.raw_id] = _Period(servers, trained, Tally(slo))
             return  # these requests may have met either company
         spell.tally.merge(fresh)
         reading = self._sampler.readings.get(job.gpu.uuid)

@@ -1,13 +1,13 @@
 """The node's GPUs and jobs, as the dispatcher and Prometheus are told of them."""
 
 from slurm_colo.rpc.messages import GpuStatus, JobStatus
-from slurm_colo.watcher.job import NodeJob
-from slurm_colo.watcher.lifecycle import Roster
-from slurm_colo.watcher.sampler import Sampler
-from slurm_colo.watcher.slo.manager import SloKeeper
+from slurm_colo.watcher.jobs.job import NodeJob
+from slurm_colo.watcher.jobs.lifecycle import Jobs
+from slurm_colo.watcher.observe.sampler import Sampler
+from slurm_colo.watcher.sessions.manager import Sessions
 
 
-def gpus(roster: Roster, sampler: Sampler, keeper: SloKeeper, *, usable: bool) -> list[GpuStatus]:
+def gpus(roster: Jobs, sampler: Sampler, keeper: Sessions, *, usable: bool) -> list[GpuStatus]:
     """`usable`: nothing is wrong with the node as a whole."""
     numbered, found = roster.gpus(), []
     for number, gpu in numbered.items():
@@ -36,7 +36,7 @@ def gpus(roster: Roster, sampler: Sampler, keeper: SloKeeper, *, usable: bool) -
     return found
 
 
-def _job(job: NodeJob, keeper: SloKeeper) -> JobStatus:
+def _job(job: NodeJob, keeper: Sessions) -> JobStatus:
     record, listed = job.record, job.record.slurm
     status = JobStatus(
         job_id=listed.job_id,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from slurm_colo.model import PROTECTED_SLOWDOWN, Options, Role
-from slurm_colo.watcher.hold.holder import HeldTime
+from slurm_colo.watcher.apply.hold.holder import HeldTime
 
 
 @dataclass(frozen=True, kw_only=True)

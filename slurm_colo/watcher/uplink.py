@@ -11,7 +11,7 @@ from slurm_colo.daemon.problems import Problems
 from slurm_colo.model import ColoError, Run
 from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.rpc.messages import NodeReport, Receipt
-from slurm_colo.watcher.disk import write_fault
+from slurm_colo.watcher.jobs.disk import write_fault
 
 log = logging.getLogger(__name__)
 

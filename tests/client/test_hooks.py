@@ -8,8 +8,8 @@ import pytest
 
 from slurm_colo import client
 from slurm_colo.client import _middleware
-from slurm_colo.watcher.environment import share_client
-from slurm_colo.watcher.jobdir import NodeDir
+from slurm_colo.watcher.jobs.environment import share_client
+from slurm_colo.watcher.jobs.jobdir import NodeDir
 
 
 def call(app, path="/generate", method="POST", kind="http"):

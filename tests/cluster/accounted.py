@@ -5,9 +5,9 @@ import uuid
 
 import pytest
 
-from slurm_colo.lab.sandbox import debian
-from slurm_colo.lab.sandbox.accounting import AccountedSite
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.sandbox import debian
+from slurm_colo.sandbox.accounting import AccountedSite
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 USER = getpass.getuser()
 

@@ -14,9 +14,9 @@ import psutil
 import pytest
 from cluster.people import ALICE, BOB, User
 
-from slurm_colo.lab.sandbox import supervisor
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox, wait_for
-from slurm_colo.lab.sandbox.traffic import Traffic, free_port
+from slurm_colo.sandbox import supervisor
+from slurm_colo.sandbox.lifecycle import temporary_sandbox, wait_for
+from slurm_colo.sandbox.traffic import Traffic, free_port
 
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"}
 

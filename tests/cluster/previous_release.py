@@ -7,8 +7,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
-from slurm_colo.lab.sandbox.site import Site
-from slurm_colo.lab.sandbox.tools import unpacked_compiler
+from slurm_colo.sandbox.site import Site
+from slurm_colo.sandbox.tools import unpacked_compiler
 
 COMMIT = "b2a3208"  # 0.1.0
 

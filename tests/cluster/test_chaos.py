@@ -1,7 +1,7 @@
 import os
 
-from slurm_colo.lab.bench.chaos import Chaos
-from slurm_colo.lab.bench.chaos_site import chaos_cluster
+from colo_bench.chaos.run import Chaos
+from colo_bench.chaos.site import chaos_cluster
 
 
 def test_a_short_chaos_run_does_no_lasting_harm():

@@ -5,8 +5,8 @@ import os
 import pytest
 from cluster.conftest import Cluster
 
-from slurm_colo.lab.sandbox import supervisor
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.sandbox import supervisor
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ TRAIN = "colo emulate train --util 10 --seconds"
 STAGE = """
 import time
 from slurm_colo import client
-from slurm_colo.lab.emulator.cuda import Context
+from slurm_colo.sandbox.emulator.cuda import Context
 context = Context()
 while True:
     time.sleep(0.2)

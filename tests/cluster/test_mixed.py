@@ -6,8 +6,8 @@ import re
 import pytest
 from cluster.conftest import Cluster
 
-from slurm_colo.lab.sandbox.lifecycle import Sandbox, temporary_sandbox
 from slurm_colo.model import ColoError
+from slurm_colo.sandbox.lifecycle import Sandbox, temporary_sandbox
 from slurm_colo.slurm.records import TOP_PRIORITY
 from slurm_colo.slurm.request import Binding, read_binding, with_binding
 

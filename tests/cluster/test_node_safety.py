@@ -9,15 +9,15 @@ import subprocess
 import psutil
 import pytest
 
-from slurm_colo.lab.sandbox.tools import build_library
-from slurm_colo.lab.sandbox.traffic import Traffic, free_port
+from slurm_colo.sandbox.tools import build_library
+from slurm_colo.sandbox.traffic import Traffic, free_port
 
 SMALL = "--colo --colo-mem=8G --colo-util=10 -w n1"
 TRAIN = "colo emulate train --util 10 --mem 4G --seconds 300"
 # Queues a long kernel, and does not mind SIGTERM.
 STUBBORN = """
 import signal, time
-from slurm_colo.lab.emulator.cuda import Context
+from slurm_colo.sandbox.emulator.cuda import Context
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 context = Context()
 context.launch(999, 0.1)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from cluster.conftest import Cluster
 
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 TRAIN = "colo emulate train --util {} --mem {}G --seconds {}"
 SHOW = "env | grep -e ^LD_PRELOAD -e ^COLO_PRELOAD -e COLO_MEM_; echo shown"

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from slurm_colo.lab.sandbox import supervisor
+from slurm_colo.sandbox import supervisor
 
 SMALL = "--colo --colo-mem=8G --colo-util=30 -w n1"
 

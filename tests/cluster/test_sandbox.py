@@ -10,9 +10,9 @@ import psutil
 import pytest
 from cluster.conftest import Cluster
 
-from slurm_colo.lab.sandbox import supervisor
-from slurm_colo.lab.sandbox.lifecycle import Sandbox
 from slurm_colo.model import ColoError
+from slurm_colo.sandbox import supervisor
+from slurm_colo.sandbox.lifecycle import Sandbox
 
 RELEASE = os.environ.get("COLO_TEST_SLURM")
 SMALL = "--colo --colo-mem=8G --colo-util=20 --gres=gpu:1"

@@ -7,7 +7,7 @@ import urllib.request
 import pytest
 from cluster.conftest import Cluster
 
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 SERVER = "--colo --colo-mem=4G --colo-util=10"
 SERVE = "colo emulate serve --port"

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import msgspec
 import pytest
 
-from slurm_colo.lab.sandbox import supervisor
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.sandbox import supervisor
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 JOB_SUBMIT = """\
 function slurm_job_submit(job)

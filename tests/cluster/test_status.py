@@ -11,7 +11,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 import yaml
 
-from slurm_colo.lab.sandbox.traffic import free_port
+from slurm_colo.sandbox.traffic import free_port
 
 MONITORING = Path(__file__).parents[2] / "etc/monitoring"
 PANELS = json.loads((MONITORING / "dashboard.json").read_text())["panels"]

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
-from slurm_colo.lab.sandbox.site import Site
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.sandbox.site import Site
 
 LARGE = "--colo --colo-mem=60G --colo-util=10 --colo-mps=no --gres=gpu:1"
 RACKS = "{0}Name=a Nodes=n[1-2]\n{0}Name=b Nodes=n[3-4]\n"

@@ -5,8 +5,8 @@ import os
 import pytest
 from cluster.test_twins import compare, compare_interactive, see  # noqa: F401
 
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
-from slurm_colo.lab.sandbox.site import Site
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.sandbox.site import Site
 
 
 class FourNodes(Site):

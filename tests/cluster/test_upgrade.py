@@ -9,8 +9,8 @@ import psutil
 import pytest
 from cluster.previous_release import PreviousSite
 
-from slurm_colo.lab.sandbox import supervisor
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.sandbox import supervisor
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 UNTIL_TOLD = "until [ -e go ]; do sleep 0.2; done"
 TRAIN = "colo emulate train --util 5 --mem 1G --seconds 2"

@@ -12,12 +12,12 @@ from contextlib import contextmanager
 from functools import partial
 
 import pytest
-from lab.emulator.rig import CONTROL, UUIDS, Rig, wait_for
+from sandbox.emulator.rig import CONTROL, UUIDS, Rig, wait_for
 
 from slurm_colo.gpu import mps
 from slurm_colo.gpu.mps import AbsentError, BusyError, HungError, MpsDaemon, ServerError
-from slurm_colo.lab.sandbox import debian, releases
 from slurm_colo.model import ColoError
+from slurm_colo.sandbox import debian, releases
 
 PACKAGE = "nvidia-cuda-mps"
 QUERY = "get_default_active_thread_percentage"

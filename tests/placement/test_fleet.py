@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from placement.placing import GIB, SHARING, declared, fleet_of, joins, recorded, run, server, wave
 
+from colo_bench.optimal import fewest_gpus
 from slurm_colo.config import PlacementSettings
 from slurm_colo.model import Options
 from slurm_colo.placement import Demand, Fleet, build_profile
-from slurm_colo.placement.optimal import fewest_gpus
 
 UNKNOWN = Demand.of(Options())
 

@@ -2,7 +2,7 @@ import pytest
 from preload.rig import HERE, Rig
 
 from slurm_colo.admin.setup.preload import SOURCES, build_preload
-from slurm_colo.lab.sandbox.tools import build_library, unpacked_compiler
+from slurm_colo.sandbox.tools import build_library, unpacked_compiler
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from slurm_colo.model import Options
-from slurm_colo.watcher.preload.registry import Registry
+from slurm_colo.watcher.sessions.registry import Registry
 from slurm_colo.watcher.tenant import Tenant
 
 HERE = Path(__file__).parent

@@ -2,7 +2,7 @@
 
 import pytest
 from preload.rig import UUIDS
-from watcher.slo.rig import until
+from watcher.sessions.rig import until
 
 NCCL_STREAM = 77
 

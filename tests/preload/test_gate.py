@@ -6,10 +6,10 @@ import socket
 from contextlib import closing
 
 import pytest
-from watcher.slo.rig import stopped, until
+from watcher.sessions.rig import stopped, until
 
 from slurm_colo.model import Role, Slo
-from slurm_colo.watcher.hold.base import Hold
+from slurm_colo.watcher.apply.hold.base import Hold
 
 SERVER = {"role": Role.INFER, "slo": Slo(100, 99)}
 

@@ -14,7 +14,7 @@ from preload.rig import HERE
 from preload.test_sanitizers import compile_program, needs_cc
 
 from slurm_colo.admin.setup.preload import SOURCES, build_preload
-from slurm_colo.lab.sandbox import debian
+from slurm_colo.sandbox import debian
 
 pytestmark = needs_cc
 PACKAGES = "cuda-compat-impl", "cuda-cudart-static", "cuda-cudart"

@@ -2,7 +2,7 @@
 
 import pytest
 from preload.rig import UUIDS
-from watcher.slo.rig import until
+from watcher.sessions.rig import until
 
 CAP = {"COLO_MEM_CAP_MIB": "10240", "COLO_MEM_SHOWN_MIB": "9216"}
 ARRAY = "struct.pack('3Q3I', 2**14, 2**14, 6, 0x20, 1, 0)"

@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
+from colo_bench.preload.queueing import Bench
 from slurm_colo.config import ControlSettings
-from slurm_colo.control import Controller, Window
-from slurm_colo.control.giving_way import Occupant
-from slurm_colo.control.making_room import Holding, must_leave
-from slurm_colo.lab.bench.preload.queueing import Bench
-from slurm_colo.lab.emulator.device import INFERENCE_WIDTH, Device
-from slurm_colo.lab.emulator.kernels import generated_step, read_steps, runs
-from slurm_colo.lab.replay.crowding import for_memory
+from slurm_colo.guard.giving_way import Occupant
+from slurm_colo.guard.making_room import Holding, must_leave
 from slurm_colo.model import ColoError, Slo
-from slurm_colo.watcher.environment import names_a_fraction
+from slurm_colo.plan.crowding import for_memory
+from slurm_colo.sandbox.emulator.device import INFERENCE_WIDTH, Device
+from slurm_colo.sandbox.emulator.kernels import generated_step, read_steps, runs
+from slurm_colo.slo import Controller, Window
+from slurm_colo.watcher.jobs.environment import names_a_fraction
 from slurm_colo.watcher.preload.pace import Pace, Work
 
 

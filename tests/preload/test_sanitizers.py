@@ -16,11 +16,11 @@ from contextlib import closing
 
 import pytest
 from preload.rig import HERE
-from watcher.slo.rig import until
+from watcher.sessions.rig import until
 
 from slurm_colo.admin.setup.preload import SOURCES, build_preload
 from slurm_colo.watcher.preload.pace import Pace
-from slurm_colo.watcher.preload.page import Page, Slot
+from slurm_colo.watcher.sessions.page import Page, Slot
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="no compiler that can link programs")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from cluster.conftest import cluster, pytest_runtest_makereport  # noqa: F401
 
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 HERE = Path(__file__).parent
 

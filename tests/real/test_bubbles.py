@@ -11,7 +11,7 @@ from statistics import mean, stdev
 import pytest
 from real.test_latency import wait_until
 
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 PROGRAMS = Path(__file__).parent / "pipeline"
 PHASE_S, TRIALS = 4, int(os.environ.get("COLO_TEST_TRIALS", "8"))

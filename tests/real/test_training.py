@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from real.test_latency import completed, wait_until
 
-from slurm_colo.lab.sandbox.lifecycle import temporary_sandbox
+from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 HERE = Path(__file__).parent
 

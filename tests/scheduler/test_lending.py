@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from placement.placing import GIB, run
 from scheduler.queueing import NOW_S, Site, bound, gpu, job, node, running, settings
 
-from slurm_colo.control.giving_way import Occupant, duties, short_of_memory, too_slow
+from slurm_colo.guard.giving_way import Occupant, duties, short_of_memory, too_slow
 from slurm_colo.scheduler.snapshot import NodeState
 from slurm_colo.slurm.request import Binding
 

@@ -4,7 +4,7 @@ import pytest
 from scheduler.queueing import Site, job, node, running
 
 from slurm_colo.scheduler.actions import Cause
-from slurm_colo.slurm.accounting import Books, Rules
+from slurm_colo.slurm.accounting import AssocLimits, Rules
 
 
 def association(account, limits="", user="", parent="", partition=""):
@@ -24,7 +24,7 @@ def ours(limits):
 
 
 def site(listing, jobs, nodes=None, **rules):
-    return Site(nodes or [node("n1", 8)], jobs, books=Books(listing, Rules("colo", **rules)))
+    return Site(nodes or [node("n1", 8)], jobs, books=AssocLimits(listing, Rules("colo", **rules)))
 
 
 ONE, THREE = "GrpTRES=gres/gpu=1(0)", "GrpTRES=gres/gpu=3(0)"

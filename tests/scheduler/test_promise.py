@@ -131,10 +131,10 @@ def test_a_slurm_that_has_lost_count_of_its_tenants_picks_no_node():
         assert all(each.binding.node == "n1" for each in site.tick(3).placed.values())
 
 
-@pytest.mark.parametrize(("rebinds", "place"), [(True, ("n1", 1)), (False, None)])
-def test_a_requeued_job_is_parked_and_keeps_its_gpu_number_only_on_old_slurm(rebinds, place):
+@pytest.mark.parametrize(("can_change_gpu", "place"), [(True, ("n1", 1)), (False, None)])
+def test_a_requeued_job_is_parked_and_keeps_its_gpu_number_only_on_old_slurm(can_change_gpu, place):
     requeued = replace(running(job(1), "n1", 0), state="PENDING", node="", eligible_s=NOW_S + 120)
-    site = Site([node("n1", 2)], [requeued], site=snapshot.Site(rebinds=rebinds))
+    site = Site([node("n1", 2)], [requeued], site=snapshot.Site(can_change_gpu=can_change_gpu))
     assert site.tick().parked["1"].reason == "it was requeued"
     site.submit(job(2))
     assert set(site.tick(119).placed) == {"2"}
@@ -224,7 +224,7 @@ def test_whatever_slurm_refuses_a_job_starts_within_30_s_of_being_allowed(accept
 
 def test_a_job_that_must_keep_its_gpu_number_is_told_so():
     jobs = [running(job(1), "n1", 0), job(2, gres="shard:g0:75")]
-    site = Site([node("n1", 2)], jobs, site=snapshot.Site(rebinds=False))
+    site = Site([node("n1", 2)], jobs, site=snapshot.Site(can_change_gpu=False))
     assert "only GPU 0 again" in site.tick().waiting["2"].text
 
 

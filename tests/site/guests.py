@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import image
 
-from slurm_colo.lab.sandbox import debian, supervisor
+from slurm_colo.sandbox import debian, supervisor
 
 _MACHINE, _CPU, _CONSOLE = {
     "x86_64": ("q35", "Nehalem", "ttyS0"),  # the least that NumPy runs on

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from slurm_colo.lab.sandbox import debian, releases
+from slurm_colo.sandbox import debian, releases
 
 _HERE = Path(__file__).parent
 _SUITE, _PYTHON = "trixie", "3.13"

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 from slurm_colo.config import Settings
 from slurm_colo.slurm.credit import credited_min
-from slurm_colo.watcher import lifecycle
-from slurm_colo.watcher.hold.holder import HeldTime
+from slurm_colo.watcher.apply.hold.holder import HeldTime
+from slurm_colo.watcher.jobs import lifecycle
 
 
 @dataclass
@@ -26,7 +26,7 @@ def test_the_nodes_of_a_job_share_one_cap(monkeypatch):
 
     slurm = SimpleNamespace(job=lambda _: listed, extend_time_limit=extend)
     monkeypatch.setattr(lifecycle, "Cluster", lambda: slurm)
-    rosters = [lifecycle.Roster(Settings(), node, list, print, print) for node in ("n1", "n2")]
+    rosters = [lifecycle.Jobs(Settings(), node, list, print, print) for node in ("n1", "n2")]
     for roster in rosters:
         record = SimpleNamespace(slurm=Listed(), time_held=HeldTime(), most_credit_min=3)
         roster.jobs[7] = SimpleNamespace(record=record, save=lambda: None)

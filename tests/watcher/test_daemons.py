@@ -7,12 +7,12 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from lab.emulator.rig import CONTROL, UUIDS, Rig
+from sandbox.emulator.rig import CONTROL, UUIDS, Rig
 
 from slurm_colo.gpu.nvml import Device
-from slurm_colo.watcher.job import NodeJob, Record
-from slurm_colo.watcher.mps_daemons import Daemons
-from slurm_colo.watcher.recording import Recording
+from slurm_colo.watcher.jobs.job import NodeJob, Record
+from slurm_colo.watcher.jobs.mps_daemons import Daemons
+from slurm_colo.watcher.observe.recording import Recording
 
 GPU = Device(0, UUIDS[0], "a100", 81920)
 TOLD = (

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_colo.gpu.nvml import Device
-from slurm_colo.watcher import gres
-from slurm_colo.watcher.environment import memory_fraction
-from slurm_colo.watcher.naming import Naming
+from slurm_colo.watcher.jobs.environment import memory_fraction
+from slurm_colo.watcher.jobs.naming import Naming
+from slurm_colo.watcher.observe import gres
 from slurm_colo.watcher.site import Site
 
 GPUS = tuple(Device(n, f"GPU-{n}", "a100", 81920, minor=m) for n, m in enumerate([2, 3, 0, 1]))

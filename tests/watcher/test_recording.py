@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from slurm_colo.daemon.problems import Problems
 from slurm_colo.gpu.nvml import Reading
 from slurm_colo.history.series import MAX_SAMPLES
-from slurm_colo.watcher import attribution
-from slurm_colo.watcher.recording import Recording
+from slurm_colo.watcher.observe import attribution
+from slurm_colo.watcher.observe.recording import Recording
 
 
 def test_readings_are_averaged_and_gaps_stay_unknown():

@@ -4,8 +4,8 @@ from types import SimpleNamespace as Fake
 
 import pytest
 
-from slurm_colo.control.latency import Tally
 from slurm_colo.model import Latency, Slo, SloStatus
+from slurm_colo.slo.latency import Tally
 from slurm_colo.watcher import serving
 
 SLO = Slo(100, 50)
@@ -32,7 +32,7 @@ class Node:
         self.services = None
 
     def run(self, seconds, latency_ms, gpu_pct):
-        self.services = self.services or serving.Services(self, self, self)
+        self.services = self.services or serving.LatencyLog(self, self, self)
         self.latency_ms, self.readings = latency_ms, {"GPU": Fake(util_pct=gpu_pct)}
         for _ in range(seconds):
             self.now_s += 1

@@ -10,7 +10,7 @@ from slurm_colo.admin.selftest.client import Client
 from slurm_colo.admin.selftest.fixtures import KERNEL_S, Lab, NotRunError
 from slurm_colo.gpu.mps import as_user
 from slurm_colo.model import ColoError, format_size
-from slurm_colo.watcher.hold.signals import Signals
+from slurm_colo.watcher.apply.hold.signals import Signals
 
 _TIMED_S = 0.02
 _CAP_PCT = 25

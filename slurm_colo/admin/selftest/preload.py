@@ -11,8 +11,8 @@ import psutil
 from slurm_colo.admin.selftest.fixtures import Lab, NotRunError
 from slurm_colo.admin.selftest.preload_rig import PreloadRig
 from slurm_colo.model import ColoError, Options, Role, Slo
-from slurm_colo.watcher.hold.gate import Gate
-from slurm_colo.watcher.preload.registry import Shortage
+from slurm_colo.watcher.apply.hold.gate import Gate
+from slurm_colo.watcher.sessions.registry import Shortage
 
 _JOB, _OTHER = 1, 2
 _SERVER = Options(Role.INFER, slo=Slo(1000, 99))

@@ -12,7 +12,7 @@ from typing import TypeVar
 from slurm_colo.admin.selftest.client import Client
 from slurm_colo.admin.selftest.fixtures import Lab, NotRunError
 from slurm_colo.model import ColoError, Options
-from slurm_colo.watcher.preload.registry import Registry
+from slurm_colo.watcher.sessions.registry import Registry
 from slurm_colo.watcher.tenant import Tenant
 
 _Result = TypeVar("_Result")

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from slurm_colo.client._link import SOCKET_VARIABLE
 from slurm_colo.config.control import ControlSettings
-from slurm_colo.control.controller import MakeLaw
 from slurm_colo.model import ColoError, Options
-from slurm_colo.watcher.slo.manager import SloKeeper
+from slurm_colo.slo.controller import MakeLaw
+from slurm_colo.watcher.sessions.manager import Sessions
 from slurm_colo.watcher.tenant import Tenant
 
 Child = subprocess.Popen[bytes]
@@ -29,7 +29,7 @@ class Node:
     def __init__(
         self, settings: ControlSettings, law: MakeLaw | None, socket_path: Path, stack: ExitStack
     ) -> None:
-        self.keeper = SloKeeper(settings, self, socket_path, law)
+        self.keeper = Sessions(settings, self, socket_path, law)
         self.socket_path = socket_path
         self._stack = stack
         self._tenants: list[Tenant] = []

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
-from slurm_colo.control.making_room import Holding, may_leave, must_leave
-from slurm_colo.watcher.job import NodeJob
-from slurm_colo.watcher.lifecycle import Roster
-from slurm_colo.watcher.preload.registry import Shortage
-from slurm_colo.watcher.sampler import Sampler
+from slurm_colo.guard.making_room import Holding, may_leave, must_leave
+from slurm_colo.watcher.jobs.job import NodeJob
+from slurm_colo.watcher.jobs.lifecycle import Jobs
+from slurm_colo.watcher.observe.sampler import Sampler
+from slurm_colo.watcher.sessions.registry import Shortage
 
 _ROUNDING_MIB = 64  # the driver allocates in large pages, and keeps some for itself
 _WHY = "a job that had reserved the GPU memory that it used was waiting for it"
 
 
 def make_room(
-    roster: Roster, sampler: Sampler, evict: Callable[[int, str], None], shortage: Shortage
+    roster: Jobs, sampler: Sampler, evict: Callable[[int, str], None], shortage: Shortage
 ) -> bool:
     """Evicts whoever must leave, and returns whether the allocation should wait.
 

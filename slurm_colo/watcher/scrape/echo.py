@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from slurm_colo.control import Window
+from slurm_colo.slo import Window
 
 _ENOUGH = 4
 _QUICK_LOOKS = 40

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from slurm_colo.control import Window
 from slurm_colo.model import Endpoint, Slo
+from slurm_colo.slo import Window
 
 MAX_MESSAGE_BYTES = 100_000  # room for a window of page.MAX_SAMPLES buckets
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from slurm_colo.control import Window
-from slurm_colo.control.latency import FINE_BUCKET
 from slurm_colo.model import ColoError, Endpoint, Slo
+from slurm_colo.slo import Window
+from slurm_colo.slo.latency import FINE_BUCKET
 from slurm_colo.watcher.scrape import labels as rules
 from slurm_colo.watcher.scrape.echo import Echo
 from slurm_colo.watcher.scrape.page import MAX_SAMPLES, Labels, Picker, Series, sample_names

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from slurm_colo.model import ColoError, Endpoint, Slo
-from slurm_colo.watcher.listeners import Listener, listeners
+from slurm_colo.watcher.observe.listeners import Listener, listeners
 from slurm_colo.watcher.scrape.key import find_key
 from slurm_colo.watcher.scrape.messages import MAX_MESSAGE_BYTES, Order, Result
 

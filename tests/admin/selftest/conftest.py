@@ -6,9 +6,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from lab.emulator.rig import Rig, wait_for
+from sandbox.emulator.rig import Rig, wait_for
 
-from slurm_colo.lab.sandbox.tools import build_library
+from slurm_colo.sandbox.tools import build_library
 
 
 class Machine(Rig):
@@ -20,7 +20,7 @@ class Machine(Rig):
         self.mps_control = self.folder / "nvidia-cuda-mps-control"
         self.mps_control.write_text(
             f"#!/bin/sh\nCOLO_EMULATOR={self.folder} SLURMD_NODENAME=n1 "
-            f'exec {sys.executable} -m slurm_colo.lab.emulator.mps_control "$@"\n'
+            f'exec {sys.executable} -m slurm_colo.sandbox.emulator.mps_control "$@"\n'
         )
         self.mps_control.chmod(0o755)
 
@@ -53,7 +53,7 @@ class Machine(Rig):
 @pytest.fixture(scope="session")
 def nvml_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nvml")
-    build_library(folder / "libnvidia-ml.so.1", [files("slurm_colo.lab.emulator") / "nvml.c"])
+    build_library(folder / "libnvidia-ml.so.1", [files("slurm_colo.sandbox.emulator") / "nvml.c"])
     return folder
 
 

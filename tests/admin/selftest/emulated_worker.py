@@ -11,10 +11,10 @@ import time
 
 from slurm_colo.admin.selftest.worker import main
 from slurm_colo.gpu.cuda_types import Attachment
-from slurm_colo.lab.emulator.cuda import Context
-from slurm_colo.lab.emulator.gpu import NAME
-from slurm_colo.lab.emulator.wire import EmulatorError
 from slurm_colo.model import ColoError
+from slurm_colo.sandbox.emulator.cuda import Context
+from slurm_colo.sandbox.emulator.gpu import NAME
+from slurm_colo.sandbox.emulator.wire import EmulatorError
 
 FLAWS = os.environ.get("FLAWS", "").split()
 ROUND_S = 1e-6

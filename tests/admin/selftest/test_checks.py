@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from lab.emulator.rig import UUIDS, wait_for
+from sandbox.emulator.rig import UUIDS, wait_for
 
 
 def verdicts(results):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
-from lab.emulator.rig import UUIDS
+from sandbox.emulator.rig import UUIDS
 
 from slurm_colo.admin.selftest.choice import choose
 from slurm_colo.admin.selftest.probe import probe

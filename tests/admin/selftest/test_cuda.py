@@ -12,8 +12,8 @@ import pytest
 from slurm_colo.admin.selftest.client import CUDA_WORKER, Client
 from slurm_colo.gpu.cuda_kernel import PTX, kernel_image
 from slurm_colo.gpu.cuda_types import Attachment
-from slurm_colo.lab.sandbox.tools import build_library
 from slurm_colo.model import ColoError
+from slurm_colo.sandbox.tools import build_library
 
 
 @pytest.fixture(scope="module")

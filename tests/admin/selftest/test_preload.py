@@ -6,7 +6,7 @@ import pytest
 from slurm_colo.admin.doctor.preload import passing_report
 from slurm_colo.admin.selftest.run import PRELOAD_CHECKS, Report, Result
 from slurm_colo.admin.setup.preload import build_preload
-from slurm_colo.lab.sandbox.tools import build_libcuda, build_library, unpacked_compiler
+from slurm_colo.sandbox.tools import build_libcuda, build_library, unpacked_compiler
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from slurm_colo.admin.setup import plugin
 from slurm_colo.admin.setup.plan import Host, install, uninstall
 from slurm_colo.admin.setup.tree import Tree
 from slurm_colo.gpu.inventory import Gpu, Inventory
-from slurm_colo.lab.sandbox.tools import find_slurm, unpacked_compiler
+from slurm_colo.sandbox.tools import find_slurm, unpacked_compiler
 
 SLURM_CONF = """\
 ClusterName=Lab

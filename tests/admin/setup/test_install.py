@@ -12,8 +12,8 @@ import pytest
 from slurm_colo.admin.setup import plugin
 from slurm_colo.admin.setup.plan import Host, install
 from slurm_colo.admin.setup.tree import Tree
-from slurm_colo.lab.sandbox.tools import find_slurm
 from slurm_colo.model import ColoError
+from slurm_colo.sandbox.tools import find_slurm
 
 UNITS = "/etc/systemd/system"
 SITE_LUA = "function slurm_job_submit()\n  return slurm.SUCCESS\nend\n"

@@ -11,7 +11,7 @@ import sys
 
 @functools.cache
 def _open_gpu():
-    from slurm_colo.lab.emulator.cuda import Context
+    from slurm_colo.sandbox.emulator.cuda import Context
 
     context = Context()
     context.allocate(1024)

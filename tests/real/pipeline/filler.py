@@ -8,7 +8,7 @@ import os
 import sys
 import time
 
-from slurm_colo.lab.emulator.cuda import open_context
+from slurm_colo.sandbox.emulator.cuda import open_context
 
 KERNEL_S, phase_s = 0.0005, float(sys.argv[1])
 on_gpu = "COLO_PRELOAD_SOCKET" in os.environ

@@ -16,7 +16,7 @@ from torch.distributed import pipelining
 from torch.distributed.pipelining import schedules
 
 from slurm_colo import client
-from slurm_colo.lab.emulator.driver import DriverContext
+from slurm_colo.sandbox.emulator.driver import DriverContext
 
 MICROBATCHES, LAYERS, KERNEL_S, FORWARD_KERNELS = 4, 8, 0.001, 32
 chunks, rank, spent_s = int(sys.argv[1]), int(os.environ["LOCAL_RANK"]), []

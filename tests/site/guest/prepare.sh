@@ -28,13 +28,13 @@ echo ssh >/etc/pdsh/rcmd_default
 # The emulator stands where NVIDIA's driver would. It finds its node through two variables.
 driver='COLO_EMULATOR=/run/emulator SLURMD_NODENAME=gpu01'
 gcc -shared -fPIC -O2 -o /usr/local/lib/libnvidia-ml.so.1 \
-    $emulator/lib/python3*/site-packages/slurm_colo/lab/emulator/nvml.c
+    $emulator/lib/python3*/site-packages/slurm_colo/sandbox/emulator/nvml.c
 apt-get -qq purge gcc libslurm-dev libc6-dev python3-venv >/dev/null
 rm -rf /var/lib/apt/lists/*_*
 ldconfig
 cat >/usr/bin/nvidia-cuda-mps-control <<END
 #!/bin/sh
-$driver exec $emulator/bin/python -m slurm_colo.lab.emulator.mps_control "\$@"
+$driver exec $emulator/bin/python -m slurm_colo.sandbox.emulator.mps_control "\$@"
 END
 chmod 755 /usr/bin/nvidia-cuda-mps-control
 mkdir -p /etc/systemd/system.conf.d

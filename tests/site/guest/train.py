@@ -4,8 +4,8 @@ import math
 import signal
 import time
 
-from slurm_colo.lab.emulator.cuda import Context
-from slurm_colo.lab.emulator.train import Trainer
+from slurm_colo.sandbox.emulator.cuda import Context
+from slurm_colo.sandbox.emulator.train import Trainer
 
 context = Context()
 trainer = Trainer(context, [100], 5, 0.02)

@@ -1,0 +1,137 @@
+"""Plays a shortened day of a workload on real Slurm, to see how well the replay predicts it."""
+
+import json
+import math
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from colo_bench.chaos import view as chaos_view
+from slurm_colo.config import Settings, parse_settings
+from slurm_colo.model import ColoError
+from slurm_colo.plan.cluster import Cluster
+from slurm_colo.plan.engine import replay
+from slurm_colo.plan.workload import Job, Trace, Workload
+from slurm_colo.sandbox.emulator.device import MEMORY_MIB
+from slurm_colo.sandbox.lifecycle import Sandbox, temporary_sandbox
+from slurm_colo.sandbox.site import Site
+
+NODE_GPUS = 4
+_DAY_S, _LONGEST_S = 86400, 6 * 3600
+_STEP_S = 1.0  # what a step of the workload takes
+_REQUEUE_DELAY_S = 5  # the least that Slurm allows
+_LOOK_S = 1.0
+
+
+@dataclass(frozen=True)
+class Score:
+    gpu_s: float  # for which GPUs had a job
+    wait_s: float  # the mean of all of a job's time in the queue
+    restarted: int
+    failed: int
+
+
+class _DaySite(Site):
+    def amend(self, ports: Iterator[int]) -> None:
+        conf = self.root / "etc/slurm.conf"
+        text = re.sub("AuthInfo=.*", rf"\g<0>,cred_expire={_REQUEUE_DELAY_S}", conf.read_text())
+        conf.write_text(re.sub("MinJobAge=.*", "MinJobAge=30", text))  # each look lists every job
+
+
+def shorten(workload: Workload, day: int) -> Workload:
+    """That day's jobs of one node, each cut at six hours, with a step in a second."""
+    first_s = workload.jobs[0].request.submit_s + (day - 1) * _DAY_S
+    steps = round(_LONGEST_S / workload.step_s)
+    jobs: list[Job] = []
+    for job in workload.jobs:
+        request, trace = job.request, job.trace
+        shares = request.gpus <= (1 if request.interactive else NODE_GPUS)
+        if shares and 0 <= request.submit_s - first_s < _DAY_S:
+            submit_s = math.ceil((request.submit_s - first_s) / workload.step_s) * _STEP_S
+            cut = Trace(trace.load[:steps], job.memory_mib(MEMORY_MIB)[:steps])
+            jobs.append(Job(replace(request, job_id=str(len(jobs)), submit_s=submit_s), cut))
+    if not jobs:
+        raise ColoError(f"the workload has no job on day {day}; choose another --day")
+    return Workload(_STEP_S, jobs, [], workload.names_arguments)
+
+
+def compare(workload: Workload, nodes: int, slurm: str | None) -> tuple[Score, Score]:
+    """As replayed with the sandbox's settings, and as played there."""
+    with temporary_sandbox(nodes, NODE_GPUS, slurm=slurm, site=_DaySite) as sandbox:
+        path = sandbox.folder / "etc/colo.toml"
+        settings = parse_settings(path.read_text(), path)
+        return predict(workload, nodes, settings), _play(workload, sandbox)
+
+
+def predict(workload: Workload, nodes: int, settings: Settings) -> Score:
+    cluster = Cluster(
+        MEMORY_MIB,
+        nodes * NODE_GPUS,
+        node_gpus=NODE_GPUS,
+        memory="learned",
+        fairness=settings.fairness,
+        control=settings.control,
+        history=settings.history,
+        requeue_delay_s=_REQUEUE_DELAY_S,
+    )
+    outcome = replay(workload, settings.placement, cluster)
+    counts = int(outcome.restarted.sum()), int(outcome.failed.sum())
+    return Score(3600 * outcome.gpu_hours, float(outcome.wait_s.mean()), *counts)
+
+
+def _play(workload: Workload, sandbox: Sandbox) -> Score:
+    """It is measured by what Slurm lists, once a second."""
+    (sandbox.folder / "work").mkdir()
+    sbatch, coming, submitters = sandbox.own_sbatch(), deque(workload.jobs), []
+    gpu_s = waited_s = 0.0
+    restarted: set[str] = set()
+    failed: set[str] = set()
+    began_s = looked_s = time.monotonic()
+
+    def ask(*argv: str) -> str:
+        return sandbox.run("env", "SLURM_TIME_FORMAT=%s", *argv).stdout
+
+    while True:
+        while coming and began_s + coming[0].request.submit_s <= time.monotonic():
+            submitters.append(_submit(coming.popleft(), sandbox, sbatch))
+        time.sleep(max(looked_s + _LOOK_S - time.monotonic(), 0))
+        jobs = chaos_view.jobs(ask)
+        passed_s, looked_s = time.monotonic() - looked_s, time.monotonic()
+        used = {gpu for job in jobs.values() if job.holds for gpu in job.shards}
+        gpu_s += passed_s * len(used)
+        waited_s += passed_s * sum(job.state == "PENDING" for job in jobs.values())
+        for job_id, job in jobs.items():
+            restarted |= {job_id} if job.requeued_s else set()
+            failed = failed | {job_id} if job.state == "FAILED" else failed - {job_id}
+        submitters = [each for each in submitters if each.poll() is None]
+        if not (coming or submitters) and all(job.ended for job in jobs.values()):
+            return Score(gpu_s, waited_s / len(workload.jobs), len(restarted), len(failed))
+
+
+def _submit(job: Job, sandbox: Sandbox, sbatch: str) -> subprocess.Popen[bytes]:
+    """With nothing declared. The trace comes by the environment, which the toolkit cannot see."""
+    request, work = job.request, sandbox.folder / "work"
+    trace = work / f"{request.job_id}.json"
+    # A workload gives 1 MiB to a job that never opens its GPU.
+    sizes_mib = [round(size) * (size > 1) for size in job.memory_mib(MEMORY_MIB).tolist()]
+    trace.write_text(json.dumps([_STEP_S, job.trace.load.tolist(), sizes_mib]))
+    script = work / f"{request.program.name.encode().hex()}.sh"
+    if not script.exists():
+        player = f"{shlex.quote(sys.executable)} -m colo_bench.emulator.play"
+        script.write_text(f'#!/bin/sh\nexec {player} "$TRACE"\n')
+        script.chmod(0o755)
+    options = ["--colo", f"--gres=gpu:{request.gpus}", "--mem=1G", f"--chdir={work}"]
+    argv = ["srun" if request.interactive else sbatch, *options, str(script)]
+    return subprocess.Popen(
+        sandbox.command(*argv, "--config", request.program.arguments),
+        env=os.environ | {"TRACE": str(trace)},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )

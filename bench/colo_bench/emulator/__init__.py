@@ -1,0 +1,1 @@
+"""How close the emulated GPU comes to published measurements."""

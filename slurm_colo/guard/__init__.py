@@ -1,0 +1,1 @@
+"""What is done to running jobs. No I/O and no clock."""

@@ -1,1 +1,0 @@
-"""Experiments and planning. Only the command line imports it."""

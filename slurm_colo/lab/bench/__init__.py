@@ -1,1 +1,0 @@
-"""Benchmarks, which drive the same code as the services."""

@@ -1,0 +1,83 @@
+"""The cluster that a workload is replayed on, and what its policy is told."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Literal
+
+from msgspec.structs import replace as replace_option
+
+from slurm_colo.config import (
+    ControlSettings,
+    FairnessSettings,
+    HistorySettings,
+    PlacementSettings,
+)
+from slurm_colo.config.placement import POLICY_NAMES
+from slurm_colo.model import ColoError, printable
+from slurm_colo.plan import interference
+from slurm_colo.plan.workload import Request, Workload
+
+Memory = Literal["learned", "declared"]
+
+SHARDS: str = "shards"  # Slurm's own, which only a plan can choose
+POLICIES = ("exclusive", SHARDS, *POLICY_NAMES[1:])
+MOST_GPUS = 10**6
+
+_SHARDS_MARGIN, _SHARDS_A_GPU = 1.25, 8  # what users of Slurm's own shards are taken to ask for
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    """The last three fields test our assumptions."""
+
+    gpu_mem_mib: int
+    gpus: int | None = None  # None: as many as it takes
+    _: KW_ONLY
+    node_gpus: int | None = None  # None: any GPUs may serve a job together
+    memory: Memory = "declared"
+    fairness: FairnessSettings = field(default_factory=FairnessSettings)
+    control: ControlSettings = field(default_factory=ControlSettings)
+    history: HistorySettings = field(default_factory=HistorySettings)
+    lend: bool = True
+    preload: bool = False  # an owner's allocation waits while others are evicted
+    requeue_delay_s: float = 120  # Slurm waits for the job's credential to expire
+    speed: interference.Speed = interference.proportional
+    shift_seed: int | None = None  # show policies every earlier run rotated at random
+    blind_while_sharing: bool = False  # as when memory is learned
+
+    @property
+    def learns_memory(self) -> bool:
+        return self.memory == "learned"
+
+    @property
+    def hides_load(self) -> bool:
+        return self.learns_memory or self.blind_while_sharing
+
+    def check(self, workload: Workload) -> None:
+        widest = max((job.request for job in workload.jobs), key=lambda request: request.gpus)
+        usable = self.gpus
+        if usable and self.node_gpus and widest.gpus > self.node_gpus:
+            usable -= usable % self.node_gpus
+        if usable is None and (peak := workload.peak_gpus_unshared()) > MOST_GPUS:
+            raise ColoError(
+                f"the workload asks for {peak:,} GPUs at once, and a plan holds at most "
+                f"{MOST_GPUS:,}; set --gpus, or replay a part of it"
+            )
+        if usable is not None and widest.gpus > usable:
+            raise ColoError(
+                f"job {printable(widest.job_id)} needs {widest.gpus} GPUs and the cluster has "
+                f"{usable}; raise --gpus"
+            )
+
+    def as_told(self, request: Request, settings: PlacementSettings) -> Request:
+        """A workload gives each job's true peak as its --colo-mem."""
+        memory_mib = request.options.mem_mib
+        if settings.policy == SHARDS and memory_mib:
+            shard_mib = self.gpu_mem_mib // _SHARDS_A_GPU
+            count = min(math.ceil(_SHARDS_MARGIN * memory_mib / shard_mib), _SHARDS_A_GPU)
+            memory_mib = max(count * shard_mib, memory_mib)
+        elif self.learns_memory and not request.options.slo:  # a server must declare it
+            memory_mib = None
+        if memory_mib == request.options.mem_mib:
+            return request
+        return replace(request, options=replace_option(request.options, mem_mib=memory_mib))

@@ -1,0 +1,83 @@
+"""What the dispatcher would know of each job's needs: earlier runs, and running ones so far."""
+
+from bisect import insort
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+
+from slurm_colo.history.store import MEASURED_RUNS, RECENT_RUNS
+from slurm_colo.model import Latency, Slo
+from slurm_colo.placement import Profile
+from slurm_colo.placement.headroom import Headroom, learn
+from slurm_colo.placement.profile import Digest, best_profile, combine
+from slurm_colo.plan.workload import Program
+
+_Entry = tuple[float, int, Program, Digest]  # when it started, and its place among those stored
+
+
+class History:
+    """It picks runs as `Store.lookup` does. `running` gives those of a program's name so far."""
+
+    def __init__(self, running: Callable[[str], Sequence[tuple[Program, Digest]]]) -> None:
+        self._running = running
+        # By program, and under its bare name with any arguments; and the same with a known load.
+        self._recent: dict[Program | str, list[_Entry]] = defaultdict(list)
+        self._measured: dict[Program | str, list[_Entry]] = defaultdict(list)
+        self._profiles: dict[str, dict[Program, Profile | None]] = defaultdict(dict)
+        self._count = 0
+        self._serving: dict[Program, dict[int, list[Latency]]] = defaultdict(dict)  # by job
+        self._served: dict[Program, deque[list[Latency]]] = defaultdict(
+            lambda: deque(maxlen=RECENT_RUNS)
+        )
+        self._headrooms: dict[Program, dict[Slo, Headroom]] = defaultdict(dict)
+
+    def record(self, program: Program, started_s: float, digest: Digest) -> None:
+        self._count += 1
+        entry = started_s, self._count, program, digest
+        for key in program, program.name:
+            insort(self._recent[key], entry)
+            del self._recent[key][:-RECENT_RUNS]
+            if digest.load:
+                insort(self._measured[key], entry)
+                del self._measured[key][:-MEASURED_RUNS]
+        self._profiles.pop(program.name, None)
+
+    def profile(self, program: Program) -> Profile | None:
+        known = self._profiles[program.name]
+        if program not in known:
+            known[program] = self._stored(program)
+
+        def siblings(same_arguments: bool) -> Profile | None:
+            runs = self._running(program.name)
+            digests = [each for other, each in runs if other == program or not same_arguments]
+            return combine(digests, similar=True) if digests else None
+
+        return best_profile(known[program], siblings)
+
+    def add_latency(self, program: Program, job: int, latency: Latency) -> None:
+        if latency not in (own := self._serving[program].setdefault(job, [])):
+            own.append(latency)
+            self._headrooms.pop(program, None)
+
+    def close_latencies(self, program: Program, job: int) -> None:
+        if own := self._serving.get(program, {}).pop(job, None):
+            self._served[program].append(own)
+            self._headrooms.pop(program, None)
+
+    def headroom(self, program: Program, slo: Slo) -> Headroom:
+        known = self._headrooms[program]
+        if slo not in known:
+            runs = *self._served[program], *self._serving[program].values()
+            known[slo] = learn(slo, (each for run in runs for each in run))
+        return known[slo]
+
+    def _stored(self, program: Program) -> Profile | None:
+        tiers = (
+            runs.get(program) or runs.get(program.name, [])
+            for runs in (self._recent, self._measured)
+        )
+        unique = {entry[1]: entry for tier in tiers for entry in tier}
+        entries = sorted(unique.values(), key=lambda entry: (-entry[0], entry[1]))
+        if not entries:
+            return None
+        similar = any(entry[2] != program for entry in entries)
+        return combine([entry[3] for entry in entries], similar=similar)

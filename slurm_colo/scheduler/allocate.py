@@ -1,0 +1,238 @@
+"""Gives each ready job its turn: a bind, or a wait with its cause."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from slurm_colo.config import Settings
+from slurm_colo.placement import Action
+from slurm_colo.placement.arrays import Mask
+from slurm_colo.scheduler import explain
+from slurm_colo.scheduler.actions import Bind, Cause, Wait
+from slurm_colo.scheduler.backoff import Backoff
+from slurm_colo.scheduler.choice import Choice, choose
+from slurm_colo.scheduler.eligible import Room
+from slurm_colo.scheduler.mixed import Sharing
+from slurm_colo.scheduler.needs import WHOLE_GPU
+from slurm_colo.scheduler.nodes import Nodes
+from slurm_colo.scheduler.order import Order
+from slurm_colo.scheduler.pool import Pool, Seat
+from slurm_colo.scheduler.quotas import Quotas, ReachedLimit
+from slurm_colo.scheduler.reclaim import Leases
+from slurm_colo.scheduler.refusals import RETRY_S, Refusals
+from slurm_colo.scheduler.search_budget import Search
+from slurm_colo.scheduler.snapshot import Demands, DemandUnknownError, PoolJob, Snapshot
+from slurm_colo.scheduler.waiter import Waiter
+from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu
+from slurm_colo.slurm.request import Binding
+
+
+@dataclass(kw_only=True)
+class Placing:
+    """One cycle's. Room only shrinks during it, so what fails for a job fails for its like."""
+
+    settings: Settings
+    snapshot: Snapshot
+    demands: Demands
+    pool: Pool
+    nodes: Nodes
+    room: Room
+    search: Search
+    order: Order
+    leases: Leases
+    quotas: Quotas
+    refusals: Refusals
+    sharing: Sharing
+    backoff: Backoff
+    may_hand_over: bool
+    booked: list[str] = field(default_factory=list)
+    _alike: dict[object, Wait] = field(default_factory=dict)
+    _no_opening: set[object] = field(default_factory=set)
+    _tasks: Counter[int] | None = None  # by array id, those that have GPUs or a ticket
+
+    def give_turns(self, ready: Sequence[Waiter]) -> Iterator[Bind | Wait]:
+        sharing = self.sharing
+        ordered = self.order.sort(ready, self.pool.seats.values(), self.snapshot)
+        if self.snapshot.tickets:
+            ordered.sort(key=lambda waiter: not sharing.has_won(waiter))
+        if claims := self.leases.claims:
+            ordered.sort(key=lambda waiter: waiter.job.job_id not in claims)
+        for waiter in ordered:
+            result = self._obstacle(waiter) or self._try(waiter)
+            if isinstance(result, Wait):
+                if sharing.has_won(waiter):  # in vain, and another ticket would idle another GPU
+                    self.backoff.add(waiter.job.job_id, RETRY_S, result.text)
+                elif result.cause is Cause.NO_ROOM:
+                    result = self._recall(waiter, result) or self._make_room(waiter, result)
+            yield result
+
+    def _obstacle(self, waiter: Waiter) -> Wait | None:
+        job = waiter.job
+        if throttle := self.snapshot.throttles.get(job.array_id, waiter.request.throttle):
+            if self._tasks is None:
+                self._tasks = Counter(s.tenant.job.array_id for s in self.pool.seats.values())
+            if self._tasks[job.array_id] >= throttle:
+                return Wait(job, Cause.NOT_READY, f"its array runs {throttle} at a time")
+        return self.refusals.obstacle(waiter)
+
+    def _recall(self, waiter: Waiter, wait: Wait) -> Wait | None:
+        claim = self.leases.claims.get(waiter.job.job_id)
+        # On mixed nodes an ordinary job might take the GPUs.
+        if not claim and self.leases.may_claim and not self.settings.slurm.mixed:
+            slots = self.room.slots_for(waiter, self.refusals.closed_to(waiter))
+            claim = self.leases.claim(waiter, slots, self.nodes, self._fits_elsewhere)
+        if not claim:
+            return None
+        self.room.claim(claim.gpus)
+        return wait._replace(text="jobs whose lease has run out are making room for it")
+
+    def _fits_elsewhere(self, seat: Seat) -> bool:
+        """Whether a running job would join other jobs, even while another GPU is empty."""
+        job, request, binding = seat.tenant.job, seat.tenant.request, seat.tenant.binding
+        assert request and binding
+        again = Waiter(job, request, setbacks=binding.setbacks)
+        if not (eligible := self.room.open_to(again, ()) & ~self.pool.among(seat.gpus)).any():
+            return False
+        try:
+            decision = choose(self.pool, again, self.demands, eligible, ()).decisions[0]
+        except DemandUnknownError:
+            return False
+        return decision.action is Action.JOIN
+
+    def _make_room(self, waiter: Waiter, wait: Wait) -> Wait:
+        if self.room.may_keep and self.order.is_overdue(waiter):
+            self.room.keep_for(waiter, self.refusals.closed_to(waiter))
+        if self.sharing.has_tickets_left and (
+            note := self.sharing.queue(waiter, self.room.nodes_for(waiter))
+        ):
+            self._count_task(waiter)
+            return wait._replace(text=f"{wait.text}; {note}")
+        return wait
+
+    def _try(self, waiter: Waiter) -> Bind | Wait:
+        job, request = waiter.job, waiter.request
+        bar = self.quotas.bar(job, request)
+        if bar and not bar.gpus:
+            return Wait(job, Cause.LIMIT, bar.reason)
+        won = self.sharing.has_won(waiter)
+        won |= job.job_id in self.leases.claims
+        if not (won or self.search.allows(waiter) or self._has_opening(waiter, bar)):
+            if (last := waiter.refusal) and last.job is job:
+                return last
+            return last._replace(job=job) if last else Wait(job, Cause.NO_ROOM, "others come first")
+        # Jobs at a limit count as alike, or many of them would use up the search.
+        program = bar or self.demands.kind(job)
+        kind = program, request.options, waiter.terms, job.gres, waiter.setbacks
+        if not won and (refusal := self._alike.get(kind)):
+            self.search.note(waiter, refusal := refusal._replace(job=job))
+            return refusal
+        self.search.begin()
+        result = self._place(waiter, bar)
+        if isinstance(result, Wait):
+            self._alike[kind] = result
+            self.search.refuse(waiter, result)
+        return result
+
+    def _has_opening(self, waiter: Waiter, bar: ReachedLimit | None) -> bool:
+        """Whether Slurm alone would start it now. Such a job is tried, however deep it lies."""
+        if waiter.request.gpus > self.room.most_vacant:
+            return False
+        kind = waiter.terms, waiter.request.options.mem_mib, waiter.job.gres
+        if kind in self._no_opening:
+            return False
+        refused, among = self.refusals.closed_to(waiter), self._among(waiter, bar)
+        eligible = self._narrow(self.room.open_to(waiter, refused), among)
+        if self.room.has_empty(waiter, eligible) or self.room.blind(waiter, refused, among):
+            return True
+        self._no_opening.add(kind)
+        return False
+
+    def _place(self, waiter: Waiter, bar: ReachedLimit | None) -> Bind | Wait:
+        job, refused = waiter.job, self.refusals.closed_to(waiter)
+        hands_over = self.may_hand_over and not bar and self.refusals.calls_for_slurm(waiter)
+        if hands_over and (numbers := self.room.numbers_for_slurm(waiter)):
+            why = "Slurm twice did not start it where we put it"
+            return self._bind_whole(waiter, ANY_NODE, numbers, why)
+        among, cause = self._among(waiter, bar), Cause.LIMIT if bar else Cause.NO_ROOM
+        if not (eligible := self.room.open_to(waiter, refused)).any():
+            text = self.nodes.obstacles(waiter, refused)
+        elif not (eligible := self._narrow(eligible, among)).any():
+            text = "the GPUs are taken, or others come first"
+        else:
+            try:
+                switches = [(s.level, self.nodes.below(s)) for s in self.nodes.switches(waiter)]
+                choice = choose(self.pool, waiter, self.demands, eligible, switches)
+            except DemandUnknownError as error:
+                return Wait(job, Cause.FAULT, str(error))
+            if choice.gpus:
+                return self._bind_chosen(waiter, choice)
+            text = "; ".join([choice.decisions[0].reason, *dict.fromkeys(refused.values())])
+        if job.gres and not self.snapshot.site.can_change_gpu and (kept := job.pinned_gpus):
+            text += f"; Slurm 22.05 lets it have only GPU {', '.join(map(str, sorted(kept)))} again"
+        if blind := self.room.blind(waiter, refused, among):
+            return self._bind_whole(waiter, *blind)
+        # Only a request that names no GPU can have other numbers on each node.
+        request, unnamed = waiter.request, self.snapshot.site.can_change_gpu and self.may_hand_over
+        if request.node_count > request.gpus == 1 and unnamed and not bar:
+            untried = self.refusals.may_hand_over(waiter)
+            if untried and self.room.has_empty(waiter, eligible):
+                return self._bind_whole(waiter, ANY_NODE, [0], "its nodes have other GPUs empty")
+        return Wait(job, cause, bar.reason if bar else text)
+
+    def _among(self, waiter: Waiter, bar: ReachedLimit | None) -> frozenset[Gpu] | None:
+        among = self.sharing.open_to(waiter)
+        if bar:
+            return bar.gpus if among is None else bar.gpus & among
+        return among
+
+    def _narrow(self, eligible: Mask, among: frozenset[Gpu] | None) -> Mask:
+        return eligible if among is None else eligible & self.pool.among(among)
+
+    def _bind_chosen(self, waiter: Waiter, choice: Choice) -> Bind:
+        decisions, partition = choice.decisions, self.settings.slurm.partition
+        shards = min(each.shards for each in decisions)
+        name_others = not self.snapshot.site.hides_jobs
+        why = explain.describe(choice, waiter.request, partition, name_others=name_others)
+        return self._book(waiter, choice.nodes, choice.numbers, shards, why, choice)
+
+    def _bind_whole(self, waiter: Waiter, node: str, numbers: list[int], reason: str) -> Bind:
+        partition = self.settings.slurm.partition
+        why = explain.describe_whole(node, numbers, reason, waiter.request, partition)
+        return self._book(waiter, node, numbers, SHARDS_PER_GPU, why, None)
+
+    def _book(
+        self,
+        waiter: Waiter,
+        node: str,
+        numbers: list[int],
+        shards: int,
+        why: str,
+        choice: Choice | None,
+    ) -> Bind:
+        job, request, ours = waiter.job, waiter.request, node != ANY_NODE
+        guest = ours and self.sharing.is_guest(waiter, node)
+        now_s = int(self.snapshot.now_s)
+        binding = Binding(
+            *(node, tuple(sorted(numbers)), shards, now_s, why, job.nice, guest),
+            mem_mib=min(each.memory_mib for each in choice.decisions) if choice else 0,
+            limit_mib=choice.limit_mib if choice else 0,
+            util_pct=round(100 * choice.demand.load.mean) if choice else 100,
+            setbacks=waiter.setbacks,
+            since_s=int(waiter.since_s or 0),
+            recalls=waiter.recalls,
+            ran_s=waiter.ran_s,
+        )
+        self.pool.seat(PoolJob(job, request, binding), choice.demand if choice else WHOLE_GPU)
+        self.nodes.take(job, node)
+        self.quotas.count(self.pool.seats[job.job_id])
+        self.refusals.bound(waiter)
+        self._count_task(waiter)
+        self.leases.claims.pop(job.job_id, None)
+        self.booked.append(job.job_id)
+        first = ours and self.sharing.goes_first
+        any_gpu = not ours and request.gpus == 1 and self.snapshot.site.can_change_gpu
+        return Bind(job, request, binding, first, any_gpu, choice.decisions if choice else ())
+
+    def _count_task(self, waiter: Waiter) -> None:
+        if self._tasks is not None:
+            self._tasks[waiter.job.array_id] += 1

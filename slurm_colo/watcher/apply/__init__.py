@@ -1,0 +1,1 @@
+"""Carries out what was decided: pauses, requeues and added time."""

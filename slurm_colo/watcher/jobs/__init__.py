@@ -1,0 +1,1 @@
+"""A job on this node, from prolog to epilog."""

@@ -1,0 +1,108 @@
+"""What the plugin gives to each task of a --colo job. jobdir.py describes the files."""
+
+import re
+from pathlib import Path
+
+from slurm_colo import client
+from slurm_colo.atomic import write_whole
+from slurm_colo.gpu.mps import MpsDaemon
+from slurm_colo.model import Options, Role, printable
+from slurm_colo.watcher.jobs.job import NodeJob
+from slurm_colo.watcher.jobs.jobdir import NodeDir, holds
+from slurm_colo.watcher.observe.processes import shm_identity
+
+WITHOUT_MPS = "so this job takes turns on its GPU, with no thread or memory limit; tell your admin"
+_PRIVATE_SHM = f"MPS cannot be reached from a private /dev/shm, {WITHOUT_MPS}"
+_CLIENT = "slurm_colo/client"
+_MODULES = [*Path(client.__file__).parent.glob("*.py")]
+
+# vLLM's, SGLang's, JAX's, TGI's, TensorRT-LLM's, TensorFlow's and PyTorch's names for it, and ours.
+_FRACTION = re.compile(r"gpu[-_]memory[-_]utilization|mem(ory)?[-_]fraction", re.IGNORECASE)
+
+
+def write(job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: NodeDir) -> None:
+    """The plugin reads `task` and its alternative after it has become the user."""
+    notices = job.record.notices
+    if daemon:
+        plain = _task(job, options, None, folder, [*notices, _PRIVATE_SHM])
+        job.write("task-without-mps", plain, 0o644)
+        job.write("shm", shm_identity("self") or "", 0o644)
+        job.write("hook", str(folder.hook_socket))
+    job.write("task", _task(job, options, daemon, folder, notices), 0o644)
+
+
+def files(job: NodeJob) -> list[str]:
+    """The names that `write` puts into the job's folder."""
+    if not job.record.request:
+        return []
+    return ["task", "task-without-mps", "shm", "hook"] if job.record.mps else ["task"]
+
+
+def share_client(folder: NodeDir) -> None:
+    """With no __init__.py above it, this copy yields to a whole slurm_colo on a job's path."""
+    copy = folder.python / _CLIENT
+    for level in folder.python, copy.parent, copy:
+        level.mkdir(exist_ok=True)
+        level.chmod(0o755)
+    for module in _MODULES:
+        write_whole(copy / module.name, module.read_bytes(), 0o644)
+
+
+def client_is_shared(folder: NodeDir) -> bool:
+    return holds(folder.python / _CLIENT, [module.name for module in _MODULES])
+
+
+def memory_fraction(room_mib: int, total_mib: int) -> str:
+    """The share of the GPU to give vLLM or JAX. They do not count CUDA's own memory in it."""
+    return f"{max(1, int(1000 * min(0.95, _usable_mib(room_mib) / total_mib))) / 1000:g}"
+
+
+def names_a_fraction(script: str) -> bool:
+    """Such a script counts on the GPU's own size, so the preload must go on showing it."""
+    return bool(_FRACTION.search(script))
+
+
+def _usable_mib(room_mib: int) -> float:
+    return max(room_mib - 512, 0.9 * room_mib)
+
+
+def _preload(job: NodeJob, library: str, cap_mib: int | None, folder: NodeDir) -> dict[str, str]:
+    variables = {"COLO_PRELOAD": library, "COLO_PRELOAD_SOCKET": str(folder.preload_socket)}
+    if cap_mib:
+        variables["COLO_MEM_CAP_MIB"] = str(cap_mib)
+    if cap_mib and job.record.shows_cap:
+        shown_mib = max(1, int(_usable_mib(cap_mib)))
+        variables["COLO_MEM_SHOWN_MIB"] = str(shown_mib)
+        variables["COLO_MEM_FRACTION"] = memory_fraction(cap_mib, shown_mib)
+    return variables
+
+
+def _task(
+    job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: NodeDir, notices: list[str]
+) -> str:
+    record = job.record
+    room_mib = options.mem_mib or job.reserved_mib or job.gpu.total_mib
+    variables = {
+        "COLO_SOCKET": str(folder.job_socket),
+        "COLO_PYTHONPATH": str(folder.python),
+        "COLO_MEM_MIB": str(room_mib),
+        "COLO_MEM_FRACTION": memory_fraction(room_mib, job.gpu.total_mib),
+        "COLO_GPU_UUIDS": ",".join(job.uuids),
+    }
+    if record.port:
+        variables["COLO_PORT"] = str(record.port)
+    if record.preload:
+        variables |= _preload(job, record.preload, options.mem_mib or job.borrowed_mib, folder)
+    if daemon:
+        variables |= daemon.client_environment(
+            record.threads_pct, options.mem_mib or job.borrowed_mib
+        )
+        variables["CUDA_MPS_CLIENT_PRIORITY"] = "1" if options.role is Role.TRAIN else "0"
+    if names := record.naming.names(record.gpus, record.served if daemon else None):
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+    if record.pci_order:
+        variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    lines = [f"{name}={value}" for name, value in variables.items()]
+    lines += [f"gpu {n} {uuid}" for n, uuid in zip(record.numbers, job.uuids, strict=False)]
+    lines += [f">{printable(notice)}" for notice in notices]
+    return "".join(f"{line}\n" for line in lines)

@@ -1,0 +1,1 @@
+"""What the GPUs, the processes and Slurm show of the jobs."""

@@ -1,8 +1,0 @@
-import pytest
-from lab.emulator.rig import Rig
-
-
-@pytest.fixture
-def rig():
-    with Rig() as running:
-        yield running
