@@ -15,6 +15,7 @@ class JobStatus(Struct, kw_only=True):
     role: Literal["train", "infer", "whole"] = "whole"  # whole: a job without --colo
     threads_pct: int = 100
     mps: bool = False
+    preload: bool = False  # all its GPU processes run under it, so its allocations can wait
     reserved_mib: int | None = None
     borrowed_mib: int | None = None  # a borrower's limit
     memory_mib: int | None = None

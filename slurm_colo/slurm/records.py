@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from slurm_colo.model import SHARDS_PER_GPU as SHARDS_PER_GPU
 from slurm_colo.model import ColoError, parse_size_mib
-from slurm_colo.slurm.request import Binding, is_restored, read_binding
+from slurm_colo.slurm.request import Binding, is_restored, read_binding, read_request
 
 Gpu = tuple[str, int]  # its node and number
 
@@ -68,6 +68,15 @@ class Job:
     @property
     def binding(self) -> Binding | None:
         return read_binding(self.comment)
+
+    @property
+    def restartable(self) -> bool:
+        """Whether we may requeue it. `scontrol update Requeue=0` withdraws the user's consent."""
+        try:
+            request = read_request(self.comment) if self.batch and self.requeue else None
+        except ColoError:
+            return False
+        return request is not None and (request.consent or request.options.lease_s is not None)
 
     @property
     def pinned_gpus(self) -> frozenset[int]:

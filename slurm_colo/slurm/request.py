@@ -58,6 +58,8 @@ class Request(Struct, frozen=True):
     partition: str | None = None  # the one it asked for, if not the pool
     signal: str = ""  # as given to --signal
     node_count: Annotated[int, Meta(ge=1)] = 1
+    consent: bool = False  # to being requeued: by --requeue, submitit or the site's preemption
+    by_default: bool = False  # its user did not write --colo
 
     @property
     def all_gpus(self) -> int:
