@@ -7,7 +7,7 @@ TESTED_TWICE = accounting endings large_training multi_gpu promise restore shari
 demo: .venv/installed
 	@.venv/bin/colo demo
 
-test: lint
+test: lint gpu-bundle
 	scripts/pytest
 	COLO_TEST_SLURM=24.11 scripts/pytest $(TESTED_TWICE:%=tests/cluster/test_%.py)
 
