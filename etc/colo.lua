@@ -54,15 +54,16 @@ local function sent(job, keys)
 end
 
 -- Splits a list such as "gres:gpu:a100:2,gres/nic=1" into its GPU count, GPU model and the rest.
+-- The count is nil if the list names no GPU.
 local function split_gpus(list)
-    local count, model, rest = 0, nil, {}
+    local count, model, rest = nil, nil, {}
     for item in (list or ""):gmatch("[^,]+") do
         local bare = item:gsub("^gres[:/]", "")
         local tail = (bare .. ":"):match("^gpu([:=].*)$")
         if tail then
             local kind, number = tail:match("^(.*)[:=](%d+):$")
             kind = (kind or tail):match("[^:=]+")
-            count, model = count + tonumber(number or 1), kind or model
+            count, model = (count or 0) + tonumber(number or 1), kind or model
         else
             rest[#rest + 1] = item
         end
@@ -106,6 +107,7 @@ local function read_needs(pool, partitions, job)
     for _, field in ipairs(GPU_FIELDS) do
         local count, model = split_gpus(job[field])
         need[field], need.model = given(count), model or need.model
+        need.named = count and count + (need.named or 0) or need.named
     end
     local nodes = given(job.min_nodes) or 1
     local tasks = given(job.num_tasks) and math.ceil(job.num_tasks / nodes)
@@ -167,6 +169,8 @@ local function unshared_kind(pool, job, need, notes, options)
     local span = need.node_count > 1 and unshared_span(pool, job, need, options)
     if job.het_job_offset ~= slurm.NO_VAL then
         return "heterogeneous jobs"
+    elseif need.named == 0 then
+        return "jobs that ask for no GPU"
     elseif span then
         return span
     elseif need.gpus > (pool.gpus_per_node or 1) then
@@ -351,9 +355,7 @@ local function shares_by_default(pool, partitions, job)
     end
     local need = read_needs(pool, partitions, job)
     need.reserved = notes.reserved
-    local has_gpus = need.tres_per_job or need.tres_per_node or need.tres_per_socket
-        or need.tres_per_task
-    return has_gpus and not (would_lose(job, notes) or unshared_kind(pool, job, need, notes, {})
+    return need.named and not (would_lose(job, notes) or unshared_kind(pool, job, need, notes, {})
         or why_refused(pool, job, {}, need.model) or why_unfit(pool, partitions, job, need))
 end
 
@@ -432,6 +434,13 @@ local function modify(pool, partitions, change, job)
     return slurm.SUCCESS
 end
 
+-- Whether the job may be run again from its start. Slurm's own default, JobRequeue=1, leaves the
+-- field unset. submitit's jobs are written to be requeued.
+local function consents(job)
+    return job.requeue == 1
+        or job.requeue ~= 0 and (job.script or ""):find(" -m submitit.core._submit ", 1, true)
+end
+
 -- pool: {
 --     partition = NAME, gpu_mib = { MODEL = MIB }, gpus_per_node = N, slo_users = { NAME },
 --     nodes = { NAME = { cpus = N, mem_mib = N, gpus = N, features = "a,b" } },
@@ -445,18 +454,20 @@ return function(pool)
         submit = function(job, partitions, site_rules)
             local options = sent(job, OPTIONS)
             local masked = options.role and unmask(job)
+            local consent = consents(job) and "1" or nil -- the site's rules cannot give it
             local refusal = site_rules()
             if not (refusal or options.role) then
                 local ok, shares = pcall(shares_by_default, pool, partitions, job)
                 if not ok then
                     slurm.log_error("colo: %s", tostring(shares))
                 elseif shares then
-                    options = { role = "train" }
+                    options = { role = "train", by_default = "1" }
                 end
             end
             if refusal or not options.role then
                 return refusal or keep_out(pool, job, refuse)
             end
+            options.consent = consent
             -- After an uncaught error, Slurm would accept the job half rewritten.
             local ok, result = pcall(submit, pool, partitions, job, options, masked)
             if ok then

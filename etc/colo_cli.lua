@@ -291,7 +291,7 @@ local function rewrite_job(pool, options)
     local nodes, binding = nodes_of(options), binding_of(options)
     local gres, others = split_gpus(options.gres)
     local in_all = text(options.gpus) and count_and_model(options.gpus)
-    if (gpus or 1) > (pool.gpus_per_node or 1) or (nodes > 1 and pool.mixed) then
+    if gpus == 0 or (gpus or 1) > (pool.gpus_per_node or 1) or (nodes > 1 and pool.mixed) then
         return
     elseif per_gpu_option(options) then
         return tell("whole", "srun jobs with options per GPU")
@@ -318,7 +318,20 @@ local function rewrite_job(pool, options)
     end
 end
 
+-- Slurm empties a job's logs at each start. So that a requeue of ours loses no output, they are
+-- opened for appending, and spank/logs.c empties them whenever Slurm alone would have.
+local function keep_logs(options)
+    if options.type == "sbatch" and not text(options["open-mode"])
+        and options.requeue ~= "no-requeue" then
+        options["open-mode"] = "append"
+        tell("FRESH_LOGS", "1")
+    end
+end
+
 local function describe_job(options)
+    if options.gres == "none" then
+        tell("whole", "jobs that ask for no GPU")
+    end
     if options["test-only"] == "set" then
         io.stderr:write("colo: a --colo job starts once it is placed; ",
             "the start time below is only where it waits until then\n")
@@ -372,6 +385,9 @@ local function pre_submit(pool, options)
     elseif not colo_given(options) then
         if pool.by_default and options.type == "sbatch" and options["test-only"] ~= "set" then
             describe_job(options)
+            if options.requeue == "requeue" then
+                keep_logs(options)
+            end
             -- job_submit decides. The prolog knows that the job shares if it runs in the pool.
             tell("default", pool.partition)
         end
@@ -382,6 +398,7 @@ local function pre_submit(pool, options)
         return
     end
     describe_job(options)
+    keep_logs(options)
     local wish = topology_wish(pool, options)
     if wish then
         return tell("whole", wish)

@@ -4,7 +4,7 @@ OUT ?= colo.so
 CFLAGS ?= -O2 -fstack-protector-strong
 LDFLAGS ?= -Wl,-z,relro
 WARNINGS = -Wall -Wextra -Werror -Wno-unused-parameter
-SOURCES = plugin.c options.c filter.c step.c task.c ending.c shm.c preload.c
+SOURCES = plugin.c options.c filter.c step.c task.c logs.c ending.c shm.c preload.c
 
 $(OUT): $(SOURCES) colo.h
 	$(CC) -shared -fPIC $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $(SOURCES)

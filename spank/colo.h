@@ -14,6 +14,9 @@
 /* ending.c */
 void ending_task_exit(spank_t spank);
 
+/* logs.c */
+void logs_begin(spank_t spank);
+
 /* preload.c */
 void preload_remove(spank_t spank);
 void preload_add(spank_t spank);

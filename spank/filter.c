@@ -83,6 +83,8 @@ void filter_end(spank_t spank)
 		snprintf(name, sizeof(name), "%s%s", islower(line[0]) ? "COLO_" : KEPT, line);
 		if (strcmp(line, "gpus") == 0 && reset_option && srun_options)
 			reset_option(srun_options, "gres");
+		if (strcmp(line, "FRESH_LOGS") == 0)
+			unsetenv("SLURM_RESTART_COUNT"); /* a calling job's would mislead logs.c */
 		if (islower(line[0]))
 			spank_job_control_setenv(spank, name, value, 1);
 		else

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from slurm_colo.slurm.request import read_request
+
 SMALL = "--colo --colo-mem=4G --colo-util=10"
 
 
@@ -203,3 +205,41 @@ def test_a_job_with_its_own_gpu_map_runs_unshared(cluster, options):
     job = cluster.submit(f"--colo {options}", "sleep 300")
     assert "mask_gpu jobs do not share" in job.stderr
     assert job.gpu() == ("n3", "0-1")
+
+
+@pytest.mark.parametrize("options", ["--gres=gpu:0", "--gres=none", "--gpus-per-node=0"])
+def test_a_job_that_asks_for_no_gpu_gets_none(cluster, options):
+    job = cluster.submit(f"--colo {options}", "echo sees=$CUDA_VISIBLE_DEVICES.")
+    assert (job.wait_ended(), job.log()) == ("COMPLETED", "sees=.\n")
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "consent"),
+    [
+        ("", "true", False),
+        ("--signal=B:USR1@60", "true", False),
+        ("--requeue", "true", True),
+        ("", "python -u -m submitit.core._submit folder", True),
+        ("--no-requeue", "python -u -m submitit.core._submit folder", False),
+    ],
+)
+def test_only_its_user_lets_a_job_be_restarted(cluster, options, command, consent):
+    job = cluster.submit(f"--colo --hold {options}", command)
+    assert read_request(job.field("AdminComment")).consent is consent
+
+
+def test_a_first_run_empties_its_logs_and_a_later_one_keeps_them(cluster):
+    files = [cluster.work / name for name in ("out", "err", "step", "kept")]
+    for file in files:
+        file.write_text("old\n")
+    script = "echo out; echo err >&2; srun -o step echo step; [ -e again ] || sleep 300"
+    job = cluster.submit(f"{SMALL} --requeue -o out -e err", script)
+    cluster.submit(f"{SMALL} --requeue -o kept --open-mode=append", "echo new").wait_ended()
+    cluster.wait(lambda: files[2].read_text() == "step\n", "its step")
+    (cluster.work / "again").touch()
+    cluster.out("scontrol", "requeue", job.id)
+    job.wait_reason("it was requeued")
+    cluster.out("colo", "restore")  # or it would wait out Slurm's two minutes
+    assert job.wait_ended() == "COMPLETED"
+    words = [re.findall(r"(?m)^\w+$", file.read_text()) for file in files]
+    assert words == [["out", "out"], ["err", "err"], ["step"], ["old", "new"]]
