@@ -78,6 +78,13 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     "Learned, unless WORKLOAD is a folder without an args column.",
 )
 @click.option(
+    "--requeue-pct",
+    type=click.FloatRange(0, 100),
+    default=0,
+    metavar="N",
+    help="The share of batch jobs that have --requeue, and so may lend and borrow. By default 0.",
+)
+@click.option(
     "--gpu-price", type=float, metavar="AMOUNT", help="Price of one GPU, for capital cost."
 )
 @click.option("--report", type=_OUTPUT, help="Write one HTML page with plots.")
@@ -92,6 +99,7 @@ def command(
     gpus: int | None,
     node_gpus: int | None,
     memory: Memory | None,
+    requeue_pct: float,
     gpu_price: float | None,
     report: Path | None,
     placements: Path | None,
@@ -128,6 +136,8 @@ def command(
         fairness=replace(settings.fairness, order="priority"),
         control=settings.control,
         history=settings.history,
+        lend=settings.slurm.lend,
+        requeue_pct=requeue_pct,
     )
     outcomes = _replay_all(workload, cluster, settings.placement, policies)
     lead = settings.placement.policy if settings.placement.policy in policies else policies[-1]
@@ -162,7 +172,7 @@ def _site_settings() -> Settings:
     """Planning needs no cluster, so where there is none the defaults serve."""
     if os.environ.get("COLO_CONFIG") or config.DEFAULT_PATH.exists():
         return config.load_settings()
-    return Settings()
+    return Settings(config.SlurmSettings(lend=True))
 
 
 def _sacct_lines(path: Path | None) -> list[str] | None:

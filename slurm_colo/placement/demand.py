@@ -1,6 +1,7 @@
 """What a job asks of a GPU: its options, filled in from its profile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Self
 
 from slurm_colo.model import (
@@ -18,6 +19,14 @@ _UNKNOWN = Load.flat(1.0)
 _UNLEARNED = Headroom()
 
 
+class Lends(IntEnum):
+    """Which of the memory that a running job does not use may go to borrowers."""
+
+    NOTHING = 0
+    GUESSED = 1  # what it was given without asking, and so nothing that --colo-mem declared
+    ALL_UNUSED = 2
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Demand:
     load: Load
@@ -31,9 +40,10 @@ class Demand:
     durations_s: Floats | None
     note: str | None
     sure: bool = True  # its size is declared, or that of the same run before
+    safe_memory_mib: int | None = None  # the size for a job that would fail of a wrong guess
+    warning: str | None = None  # why its history asks for more than usual
     may_borrow: bool = False  # it can be run again if it must give way
-    lends: bool = True  # others may have the room that it is seen not to use
-    is_array_task: bool = False  # an array task, which must leave shards for its siblings
+    may_lend: bool = False  # once it runs, so it leaves shards for borrowers
     holdable: bool = True  # it may be paused for an SLO
     ranks: int = 1  # the GPUs it runs on, in step
     headroom: Headroom = _UNLEARNED  # of its SLO
@@ -56,10 +66,20 @@ class Demand:
             slowdown=options.slowdown,
             durations_s=profile.durations_s if profile else None,
             note=_memory_note(options, profile),
+            warning=profile.note if profile else None,
             sure=options.mem_mib is not None or not profile or profile.sure,
-            may_borrow=options.mps and not inference,  # MPS keeps a borrower to its limit
-            lends=not inference,
+            safe_memory_mib=options.mem_mib or (profile.safe_memory_mib if profile else None),
         )
+
+    def sized_safely(self) -> Self:
+        """As an owner, with the room that it will hardly outgrow, or else with a whole GPU."""
+        if self.memory_mib is None:
+            return self
+        note = None
+        if self.safe_memory_mib is None:
+            cause = self.warning or "its earlier runs leave its memory use in doubt"
+            note = f"{cause}, so it gets a GPU of its own unless it has --colo-mem or --requeue"
+        return replace(self, memory_mib=self.safe_memory_mib, sure=True, note=note)
 
     @property
     def slowdown_beside_training(self) -> float:

@@ -12,7 +12,7 @@ from slurm_colo.model import SHARDS_PER_GPU, Run, format_size
 from slurm_colo.placement import inference, published
 from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.placement.candidates import Candidates, Verdict
-from slurm_colo.placement.demand import Demand
+from slurm_colo.placement.demand import Demand, Lends
 from slurm_colo.placement.group import Links, pick_group
 from slurm_colo.placement.headroom import Headroom
 from slurm_colo.placement.joint import joint
@@ -29,7 +29,6 @@ Eligible = Collection[int] | Mask | None
 _INFERENCE_COST, _OPENING_COST, _LAST_RESORT_COST = 1e4, 1e5, 1e6
 _NEARLY_ALL = 0.95
 _TRIAL_ROOM = 0.7  # of a GPU: what a job of unknown size needs in order to try
-_PROBE_SHARDS = 25  # where nothing is lent: what an array's first tasks hold, to leave some over
 # Slurm cannot shrink a running job's shards, so one is left over for each of a GPU's first tenants.
 _SEATS = 9
 _SHARING_POLICIES: dict[str, Policy] = {
@@ -81,9 +80,9 @@ class _Offer:
 
 class Fleet:
     """`shards`: into how many equal parts Slurm divides a GPU. By default there is no such count.
+    The ledger alone decides what fits, and shards only say who pays for the GPU.
 
     `min_run_s`: how long a job must run before its samples count.
-    `lends`: the ledger alone decides what fits, and shards only say who pays for the GPU.
     `crowded`: an empty GPU is never to be had unless all else fails, as in a full cluster.
     """
 
@@ -94,10 +93,9 @@ class Fleet:
         *,
         shards: int | None = None,
         min_run_s: float = 300.0,
-        lends: bool = False,
         crowded: bool = False,
     ) -> None:
-        self._settings, self._shards, self._lends = settings, shards, lends
+        self._settings, self._shards = settings, shards
         self._last_resort_cost = _OPENING_COST / 2 if crowded else _LAST_RESORT_COST
         self._opening_cost = -_OPENING_COST if settings.spread and not crowded else _OPENING_COST
         self._free_shards = np.zeros(0)
@@ -129,6 +127,7 @@ class Fleet:
         run: Run | None = None,
         shards: int | None = None,
         limit_mib: int = 0,
+        lends: Lends = Lends.NOTHING,
     ) -> int:
         """Record a tenant, with its run so far and the shards it holds. Returns a handle."""
         if job in self._jobs[gpu]:
@@ -137,7 +136,7 @@ class Fleet:
         if run:
             self._tenants.catch_up(row, samples_of(run), run.interval_s)
         seen = (run.peak_mem_mib, run.duration_s) if run else (None, 0.0)
-        self.ledger.add(row, gpu, demand, limit_mib, *seen)
+        self.ledger.add(row, gpu, demand, lends, limit_mib, *seen)
         if shards is None:
             shards = self._shards_of(demand.memory_mib or 0, gpu)
         self._jobs[gpu][job] = row, shards
@@ -232,9 +231,7 @@ class Fleet:
     def _shards_to_hold(self, demand: Demand, memory_mib: int, gpu: int) -> int:
         """A job pays for its memory, as far as nobody else does. So no GPU is billed twice."""
         shards = self._shards_of(memory_mib, gpu)
-        if not self._lends:
-            return _PROBE_SHARDS if demand.memory_mib is None and demand.is_array_task else shards
-        if not demand.lends and memory_mib >= self.ledger.size_mib[gpu]:
+        if not demand.may_lend and memory_mib >= self.ledger.size_mib[gpu]:
             return shards
         left_over = max(_SEATS - len(self._jobs[gpu]) - 1, 0)
         return int(max(min(shards, self._free_shards[gpu] - left_over), 1))
@@ -288,9 +285,6 @@ class Fleet:
         free_mib, size_mib = self.ledger.free_mib, self.ledger.size_mib
         known, need_mib = demand.memory_mib is not None, offer.memory_mib
         reserved: Mask = (need_mib <= free_mib[RESERVED]) & known
-        if not self._lends:
-            shards = np.ceil((self._shards or 0) * need_mib / size_mib - 1e-9)
-            return reserved & (shards <= self._free_shards)
         seated = self._free_shards >= 1
         owns = seated & reserved & (need_mib <= free_mib[CLAIMED]) & demand.sure
         if demand.may_borrow:

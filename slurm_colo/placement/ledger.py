@@ -6,13 +6,14 @@ A job counts at three sizes, each at most the one before:
 - Its reservation shrinks to what it uses, with a margin, unless it declared its size.
 - Its use, with that margin, is all that stands in the way of a job that would otherwise wait.
 
-A job that comes into another's claim is a borrower, and gives way if the room is needed.
+A job that lends nothing counts at its claim throughout. A job that comes into another's claim is a
+borrower, and gives way if the room is needed.
 """
 
 import numpy as np
 
 from slurm_colo.placement.arrays import Floats, Ints
-from slurm_colo.placement.demand import Demand
+from slurm_colo.placement.demand import Demand, Lends
 from slurm_colo.placement.profile import LEAST_MARGIN_MIB
 
 CLAIMED, RESERVED, USED = range(3)
@@ -58,6 +59,7 @@ class Ledger:
         row: int,
         gpu: int,
         demand: Demand,
+        lends: Lends,
         borrowed_mib: int,
         peak_mib: int | None,
         elapsed_s: float,
@@ -68,9 +70,10 @@ class Ledger:
         size_mib = float(self.size_mib[gpu])
         guess = min(demand.memory_mib or borrowed_mib or size_mib, size_mib)
         claim = guess if demand.sure or borrowed_mib else size_mib
-        kept = guess * (demand.memory_declared or not demand.lends)
+        kept = guess * (demand.memory_declared or lends is Lends.NOTHING)
+        unlent = 0 if lends is Lends.ALL_UNUSED else kept
         self._first_mib[:, row] = claim, guess, guess
-        self._least_mib[:, row] = kept if borrowed_mib else claim, kept, guess * (not demand.lends)
+        self._least_mib[:, row] = kept if borrowed_mib else claim, kept, unlent
         self._gpu[row], self._elapsed_s[row] = gpu, elapsed_s
         self._peak_mib[row] = np.nan if peak_mib is None else peak_mib
         if not self._stale:

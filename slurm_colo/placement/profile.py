@@ -24,6 +24,9 @@ _LONG_RUN_S = 6 * 3600  # anything shorter says nothing about the time of day
 _MEMORY_MARGIN = 1.1
 _SIMILAR_MEMORY_MARGIN = 1.3
 _SIMILAR_LOAD_MARGIN = 1.2
+_SAFE_MARGIN = 1.25
+_SAFE_SIMILAR_MARGIN = 1.5
+_SAFE_SIMILAR_RUNS = 2
 _OUT_OF_MEMORY_GROWTH = 1.5
 LEAST_MARGIN_MIB = 256  # a margin in percent is too thin for a small job
 
@@ -66,6 +69,7 @@ class Profile:
     memory_mib: int | None  # what to reserve
     note: str | None  # why that is more than usual
     sure: bool = True  # these were finished runs with the same arguments
+    safe_memory_mib: int | None = None  # what to reserve for a job that cannot be run again
 
 
 def build_profile(runs: Iterable[Run], *, similar: bool = False) -> Profile | None:
@@ -97,7 +101,17 @@ def combine(digests: Sequence[Digest], *, similar: bool = False) -> Profile:
     note = None
     if lacked_mib := run.out_of_memory_mib:
         note = f"an earlier run ran out of GPU memory with {format_size(lacked_mib)} while sharing"
-    return Profile(durations_s, load, run.peak_mem_mib, memory_mib, note, not similar)
+    safe_mib = _safe_mib([each for _, each in sized], similar)
+    return Profile(durations_s, load, run.peak_mem_mib, memory_mib, note, not similar, safe_mib)
+
+
+def _safe_mib(runs: Sequence[Digest], similar: bool) -> int | None:
+    """Every large run counts. After one that ran out, nobody knows how much it wanted."""
+    if runs[0].out_of_memory_mib or (similar and len(runs) < _SAFE_SIMILAR_RUNS):
+        return None
+    peak_mib = max(max(run.peak_mem_mib or 0, run.out_of_memory_mib or 0) for run in runs)
+    margin = _SAFE_SIMILAR_MARGIN if similar else _SAFE_MARGIN
+    return max(round(peak_mib * margin), *(_need_mib(run, similar) for run in runs))
 
 
 def best_profile(

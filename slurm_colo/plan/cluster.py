@@ -23,6 +23,7 @@ SHARDS: str = "shards"  # Slurm's own, which only a plan can choose
 POLICIES = ("exclusive", SHARDS, *POLICY_NAMES[1:])
 MOST_GPUS = 10**6
 
+_GOLDEN = (5**0.5 - 1) / 2
 _SHARDS_MARGIN, _SHARDS_A_GPU = 1.25, 8  # what users of Slurm's own shards are taken to ask for
 
 
@@ -39,6 +40,7 @@ class Cluster:
     control: ControlSettings = field(default_factory=ControlSettings)
     history: HistorySettings = field(default_factory=HistorySettings)
     lend: bool = True
+    requeue_pct: float = 0  # of the batch jobs, those that have agreed to be restarted
     preload: bool = False  # an owner's allocation waits while others are evicted
     requeue_delay_s: float = 120  # Slurm waits for the job's credential to expire
     speed: interference.Speed = interference.proportional
@@ -69,7 +71,7 @@ class Cluster:
                 f"{usable}; raise --gpus"
             )
 
-    def as_told(self, request: Request, settings: PlacementSettings) -> Request:
+    def as_told(self, number: int, request: Request, settings: PlacementSettings) -> Request:
         """A workload gives each job's true peak as its --colo-mem."""
         memory_mib = request.options.mem_mib
         if settings.policy == SHARDS and memory_mib:
@@ -78,6 +80,10 @@ class Cluster:
             memory_mib = max(count * shard_mib, memory_mib)
         elif self.learns_memory and not request.options.slo:  # a server must declare it
             memory_mib = None
-        if memory_mib == request.options.mem_mib:
-            return request
-        return replace(request, options=replace_option(request.options, mem_mib=memory_mib))
+        # The golden ratio spreads those that agree evenly over any stretch of jobs.
+        agrees = 100 * (number * _GOLDEN % 1) < self.requeue_pct and settings.policy != SHARDS
+        return replace(
+            request,
+            options=replace_option(request.options, mem_mib=memory_mib),
+            restartable=not request.interactive and (agrees or bool(request.options.lease_s)),
+        )

@@ -66,14 +66,16 @@ class _Replay:
     def __init__(self, workload: Workload, settings: PlacementSettings, cluster: Cluster) -> None:
         self._jobs, self._step_s, self._cluster = workload.jobs, workload.step_s, cluster
         self._min_run_s = cluster.history.min_run_s
-        self._requests = [cluster.as_told(job.request, settings) for job in self._jobs]
-        self._lends = cluster.lend and settings.policy != SHARDS
+        self._requests = [
+            cluster.as_told(n, job.request, settings) for n, job in enumerate(self._jobs)
+        ]
+        self._guarded = settings.policy != SHARDS
         self._traces = Traces(workload, cluster)
         self._history = History(self._so_far)
         for program, trace in workload.history:
             self._history.record(program, -math.inf, self._traces.digest_of_earlier(trace))
         site = Settings(
-            SlurmSettings(lend=self._lends),
+            SlurmSettings(lend=cluster.lend and self._guarded),
             placement=settings,
             fairness=cluster.fairness,
             history=cluster.history,
@@ -180,14 +182,14 @@ class _Replay:
             )
             losers = dict.fromkeys(number[memory_mib > limit_mib].tolist(), True)
             size_mib, patience_s = self._cluster.gpu_mem_mib, self._cluster.control.evict_after_s
-            reserved_mib = self._reserved_mib if self._cluster.preload and self._lends else None
+            reserved_mib = self._reserved_mib if self._cluster.preload and self._guarded else None
             losers |= crowding.for_memory(
                 gpu, memory_mib, growth_mib, size_mib, occupant, losers, reserved_mib
             )
             for each in [each for each, ran_out in losers.items() if ran_out]:
                 self._ran_out[self._standing(each, memory_mib[number == each].max())] += 1
             duty = None
-            if self._lends:  # otherwise the watcher neither holds nor evicts
+            if self._guarded:
                 duty, evicted = crowding.for_load(gpu, total, patience_s, occupant)
                 losers = dict.fromkeys(evicted, False) | losers
             if duty is not None:
@@ -197,8 +199,10 @@ class _Replay:
                 speed = shares[gpu] * speed + (1 - shares[gpu]) * meanwhile * free
         if self._inference:
             speed = self._inference.step(number, gpu, speed, step * self._step_s)
-            if self._lends:
-                losers = dict.fromkeys(self._inference.to_move(step * self._step_s), False) | losers
+            if self._guarded:
+                moved = self._inference.to_move(step * self._step_s)
+                movable = (each for each in moved if self._requests[each].restartable)
+                losers = dict.fromkeys(movable, False) | losers
         speed = _of_job(np.minimum, speed, firsts)  # a job keeps the pace of its slowest GPU
         if self._cluster.hides_load:
             # NVML tells a GPU's load, which is a job's own if it is alone, or else a bound on it.
@@ -245,7 +249,7 @@ class _Replay:
             number,
             began_s,
             borrows=binding.limit_mib > 0,
-            evictable=not request.interactive,
+            evictable=request.restartable,
             memory_mib=memory_mib,
             load=load,
             placed_load=binding.util_pct / 100,
@@ -279,7 +283,7 @@ class _Replay:
             room_mib = (binding.limit_mib or binding.mem_mib) if out_of_memory else None
             digest = self._traces.digest(number, position, started_s, ran_s, room_mib)
             self._history.record(request.program, started_s, digest)
-        if complete or request.interactive or not (self._lends or recalled):
+        if complete or not request.restartable:
             self._end[number], self._failed[number] = step, not complete
             return True
         self._restarts[number] += 1

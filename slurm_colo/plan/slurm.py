@@ -24,6 +24,7 @@ from slurm_colo.slurm import request as colo
 from slurm_colo.slurm.records import PARKED_S, Job, Node
 
 TRY_S = 0.01  # what the scheduler is told that a try costs, so that a replay repeats exactly
+_CONSENT = "colo/1?role=train&consent=1"
 _PLENTY = 2**40
 _HOPELESS = [JobStatus(job_id="", uid=0, slo=SloStatus("", 0, "unattainable"))]
 _demand = lru_cache(maxsize=256)(Demand.of)
@@ -70,7 +71,8 @@ class Slurm:
             submit_s=int(request.submit_s),
             eligible_s=int(request.submit_s) + PARKED_S,
             batch=not request.interactive,
-            requeue=not request.interactive,
+            requeue=request.restartable,
+            comment=_CONSENT,
         )
         options = request.options
         if nodes > 1 and not self._spans_share:  # after two setbacks a job runs alone

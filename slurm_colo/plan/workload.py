@@ -41,6 +41,7 @@ class Request:
     user: str = ""
     interactive: bool = False  # srun or salloc: it has no history, and cannot be requeued
     time_limit_min: int | None = None
+    restartable: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -93,7 +93,7 @@ def _choose(
 def _decide(
     pool: Pool, waiter: Waiter, demand: Demand, eligible: Mask, switches: Switches
 ) -> Choice:
-    demand = adapted(demand, waiter.job, waiter.setbacks)
+    demand = adapted(demand, waiter.job, waiter.request, waiter.setbacks, pool.settings)
     count, nodes = waiter.request.gpus, waiter.request.node_count
     span = Span(nodes, pool.index_of, switches) if nodes > 1 else None
     decisions = pool.fleet.decide_group(demand, count, eligible, pool.node_of, pool.links, span)

@@ -1,38 +1,80 @@
-"""What a job's circumstances add to the demand that its options and history make."""
+"""What a job's circumstances add to the demand that its options and history make.
+
+A guess at a job's size, a loan and a debt can each end in a restart. So only a job that has agreed
+to restarts lends or borrows, and any other is sized with more care.
+"""
 
 from dataclasses import replace
 from functools import lru_cache
 
+from slurm_colo.config import Settings
 from slurm_colo.model import Options
 from slurm_colo.placement import Demand
+from slurm_colo.placement.demand import Lends
 from slurm_colo.slurm.records import Job
-from slurm_colo.slurm.request import ALONE_AFTER
+from slurm_colo.slurm.request import ALONE_AFTER, Request
 
-WHOLE_GPU = replace(Demand.of(Options()), lends=False, may_borrow=False)
+WHOLE_GPU = Demand.of(Options())
 
-
-def adapted(demand: Demand, job: Job, setbacks: int) -> Demand:
-    """`setbacks`: how often sharing has had the job requeued."""
-    return _adapted(demand, job.batch, job.requeue, "_" in job.job_id, setbacks)
+_BY_DEFAULT = "it shares by default and has no --requeue, so its memory is not guessed"
 
 
-@lru_cache(maxsize=256)
-def _adapted(demand: Demand, batch: bool, requeue: bool, task: bool, setbacks: int) -> Demand:
+def adapted(
+    demand: Demand, job: Job, request: Request, setbacks: int, settings: Settings
+) -> Demand:
+    """As it is placed. `setbacks`: how often sharing has had the job requeued."""
     if setbacks >= ALONE_AFTER:
         return replace(WHOLE_GPU, note="sharing has set it back twice, so it runs alone")
-    may_borrow = demand.may_borrow and batch and requeue and not setbacks
+    lend, options = settings.slurm.lend, request.options
+    return _adapted(
+        demand,
+        batch=job.batch,
+        restartable=job.restartable,
+        by_default=request.by_default,
+        set_back=setbacks > 0,
+        # Only MPS keeps a borrower to its limit.
+        may_borrow=lend and options.mps and job.restartable,
+        may_lend=lend and (job.restartable or (settings.watcher.preload and options.preload)),
+    )
+
+
+def lending(demand: Demand, job: Job, *, preloaded: bool) -> Lends:
+    """What a running job lends. Under the preload, its allocations wait for borrowers to leave."""
+    if not demand.may_lend:
+        return Lends.NOTHING
+    if preloaded:
+        return Lends.ALL_UNUSED
+    return Lends.GUESSED if job.restartable else Lends.NOTHING
+
+
+@lru_cache(maxsize=1024)
+def _adapted(
+    demand: Demand,
+    *,
+    batch: bool,
+    restartable: bool,
+    by_default: bool,
+    set_back: bool,
+    may_borrow: bool,
+    may_lend: bool,
+) -> Demand:
     demand = replace(
         demand,
-        may_borrow=may_borrow,
-        lends=demand.lends and (requeue or not batch),  # or it would fail if it needed the room
-        is_array_task=task,
+        may_borrow=may_borrow and not (demand.inference or set_back),
+        may_lend=may_lend and not demand.inference,
         # Only a batch job surely has no terminal, where a pause acts as Ctrl-Z. A setback may have
         # come from being paused too long.
-        holdable=batch and not setbacks,
+        holdable=batch and not set_back,
     )
-    if setbacks:  # what was known or said of it has proved wrong
+    if set_back:  # what was known or said of it has proved wrong
         demand = replace(demand, load=WHOLE_GPU.load, load_known=False)
-    if setbacks and not demand.memory_declared:
+    if demand.memory_declared:
+        return demand
+    if set_back:
         note = "sharing has set it back, so it starts on a GPU of its own"
         return replace(demand, memory_mib=None, note=note)
-    return demand
+    if by_default and not restartable:
+        return replace(demand, memory_mib=None, note=_BY_DEFAULT)
+    if demand.may_borrow or (restartable and demand.sure):
+        return demand
+    return demand.sized_safely()

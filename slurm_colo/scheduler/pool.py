@@ -13,8 +13,9 @@ from slurm_colo.config import Settings
 from slurm_colo.model import Role, Run
 from slurm_colo.placement import Demand, Fleet
 from slurm_colo.placement.arrays import Mask
+from slurm_colo.placement.demand import Lends
 from slurm_colo.rpc.messages import GpuStatus
-from slurm_colo.scheduler.needs import WHOLE_GPU, adapted
+from slurm_colo.scheduler.needs import WHOLE_GPU, adapted, lending
 from slurm_colo.scheduler.snapshot import Demands, DemandUnknownError, NodeState, PoolJob
 from slurm_colo.slurm.constraint import hosts
 from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu, Job, Node
@@ -32,7 +33,8 @@ class Seat:
     demand: Demand | None = None  # worked out once; the job's own samples take over from there
     run: Run | None = None
     handles: Sequence[int] = ()  # in the fleet
-    protected: bool = False  # as the fleet was told
+    protected: bool = False  # as the fleet was told, like the next
+    lends: Lends = Lends.NOTHING
 
     @property
     def began_s(self) -> float:
@@ -49,7 +51,7 @@ class Pool:
     """The fleet has the GPUs whose watchers report. A GPU's slot is its place there."""
 
     def __init__(self, settings: Settings, *, crowded: bool = False) -> None:
-        self._settings, self._crowded = settings, crowded
+        self.settings, self._crowded = settings, crowded
         self.seats: dict[str, Seat] = {}  # by job id
         self.leased: set[Seat] = set()
         self.gpus: list[GpuStatus] = []  # by slot
@@ -77,6 +79,7 @@ class Pool:
         self._seen: dict[str, list[Gpu]] = defaultdict(list)
         self._unholdable: set[str] = set()
         self._protected: set[str] = set()
+        self._preloaded: set[str] = set()
         self.hosting = np.zeros(len(self.gpus), bool)  # GPUs with a protected trainer
         for slot, gpu in enumerate(self.gpus):
             hopeless = any(job.slo and job.slo.state == "unattainable" for job in gpu.jobs)
@@ -86,6 +89,8 @@ class Pool:
                 self._seen[status.job_id].append((gpu.node, gpu.index))
                 if not status.holdable:
                     self._unholdable.add(status.job_id)
+                if status.preload:
+                    self._preloaded.add(status.job_id)
                 if status.protected:
                     self._protected.add(status.job_id)
                     self.hosting[slot] = True
@@ -114,7 +119,11 @@ class Pool:
             return
         seat.tenant, holdable = tenant, seat.demand and seat.demand.holdable
         changed = seat.protected != (job_id in self._protected) or run is not seat.run
-        if changed or (holdable and job_id in self._unholdable):
+        if (
+            changed
+            or seat.lends != self._lending(seat)
+            or (holdable and job_id in self._unholdable)
+        ):
             seat.run = run
             self._enter(seat)
 
@@ -129,15 +138,13 @@ class Pool:
 
     def reserved_mib(self) -> dict[str, int]:
         """By job id, what it has now on each of its GPUs. Only lending ever shrinks that."""
-        if not self._settings.slurm.lend:
-            return {}
         sizes = self.fleet.ledger.reserved_mib()
         return {
             key: int(sizes[seat.handles[0]]) for key, seat in self.seats.items() if seat.handles
         }
 
     def may_share_with(self, job: Job) -> Mask | bool:
-        if self._settings.access.share_with == "anyone":
+        if self.settings.access.share_with == "anyone":
             return True
         result: Mask = (self._owners == _NOBODY) | (self._owners == self._owner(job))
         return result
@@ -185,14 +192,25 @@ class Pool:
             return
         demand = self._demand_of(seat, self.gpus[min(slots.values())].model)
         shards, limit_mib = (binding.shards, binding.limit_mib) if binding else (SHARDS_PER_GPU, 0)
+        seat.lends = lends = self._lending(seat)
         seat.handles = [
             self.fleet.add(
-                job.job_id, slot, demand, run=seat.run, shards=shards, limit_mib=limit_mib
+                job.job_id,
+                slot,
+                demand,
+                run=seat.run,
+                shards=shards,
+                limit_mib=limit_mib,
+                lends=lends,
             )
             for slot in slots.values()
         ]
         for gpu, slot in slots.items():
             self._count_owners(gpu, slot)
+
+    def _lending(self, seat: Seat) -> Lends:
+        job = seat.tenant.job
+        return lending(seat.demand or WHOLE_GPU, job, preloaded=job.job_id in self._preloaded)
 
     def _demand_of(self, seat: Seat, gpu_model: str) -> Demand:
         job, request, binding = seat.tenant.job, seat.tenant.request, seat.tenant.binding
@@ -203,7 +221,7 @@ class Pool:
                 demand = self._demands.of(job, request, gpu_model)
             except DemandUnknownError:
                 return WHOLE_GPU
-            seat.demand = adapted(demand, job, binding.setbacks)
+            seat.demand = adapted(demand, job, request, binding.setbacks, self.settings)
             if binding.mem_mib:  # what it was promised, whatever the history has learned since
                 seat.demand = replace(seat.demand, memory_mib=binding.mem_mib)
         if seat.demand.holdable and job.job_id in self._unholdable:
@@ -223,26 +241,25 @@ class Pool:
                     self.fleet.set_headroom(handle, headroom)
 
     def _count_owners(self, gpu: Gpu, slot: int) -> None:
-        if self._settings.access.share_with != "anyone":
+        if self.settings.access.share_with != "anyone":
             owners = {self._owner(seat.tenant.job) for seat in self.on(gpu)}
             self._owners[slot] = _SEVERAL if len(owners) > 1 else min(owners, default=_NOBODY)
 
     def _owner(self, job: Job) -> int:
         """The same number for jobs that the site lets share."""
         # Without accounting there are no accounts, and then each user is one.
-        by_account = self._settings.access.share_with == "account"
+        by_account = self.settings.access.share_with == "account"
         owner = (by_account and job.account) or job.uid
         return self._owner_numbers.setdefault(owner, len(self._owner_numbers))
 
     def _new_fleet(self) -> Fleet:
         self._owners = np.zeros(0, np.intp)
-        settings = self._settings
+        settings = self.settings
         return Fleet(
             [],
             settings.placement,
             shards=None if str(settings.placement.policy) == "shards" else SHARDS_PER_GPU,
             min_run_s=settings.history.min_run_s,
-            lends=settings.slurm.lend,
             crowded=self._crowded,
         )
 

@@ -114,8 +114,8 @@ def test_sacct_bills_each_job_by_its_share(cluster, lab):
         "--gres=gpu:1": "billing=100 gres/gpu=1",
         "--colo --colo-mem=20G --colo-util=10": "billing=25 gres/shard=25",
         "--colo --colo-mem=8G --colo-util=10 --gres=gpu:2": "billing=20 gres/shard=20",
-        "--colo --no-requeue": "billing=100 gres/shard=100",
-        "--colo": "billing=92 gres/shard=92",  # it leaves some for borrowers
+        "--colo": "billing=100 gres/shard=100",
+        "--colo --requeue": "billing=92 gres/shard=92",  # it leaves some for borrowers
     }
     jobs = {cluster.submit(f"{key} {ours}", "true").id: value for key, value in shares.items()}
 

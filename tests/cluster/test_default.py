@@ -42,7 +42,7 @@ def test_it_is_run_again_if_sharing_left_it_too_little_memory(cluster):
     owner = cluster.submit("--colo --colo-mem=10G --colo-util=10", train.format(9, 300))
     owner.wait_log("training on")
     other = cluster.submit("--colo --no-requeue", "sleep 300").wait_running()
-    job = cluster.submit("--gres=gpu:1", f"true; {train.format(75, 1)}")
+    job = cluster.submit("--gres=gpu:1 --requeue", f"true; {train.format(75, 1)}")
     cluster.wait(lambda: job.field("Restarts") == "1", "it to be requeued")
     owner.cancel()
     other.cancel()

@@ -23,8 +23,8 @@ def site(tmp_path_factory):
         wakes = f"until [ -e wake ]; do sleep 0.2; done; exec {TRAIN.format(10, 39, 300)}"
         yield SimpleNamespace(
             cluster=cluster,
-            sleeper=cluster.submit("--colo -w n1", wakes),
-            small=cluster.submit("--colo -w n2", f"exec {TRAIN.format(10, 10, 300)}"),
+            sleeper=cluster.submit("--colo --requeue -w n1", wakes),
+            small=cluster.submit("--colo --requeue -w n2", f"exec {TRAIN.format(10, 10, 300)}"),
             steady=cluster.submit(
                 "--colo --colo-mem=5G --colo-util=60 --colo-slowdown=1.1 -w n3",
                 f"exec {TRAIN.format(60, 4, 300)}",
@@ -49,7 +49,9 @@ def earlier_log(job):
 
 def test_a_job_that_uses_more_than_it_declared_is_held_and_then_evicted(cluster, site):
     site.steady.wait_log("training on")
-    greedy = cluster.submit("--colo --colo-mem=5G --colo-util=5 -w n3", TRAIN.format(100, 4, 300))
+    greedy = cluster.submit(
+        "--colo --requeue --colo-mem=5G --colo-util=5 -w n3", TRAIN.format(100, 4, 300)
+    )
     cluster.wait(lambda: greedy.status().get("paused_pct", 0) > 40, "it to be held")
     assert site.steady.status()["paused_pct"] < 40
     assert "slowed each other for too long, so it is requeued" in earlier_log(greedy)
@@ -68,9 +70,9 @@ def test_a_job_that_uses_more_than_it_declared_is_held_and_then_evicted(cluster,
 
 
 def test_a_borrower_is_warned_and_requeued_when_the_owner_wakes(cluster, site):
-    unwilling = cluster.submit("--colo --no-requeue -w n1", "true")
+    unwilling = cluster.submit("--colo -w n1", "true")
     borrower = cluster.submit(
-        "--colo --signal=B:USR1@2 -w n1",
+        "--colo --requeue --signal=B:USR1@2 -w n1",
         f"trap 'echo saved' USR1; {TRAIN.format(10, 40, 300)} & wait; wait",
     )
     borrower.wait_log("training on")
@@ -91,23 +93,23 @@ def test_a_borrower_is_warned_and_requeued_when_the_owner_wakes(cluster, site):
 def test_a_loop_of_sbatch_learns_from_its_running_sibling(cluster, site):
     cluster.wait(lambda: site.small.field("RunTime") > "00:00:15", "it to have been observed")
     command = f"exec {TRAIN.format(10, 1, 1)}"
-    sibling = cluster.submit("--colo -w n2", f"LR=0.2 {command}")
+    sibling = cluster.submit("--colo --requeue -w n2", f"LR=0.2 {command}")
     assert re.search(rf"with job {site.small.id} .* 13 GiB.* it borrows", sibling.stderr)
     assert sibling.wait_ended() == "COMPLETED"
-    other = cluster.submit("--colo -w n2", f"MODEL=llama-70b {command}")
+    other = cluster.submit("--colo --requeue -w n2", f"MODEL=llama-70b {command}")
     assert " 13 GiB" not in other.stderr
     other.wait_ended()
 
 
 def test_a_borrower_that_does_not_fit_runs_again_alone_and_nobody_sees_it_fail(cluster, site):
-    large = cluster.submit("--colo -w n2", TRAIN.format(10, 75, 1))
+    large = cluster.submit("--colo --requeue -w n2", TRAIN.format(10, 75, 1))
     after = cluster.submit(f"-d afterok:{large.id} --kill-on-invalid-dep=yes", "true")
     assert "ran out of GPU memory while sharing" in earlier_log(large)
     large.wait_reason("starts on a GPU of its own")
     site.small.cancel()
     assert (large.wait_ended(), after.wait_ended()) == ("COMPLETED", "COMPLETED")
 
-    too_large = cluster.submit("--colo -w n2", TRAIN.format(10, 90, 1))
+    too_large = cluster.submit("--colo --requeue -w n2", TRAIN.format(10, 90, 1))
     assert (too_large.wait_ended(), too_large.field("Restarts")) == ("FAILED", "0")
 
 

@@ -109,7 +109,9 @@ def test_a_job_waits_with_a_reason_and_starts_when_there_is_room(cluster):
 
 
 def test_a_sweep_starts_sharing_once_its_first_tasks_have_been_observed(cluster):
-    array = cluster.submit(f"--colo --gres=gpu:1 -w n1 --array=0-4 {cluster.script(LONG)}")
+    array = cluster.submit(
+        f"--colo --requeue --gres=gpu:1 -w n1 --array=0-4 {cluster.script(LONG)}"
+    )
     assert f"array {array.id}: 4 of 5 tasks placed" in array.stderr
     first = [cluster.job(f"{array.id}_{task}").gpu() for task in range(4)]
     assert len(set(first)) == 4
@@ -122,7 +124,7 @@ def test_running_out_of_memory_is_explained_and_remembered(cluster):
     assert job.wait_ended() == "FAILED"
     job.wait_log(r"colo: this job ran out of GPU memory under its --colo-mem \(8 GiB\)")
     cluster.wait(lambda: "grows" in cluster.out("colo", "history", "list"), "its history")
-    again = cluster.submit(options, "sleep 300")
+    again = cluster.submit(f"{options} --requeue", "sleep 300")
     assert "ran out of" in again.stderr
     assert 10 < int(again.wait_running().field("JOB_GRES").rpartition(":")[2]) < 100
 

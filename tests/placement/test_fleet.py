@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from colo_bench.optimal import fewest_gpus
 from slurm_colo.config import PlacementSettings
 from slurm_colo.model import Options
 from slurm_colo.placement import Demand, Fleet, build_profile
+from slurm_colo.placement.demand import Lends
 
 UNKNOWN = Demand.of(Options())
 
@@ -32,8 +34,9 @@ def test_a_job_of_unknown_memory_gets_a_whole_gpu():
 )
 def test_nobody_joins_an_unknown_job_until_it_is_observed(so_far, shards, action):
     fleet = Fleet([80 * GIB] * 2, PlacementSettings(), shards=100, min_run_s=20)
-    fleet.add("1", 0, UNKNOWN, run=run(so_far, interval_s=2), shards=shards)
-    assert fleet.decide(declared(60)).action == action
+    fleet.add("1", 0, UNKNOWN, run=run(so_far, interval_s=2), shards=shards, lends=Lends.GUESSED)
+    borrower = replace(declared(60), may_borrow=True)
+    assert fleet.decide(borrower).action == action
 
 
 def test_an_unknown_load_counts_as_full_and_the_reason_says_so():
@@ -61,10 +64,11 @@ def test_samples_one_by_one_equal_the_run_so_far(policy):
     assert at_once.decide(job) == stepwise.decide(job)
 
 
-def test_memory_fits_in_whole_shards():
+def test_memory_decides_what_fits_and_shards_only_who_pays():
     third = declared(1, mem_mib=80 * GIB // 3)
     assert fleet_of(third).decide(third).shards == 34
-    decision = fleet_of(third, third).decide(third)
+    assert fleet_of(third, third).decide(third).shards <= 32
+    decision = fleet_of(third, third, third).decide(third)
     assert (decision.action, decision.reason) == ("open", "no GPU in use has 26.7 GiB free")
     assert joins(declared(1, mem_mib=40 * GIB), declared(1, mem_mib=40 * GIB))
 
@@ -136,10 +140,8 @@ def test_no_sequence_overbooks_a_gpu_or_waits_beside_an_empty_one(policy, events
         assert decision.gpu in eligible
         assert decision.neighbours == tuple(beside)
         assert decision.shards + sum(each.shards for each in beside.values()) <= 100
-        assert decision.shards * sizes[decision.gpu] >= 100 * (
-            demand.memory_mib or sizes[decision.gpu]
-        )
-        fleet.add(str(number), decision.gpu, demand)
+        assert sum(each.memory_mib for each in (decision, *beside.values())) <= sizes[decision.gpu]
+        fleet.add(str(number), decision.gpu, demand, shards=decision.shards)
         placed[str(number)] = decision
 
 

@@ -25,6 +25,7 @@ def plan(tmp_path, monkeypatch):
         header = "job_id,name,submit_s,gpu_mem_mib,run,role,slo,service_ms,arrivals"
         (tmp_path / "jobs.csv").write_text("\n".join([header, *jobs]))
         arguments = ["plan", str(tmp_path), "--policy=exclusive", "--policy=joint", "--json"]
+        arguments += ["--requeue-pct=100"]
         result = CliRunner().invoke(main, arguments, catch_exceptions=False)
         return result.stderr if result.exit_code else json.loads(result.stdout)
 

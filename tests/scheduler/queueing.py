@@ -39,6 +39,10 @@ def job(number, options="mem=60G", waited_s=0, **fields):
     return replace(records.BLANK_JOB, **usual | fields)
 
 
+def restartable(number, options="", **fields):
+    return job(number, f"{options}&consent=1", **fields)
+
+
 def bound(parked, binding):
     gres = ",".join(f"shard:g{gpu}:{binding.shards}" for gpu in binding.gpus)
     comment = with_binding(parked.comment, binding)

@@ -7,43 +7,57 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 from placement.placing import GIB, run
-from scheduler.queueing import NOW_S, Site, bound, gpu, job, node, running, settings
+from scheduler.queueing import NOW_S, Site, bound, gpu, job, node, restartable, running, settings
 
 from slurm_colo.guard.giving_way import Occupant, duties, short_of_memory, too_slow
+from slurm_colo.model import Options
+from slurm_colo.placement import Demand, build_profile
+from slurm_colo.rpc.messages import JobStatus
+from slurm_colo.scheduler.needs import adapted
 from slurm_colo.scheduler.snapshot import NodeState
-from slurm_colo.slurm.request import Binding
+from slurm_colo.slurm.request import Binding, read_request
 
 LENDING = settings(slurm={"lend": True})
+PRELOADING = settings(slurm={"lend": True}, watcher={"preload": True})
+PRELOADED = {"config": PRELOADING, "preload": True}
 
 
-def beside(tenant, newcomer, *, used_gib=4, samples=40, shards=92, gpus=1, config=LENDING):
+def beside(
+    tenant, newcomer, *, used_gib=4, samples=40, shards=92, gpus=1, config=LENDING, preload=False
+):
     """The newcomer's binding, if it gets one. The tenant holds a whole GPU's shards."""
     nodes = [node("n1", gpus)]
     site = Site(nodes, [running(tenant, "n1", 0, shards=shards), newcomer], config)
     so_far = {"1": run([10] * samples, peak_mem_mib=used_gib * GIB)}
     site.states["n1"] = NodeState([gpu("n1", index) for index in range(gpus)], so_far)
+    site.states["n1"].gpus[0].jobs = [JobStatus(job_id="1", uid=1000, preload=preload)]
     placed = site.tick().placed
     return placed["2"].binding if placed else None
 
 
 def test_a_job_of_unknown_size_borrows_what_an_observed_job_leaves():
-    binding = beside(job(1, ""), job(2, ""), used_gib=10)
+    binding = beside(restartable(1), restartable(2), used_gib=10)
     assert (binding.limit_mib, binding.shards) == (68 * GIB, 1)
 
 
 @pytest.mark.parametrize(
     ("tenant", "newcomer", "facts"),
     [
-        (job(1, ""), job(2, ""), {"samples": 19}),
-        (job(1, ""), job(2, ""), {"used_gib": 30}),
-        (job(1, ""), job(2, ""), {"shards": 100}),
-        (job(1, ""), job(2, ""), {"config": settings()}),
-        (job(1, ""), job(2, "", requeue=False), {}),
-        (job(1, ""), job(2, "mem=8G", batch=False), {}),
-        (job(1, ""), job(2, "mps=no"), {}),
-        (job(1, ""), job(2, "mem=8G&role=infer"), {}),
-        (job(1, "mem=80G&role=infer"), job(2, "mem=8G"), {}),
-        (job(1, "", requeue=False), job(2, "mem=8G"), {}),
+        (restartable(1), restartable(2), {"samples": 19}),
+        (restartable(1), restartable(2), {"used_gib": 30}),
+        (restartable(1), restartable(2), {"shards": 100}),
+        (restartable(1), restartable(2), {"config": settings(slurm={"lend": False})}),
+        (restartable(1), job(2, ""), {}),
+        (restartable(1), restartable(2, requeue=False), {}),
+        (restartable(1), restartable(2, "mem=8G", batch=False), {}),
+        (restartable(1), restartable(2, "mps=no"), {}),
+        (restartable(1), restartable(2, "mem=8G&role=infer"), {}),
+        (restartable(1, "mem=80G"), restartable(2, "mem=8G"), {}),
+        (job(1, ""), restartable(2, "mem=8G"), {}),
+        (job(1, ""), restartable(2, "mem=8G"), {"config": PRELOADING}),
+        (restartable(1, requeue=False), restartable(2, "mem=8G"), {}),
+        (job(1, "mem=80G&role=infer"), restartable(2, "mem=8G"), PRELOADED),
+        (job(1, ""), job(2, "mem=8G"), PRELOADED),
     ],
 )
 def test_when_nothing_is_lent(tenant, newcomer, facts):
@@ -53,18 +67,47 @@ def test_when_nothing_is_lent(tenant, newcomer, facts):
 def test_a_gpu_is_billed_once_however_much_of_it_is_lent():
     site, seen = Site([node("n1", 1)], [], LENDING), {}
     for number in range(1, 11):
-        site.submit(job(number, ""))
+        site.submit(restartable(number))
         for job_id in site.tick().placed:
             seen[job_id] = run([0] * 40, peak_mem_mib=0)
         site.states["n1"] = NodeState([gpu("n1", 0)], dict(seen))
     assert [site.jobs[job_id].binding.shards for job_id in seen] == [92] + [1] * 8
 
 
-def test_declared_memory_is_lent_only_to_a_job_that_would_otherwise_wait():
-    tenant, newcomer = job(1, "mem=80G"), job(2, "mem=8G")
-    assert beside(tenant, newcomer).limit_mib == 8 * GIB
-    assert beside(tenant, newcomer, gpus=2).gpus == (1,)
-    assert beside(job(1, ""), newcomer, gpus=2).gpus == (0,)
+def test_under_the_preload_declared_memory_is_lent_to_a_job_that_would_otherwise_wait():
+    tenant, newcomer = job(1, "mem=80G", batch=False), restartable(2, "mem=8G")
+    assert beside(tenant, newcomer, **PRELOADED).limit_mib == 8 * GIB
+    assert beside(tenant, newcomer, gpus=2, **PRELOADED).gpus == (1,)
+    assert beside(job(1, ""), newcomer, gpus=2, **PRELOADED).gpus == (0,)
+
+
+def test_a_job_that_withdraws_its_consent_lends_no_more():
+    site = Site([node("n1", 1)], [restartable(1)], LENDING)
+    site.tick()
+    site.states["n1"] = NodeState([gpu("n1", 0)], {"1": run([0] * 40, peak_mem_mib=0)})
+    site.tick()
+    site.submit(replace(site.jobs["1"], requeue=False))
+    site.submit(restartable(2))
+    assert not site.tick().placed
+
+
+@pytest.mark.parametrize(
+    ("newcomer", "earlier", "similar", "size_gib"),
+    [
+        (restartable(2), [{}], False, 11),
+        (job(2, ""), [{}], False, 12.5),
+        (job(2, ""), [{}], True, None),
+        (job(2, ""), [{"out_of_memory_mib": 12 * GIB}], False, None),
+        (job(2, "by_default=1"), [{}] * 10, False, None),
+        (restartable(2, "by_default=1"), [{}], False, 11),
+    ],
+)
+def test_a_job_that_cannot_run_again_is_sized_with_more_care(newcomer, earlier, similar, size_gib):
+    runs = [run([10] * 40, peak_mem_mib=10 * GIB, **each) for each in earlier]
+    demand = Demand.of(Options(), build_profile(runs, similar=similar))
+    sized = adapted(demand, newcomer, read_request(newcomer.comment), 0, LENDING)
+    assert sized.memory_mib == (size_gib and size_gib * GIB)
+    assert bool(sized.note) == (size_gib is None)
 
 
 def test_a_site_may_spread_jobs_while_gpus_are_free():
@@ -76,12 +119,12 @@ def test_a_site_may_spread_jobs_while_gpus_are_free():
 @pytest.mark.parametrize(("setbacks", "lends"), [(1, True), (2, False)])
 def test_a_job_that_was_set_back_never_borrows_again_and_at_last_runs_alone(setbacks, lends):
     last = Binding("n1", (0,), 25, NOW_S - 60, "evicted", setbacks=setbacks)
-    again = replace(bound(job(2, ""), last), eligible_s=job(2).eligible_s)
-    assert beside(job(1, ""), again) is None
+    again = replace(bound(restartable(2), last), eligible_s=job(2).eligible_s)
+    assert beside(restartable(1), again) is None
     site = Site([node("n1", 1)], [again], LENDING)
     assert site.tick().placed["2"].binding.setbacks == setbacks
     site.states["n1"] = NodeState([gpu("n1", 0)], {"2": run([0] * 40, peak_mem_mib=0)})
-    site.submit(job(3, ""))
+    site.submit(restartable(3))
     assert bool(site.tick().placed) == lends
 
 
