@@ -22,10 +22,10 @@ _LEASE_S = 1800
 
 
 def learned(workload: Workload) -> Iterator[Row]:
-    """On a cluster that is always full. The second row is a site that does not lend."""
+    """On a cluster that is always full. In the first row, every batch job is restartable."""
     for name, policy, cluster in [
         ("joint", "joint", _cluster(None)),
-        ("joint, not lending", "joint", _cluster(None, lend=False)),
+        ("joint, none restartable", "joint", _cluster(None, requeue_pct=0)),
         (SHARDS, SHARDS, _cluster(None)),
     ]:
         yield {"policy": name} | _score(workload, policy, cluster)
@@ -76,8 +76,8 @@ def _gpus_for(workload: Workload) -> int:
     return _NODE_GPUS * max(round(workload.gpu_hours_alone / span_h / _LOAD / _NODE_GPUS), 1)
 
 
-def _cluster(gpus: int | None, *, lend: bool = True) -> Cluster:
-    return Cluster(GPU_MEM_MIB, gpus, node_gpus=_NODE_GPUS, memory="learned", lend=lend)
+def _cluster(gpus: int | None, *, requeue_pct: float = 100) -> Cluster:
+    return Cluster(GPU_MEM_MIB, gpus, node_gpus=_NODE_GPUS, memory="learned", requeue_pct=requeue_pct)
 
 
 def _score(workload: Workload, policy: str, cluster: Cluster) -> Row:

@@ -22,7 +22,7 @@ def site(tmp_path_factory):
     with temporary_sandbox(3, 1, slurm=os.environ.get("COLO_TEST_SLURM"), preload=True) as sandbox:
         cluster = Cluster(sandbox, tmp_path_factory.mktemp("preload"))
         wakes = f"until [ -e wake ]; do sleep 0.2; done; {TRAIN.format(10, 70, 1)}"
-        yield SimpleNamespace(cluster=cluster, sleeper=cluster.submit("--colo -w n1", wakes))
+        yield SimpleNamespace(cluster=cluster, sleeper=cluster.submit("--colo --requeue -w n1", wakes))
         cluster.drain()
 
 
@@ -120,7 +120,7 @@ def test_a_server_with_no_proxy_holds_training_without_stopping_it(cluster):
 
 def test_an_owner_s_allocation_waits_for_the_borrower_to_leave(cluster, site):
     borrower = cluster.submit(
-        "--colo --colo-mem=30G --colo-util=10 -w n1", TRAIN.format(10, 29, 300)
+        "--colo --requeue --colo-mem=30G --colo-util=10 -w n1", TRAIN.format(10, 29, 300)
     )
     borrower.wait_log("training on")
     cluster.wait(lambda: (borrower.status().get("memory_mib") or 0) > 20_000, "its memory")

@@ -71,7 +71,7 @@ def borrower(uid: int, node: str, tag: str) -> Order:
     script = f"""[ "$SLURM_RESTART_COUNT" ] && exit
         trap 'touch {tag}.warned; sleep 2; exit 1' USR1
         {_TRAIN.format(40, 25)} & touch {tag}.wake; wait"""
-    colo = f"{_DECLARED.format(78, 5)} --signal=B:USR1@10"
+    colo = f"{_DECLARED.format(78, 5)} --requeue --signal=B:USR1@10"
     return Order(uid, colo, script, node=node, must_complete=True)
 
 
@@ -79,7 +79,7 @@ def owner(borrower: Order, borrower_id: str, tag: str) -> Order:
     """It idles until it has been observed, lets its held borrower come, and then wakes."""
     script = f"""sleep 13; scontrol release {borrower_id}
         for _ in $(seq 30); do [ -e {tag}.wake ] && exec {_TRAIN.format(39, 8)}; sleep 1; done"""
-    return Order(borrower.uid, f"--colo --colo-profile={tag}", script, node=borrower.node)
+    return Order(borrower.uid, f"--colo --requeue --colo-profile={tag}", script, node=borrower.node)
 
 
 def leaseholder(uid: int, node_count: int, node: str, waiter_id: str, tag: str) -> Order:
