@@ -77,7 +77,9 @@ def _gpus_for(workload: Workload) -> int:
 
 
 def _cluster(gpus: int | None, *, requeue_pct: float = 100) -> Cluster:
-    return Cluster(GPU_MEM_MIB, gpus, node_gpus=_NODE_GPUS, memory="learned", requeue_pct=requeue_pct)
+    return Cluster(
+        GPU_MEM_MIB, gpus, node_gpus=_NODE_GPUS, memory="learned", requeue_pct=requeue_pct
+    )
 
 
 def _score(workload: Workload, policy: str, cluster: Cluster) -> Row:

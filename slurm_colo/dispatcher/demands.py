@@ -22,7 +22,7 @@ from slurm_colo.slurm.request import Request
 class Demands:
     def __init__(self, cluster: Cluster, history: History, min_run_s: float) -> None:
         self._cluster, self._history, self._min_run_s = cluster, history, min_run_s
-        self._identities: dict[int, list[Identity]] = {}  # by array id: its tasks have one script
+        self._identities: dict[int, Identity] = {}  # by array id: its tasks have one script
         self._stored: dict[Identity, Profile | None] = {}
         self._running: dict[ProfileKey | Identity, list[Run]] = {}  # by key, and by sweep
         self._observed: dict[ProfileKey | Identity, Profile | None] = {}
@@ -43,7 +43,7 @@ class Demands:
             for job_id, run in state.runs.items():
                 identity = Identity.of(run.key)
                 if (array_id := int(job_id.partition("_")[0])) in arrays:
-                    self._identities.setdefault(array_id, [identity])  # which spares asking Slurm
+                    self._identities.setdefault(array_id, identity)  # which spares asking Slurm
                 if run.duration_s >= self._min_run_s:
                     self._running[run.key].append(run)
                     self._running[_sweep(identity)].append(run)
@@ -57,17 +57,18 @@ class Demands:
             return Demand.of(request.options)  # Slurm does not tell us what srun or salloc will run
         if job.array_id not in self._identities:
             try:
-                self._identities[job.array_id] = self._cluster.identities(job, request.args, name)
+                self._identities[job.array_id] = self._cluster.identity(job, request.args, name)
             except ColoError as error:
                 raise DemandUnknownError(f"its script could not be read ({error})") from error
-        identities = [each.on(gpu_model) for each in self._identities[job.array_id]]
-        demand = Demand.of(request.options, self._profile(identities))
+        identity = self._identities[job.array_id].on(gpu_model)
+        profile = best_profile(self._finished(identity), partial(self._siblings, identity))
+        demand = Demand.of(request.options, profile)
         if slo := request.options.slo:
-            return dataclasses.replace(demand, headroom=self._headroom(identities[0], slo))
+            return dataclasses.replace(demand, headroom=self._headroom(identity, slo))
         return demand
 
     def kind(self, job: Job) -> object:
-        return self._identities.get(job.array_id, (job.array_id,))[0]
+        return self._identities.get(job.array_id, job.array_id)
 
     def _headroom(self, identity: Identity, slo: Slo) -> Headroom:
         """Only runs with the same arguments count, since those may name the model."""
@@ -76,11 +77,6 @@ class Demands:
             running = _latencies(self._running.get(identity.key, ()))
             self._headrooms[identity, slo] = learn(slo, self._latencies.get(identity, []) + running)
         return self._headrooms[identity, slo]
-
-    def _profile(self, identities: list[Identity]) -> Profile | None:
-        found = [profile for each in identities if (profile := self._finished(each))]
-        stored = max(found, key=lambda profile: profile.sure, default=None)
-        return best_profile(stored, partial(self._siblings, identities[0]))
 
     def _finished(self, identity: Identity) -> Profile | None:
         if identity not in self._stored and (found := self._history.lookup(identity.key)):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from slurm_colo.history.series import known_mean
 from slurm_colo.model import Run, Sharing
+from slurm_colo.placement.profile import mean_load_pct
 
 _MOST_GUESSED = 0.05  # of a run's time; past this its slowdown is unknown
 _SUMMED = "used_gpu_s", "paused_s", "slowed_s", "guessed_s"  # a loss on one node stalls them all
@@ -98,7 +99,7 @@ def report(job_id: str, runs: Sequence[Run]) -> JobReport:
         paused_s=round(savings.paused_s, 1),
         slowdown=round(sum(run.duration_s for run in lasts) / alone_s, 2) if measured else None,
         accepted_slowdown=final[-1][1].slowdown if final else None,
-        util_pct=known_mean(value for run in lasts for value in run.util_pct),
+        util_pct=known_mean(map(mean_load_pct, lasts)),
         peak_mem_mib=_most(run.peak_mem_mib for run in lasts),
         reserved_mib=_most(sharing.reserved_mib for _, sharing in final),
         borrowed=any(sharing.borrowed for _, sharing in final),

@@ -20,8 +20,9 @@ from slurm_colo.config import HistorySettings
 from slurm_colo.history import schema
 from slurm_colo.history.remote import PAGE_RUNS, Page, Selection, Summary, Upload
 from slurm_colo.history.savings import Savings, total
-from slurm_colo.history.series import known_mean, thin
+from slurm_colo.history.series import thin
 from slurm_colo.model import ColoError, ProfileKey, Run, Sharing, printable
+from slurm_colo.placement.profile import mean_load_pct
 
 RECENT_RUNS = 20
 MEASURED_RUNS = 5
@@ -299,7 +300,7 @@ def _to_row(run: Run) -> dict[str, Any]:
         **asdict(run),
         **asdict(run.key),
         "stored_s": time.time(),
-        "mean_util_pct": known_mean(run.util_pct),
+        "mean_util_pct": mean_load_pct(run),
         "sharing": run.sharing and msgspec.json.encode(run.sharing).decode(),
         "util_pct": struct.pack(f"<{len(samples)}H", *samples),
     }

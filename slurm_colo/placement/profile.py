@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from slurm_colo.model import Run, format_size
+from slurm_colo.model import QUIET_PCT, Run, format_size
 from slurm_colo.placement.arrays import Floats, Ints
 
 MAX_RUNS = 32
@@ -20,6 +20,8 @@ _SHAPE_RUNS = 4
 _SIZE_RUNS = 10
 _EXIT_SAMPLES = 3
 _DAY_S = 86400
+_FEW_UNKNOWN = 0.05
+_MOST_OF_A_RUN = 0.75
 _LONG_RUN_S = 6 * 3600  # anything shorter says nothing about the time of day
 _MEMORY_MARGIN = 1.1
 _SIMILAR_MEMORY_MARGIN = 1.3
@@ -78,7 +80,7 @@ def build_profile(runs: Iterable[Run], *, similar: bool = False) -> Profile | No
     digests = [
         Digest(
             run.duration_s,
-            summarize(samples_of(run), run.interval_s, run.started_s),
+            summarize(own_samples(run), run.interval_s, run.started_s),
             run.peak_mem_mib,
             run.out_of_memory_mib,
         )
@@ -146,6 +148,35 @@ def with_margin(peak_mib: int, *, similar: bool = False) -> int:
 def samples_of(run: Run) -> Floats:
     """A run's load, with NaN where it is unknown."""
     return np.array(run.util_pct, dtype=np.float64) / 100
+
+
+def own_samples(run: Run) -> Floats:
+    """The samples that stand for the whole run. A log has gaps by chance, and so keeps all."""
+    return samples_of(run) if run.source == "import" else unbiased(samples_of(run))
+
+
+def mean_load_pct(run: Run) -> float | None:
+    known = (samples := own_samples(run))[~np.isnan(samples)]
+    return round(100 * float(known.mean()), 6) if known.size else None
+
+
+def unbiased(samples: Floats) -> Floats:
+    """Makes unknown the samples that were known only because the GPU was quiet.
+
+    Under MPS, a job's load is known while it shares only when there is next to none. So where much
+    is unknown, a stretch of known samples counts from its first busy one to its last, which show
+    that it was really measured. A stretch that is most of the run counts whole.
+    """
+    unknown = np.isnan(samples)
+    if np.count_nonzero(unknown) <= _FEW_UNKNOWN * samples.size:
+        return samples
+    stretch, busy = unknown.cumsum(), samples > QUIET_PCT / 100
+    after_busy = np.maximum.accumulate(np.where(busy, stretch, -1)) == stretch
+    before_busy = (
+        np.minimum.accumulate(np.where(busy, stretch, samples.size + 1)[::-1])[::-1] == stretch
+    )
+    long = np.bincount(stretch, ~unknown)[stretch] >= _MOST_OF_A_RUN * samples.size
+    return np.where(long | (after_busy & before_busy), samples, np.nan)
 
 
 def steady_part(samples: Floats, interval_s: float) -> slice:

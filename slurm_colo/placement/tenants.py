@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from slurm_colo.model import QUIET_PCT
 from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.placement.demand import Demand
 from slurm_colo.placement.profile import DAY_BINS, POINTS, WARMUP_S
@@ -55,6 +56,9 @@ class Tenants:
         self._stale = False
         self.gpu = np.zeros(0, np.intp)
         self.inference, self.has_slo, self.holdable, self._unknown = np.zeros((4, 0), bool)
+        # A job's idle moments are known even while it shares. So after an unknown sample, they
+        # count again only once a busy one has shown that it is measured.
+        self._hidden = np.zeros(0, bool)
         self.slowdown, self.slowdown_beside_inference, self.elapsed_s = np.zeros((3, 0))
         self.ranks, self.first, self.last, self.step_s, self._warmup_s = np.zeros((5, 0))
         self.guessed, self.autocovariance, self.remaining_s = np.zeros((3, 0))
@@ -69,7 +73,7 @@ class Tenants:
         if not self._free:
             self._grow()
         row, load = self._free.pop(), demand.load
-        self.gpu[row] = gpu
+        self.gpu[row], self._hidden[row] = gpu, False
         self.inference[row], self.has_slo[row] = demand.inference, demand.has_slo
         self.holdable[row], self.headroom[row] = demand.holdable, demand.headroom
         self.slowdown[row] = demand.slowdown_beside_training
@@ -97,8 +101,11 @@ class Tenants:
         """Take in all the samples so far of a tenant just added. NaN is unknown."""
         self._stale = True
         self.elapsed_s[row] = samples.size * interval_s
-        steady = samples[int(self._warmup_s[row] / interval_s) :]
-        steady = steady[~np.isnan(steady)]
+        stretch = np.isnan(samples).cumsum()
+        seen = np.maximum.accumulate(stretch * (samples > QUIET_PCT / 100)) == stretch
+        self._hidden[row] = not seen[-1:].all()
+        warmup = int(self._warmup_s[row] / interval_s)
+        steady = samples[warmup:][seen[warmup:]]
         if steady.size:
             jumps = np.diff(steady, prepend=self.last[row])
             self._count[row], self._sum[row] = steady.size, steady.sum()
@@ -109,7 +116,9 @@ class Tenants:
         """Take in one more sample for each of `rows`."""
         self._stale = True
         self.elapsed_s[rows] = elapsed_s = self.elapsed_s[rows] + interval_s
-        steady = (elapsed_s > self._warmup_s[rows]) & ~np.isnan(samples)
+        hidden = np.isnan(samples) | (self._hidden[rows] & (samples <= QUIET_PCT / 100))
+        self._hidden[rows] = hidden
+        steady = (elapsed_s > self._warmup_s[rows]) & ~hidden
         rows, samples = rows[steady], samples[steady]
         self._count[rows] += 1
         self._sum[rows] += samples

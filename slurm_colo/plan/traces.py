@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from slurm_colo.placement.arrays import Floats
-from slurm_colo.placement.profile import Digest, Load, steady_part, summarize
+from slurm_colo.placement.profile import Digest, Load, steady_part, summarize, unbiased
 from slurm_colo.plan.cluster import Cluster
 from slurm_colo.plan.workload import Trace, Workload
 
@@ -46,7 +46,7 @@ class Traces:
         load = (
             self._whole(trace, started_s)
             if whole
-            else self._summary(self.seen[first:end], started_s)
+            else self._summary(unbiased(self.seen[first:end]), started_s)
         )
         peak_mib = None
         if self._cluster.learns_memory:

@@ -2,10 +2,9 @@
 
 import re
 
-OPTION = re.compile(r"\s--[\w-]+(?:=\S*|\s+(?!--|[;&|]|\S+\.(?:py|sh)\b)[^\s;]+)?")
 VARYING = re.compile(
-    OPTION.pattern
-    + r"""
+    r"""
+    \s--[\w-]+(?:=\S*|\s+(?!--|[;&|]|\S+\.(?:py|sh)\b)[^\s;]+)?  # an option and its value
     | \s[12&]?>>?\s?[^\s;&][^\s;]*       # where the output goes
     | (?<!\s-m)\s(?![^\s;]*\.(?:py|sh)\b)  # or a word that is no module or script:
       (?: [+~]{0,2}[\w.@/]+=             # lr=0.2, as Hydra and the shell write it

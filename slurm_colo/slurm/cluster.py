@@ -89,12 +89,12 @@ class Cluster:
         text = run("scontrol", "show", "job", task.job_id)
         return int(re.findall(r" ArrayTaskId=\S+ ArrayTaskThrottle=(\d+)|\Z", text)[0] or 0)
 
-    def identities(self, job: Job, arguments: str, profile: str | None) -> list[Identity]:
+    def identity(self, job: Job, arguments: str, profile: str | None) -> Identity:
         script = self.script(job) if job.batch and not profile else ""
         return identify(job, script, arguments, profile)
 
     def profile_key(self, job: Job, arguments: str, profile: str | None) -> ProfileKey:
-        return self.identities(job, arguments, profile)[0].key
+        return self.identity(job, arguments, profile).key
 
     def script(self, job: Job) -> str:
         return run("scontrol", "write", "batch_script", str(job.raw_id), "-")

@@ -6,6 +6,7 @@ are the rest. Only a run with the same of both is a sure match.
 """
 
 import hashlib
+import posixpath
 import re
 from functools import lru_cache
 from typing import NamedTuple, Self
@@ -13,7 +14,7 @@ from typing import NamedTuple, Self
 from msgspec.structs import replace
 
 from slurm_colo.model import ProfileKey
-from slurm_colo.slurm.arguments import OPTION, VARYING, models_named
+from slurm_colo.slurm.arguments import VARYING, models_named
 from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import MAX_ARGUMENT_BYTES
 
@@ -22,6 +23,17 @@ INTERACTIVE = "(interactive) "  # how the script of srun or salloc begins
 _READABLE_CHARS = 120
 _NO_FILE = re.compile(r"^$|^/dev/|^/proc/")  # --wrap, or a script on stdin
 _THROWAWAY = re.compile(r"/tmp(?:\.\w{10}|\w{8})(?:\.\w+)?$|[\da-f]{32}[^/]{0,20}$")
+_NEXTFLOW_TASK = re.compile(r"(?P<work>.*)/[\da-f]{2}/[\da-f]{30}(?:/\.)?/\.command\.run")
+_NUMBERED = re.compile(
+    r"""^(?:
+      (j|(?:job|run|task|trial|step|iter|seed|fold|case|exp|version)[_-]?)\d[\d_.:-]*  # job012, J7
+    | \d[\d_.:T-]*                   # a number, a date or a time
+    | (?=.*\d)[\da-f][\da-f-]{11,}   # a hash or a UUID
+    | (.*[_-])0\d+                   # a counter with leading zeros
+    )$""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_NUMBERED_DEPTH = 3
 _MODEL_MARK = re.compile(r" ~([\da-f]{8}|)$")
 _SNAKEMAKE_OPTION = re.compile(r" --([\w-]+)[ =]((?:(?! --)[^;])*)")
 _SNAKEMAKE_INPUTS = "config", "configfiles", "slurm-jobstep-array-execs"
@@ -50,45 +62,67 @@ def model_of(arguments: str) -> str:
     return mark[1] if mark else _model(arguments)
 
 
-def identify(job: Job, script: str, arguments: str, profile: str | None) -> list[Identity]:
-    """The job's identity without its GPU model. `script` is the batch script's text.
-
-    The first release keyed some jobs differently. Such a key follows, to find the runs it stored.
-    """
+def identify(job: Job, script: str, arguments: str, profile: str | None) -> Identity:
+    """The job's identity without its GPU model. `script` is the batch script's text."""
     if profile:
-        return [Identity.of(ProfileKey(job.uid, profile))]
+        return Identity.of(ProfileKey(job.uid, profile))
     arguments = arguments.encode()[:MAX_ARGUMENT_BYTES].decode(errors="replace")
-    # Slurm 22.05 appends the arguments to the command; 24.11 does not.
+    # Slurm 22.05 appends the arguments to the command, and makes its path absolute. 24.11 does
+    # neither.
     path = job.command.partition(f" {arguments}")[0] if arguments else job.command
     if not job.batch:
         key = ProfileKey(job.uid, f"{INTERACTIVE}{_readable(path)}", _readable(arguments))
-        return [Identity.of(key)]
+        return Identity.of(key)
+    if path and not path.startswith("/"):
+        path = posixpath.normpath(f"{job.work_dir}/{path}")
     commands = _commands(script)
-    if _NO_FILE.search(path):
-        first = _inline(job, commands, arguments, OPTION)
-    else:
-        text = f"{_readable(arguments)} #{_digest(commands)}".strip()
-        first = Identity(ProfileKey(job.uid, path, text), _model(arguments))
     if " -m submitit.core._submit " in commands:
-        now = _submitit(job, path)
+        found = _submitit(job, path)
     elif " -m snakemake " in commands and " --target-jobs " in commands:
-        now = _snakemake(job, commands)
+        found = _snakemake(job, commands)
+    elif task := _NEXTFLOW_TASK.fullmatch(path):
+        found = _nextflow(job, task["work"], path)
     elif _NO_FILE.search(path) or _THROWAWAY.search(path):
-        now = _inline(job, commands, arguments, VARYING)
+        found = _inline(job, commands, arguments)
     else:
-        now = Identity(first.key, _model(f"{commands}; {arguments}"))
-    if now.model != model_of(now.key.arguments):  # it is named in the script, or past the cut
-        marked = f"{now.key.arguments} ~{now.model}"
-        now = Identity.of(replace(now.key, arguments=marked))
-    return [now] if now.key == first.key else [now, first]
+        folder, _, name = path.rpartition("/")
+        family, mark = _family(folder)
+        text = f"{_readable(arguments)} #{_digest(commands + mark)}".strip()
+        key = ProfileKey(job.uid, f"{family}/{name}", text)
+        found = Identity(key, _model(f"{commands}; {arguments}"))
+    if found.model != model_of(found.key.arguments):  # it is named in the script, or past the cut
+        return Identity.of(replace(found.key, arguments=f"{found.key.arguments} ~{found.model}"))
+    return found
 
 
-def _inline(job: Job, commands: str, arguments: str, varying: re.Pattern[str]) -> Identity:
+def _family(folder: str) -> tuple[str, str]:
+    """A folder with * for the numbers that a tool gave it, and what tells it from its siblings.
+
+    Only its last parts count, so that home and project folders stay apart whatever their names.
+    """
+    parts = folder.split("/")
+    first = max(len(parts) - _NUMBERED_DEPTH, 3)
+    parts[first:] = (_NUMBERED.sub(r"\1\2*", part) for part in parts[first:])
+    family = "/".join(parts)
+    return family, "" if family == folder else f" #{_digest(folder)}"
+
+
+def _inline(job: Job, commands: str, arguments: str) -> Identity:
     """Without a lasting file name, the program is what remains of its commands."""
-    program = _readable(varying.sub("", f" {commands}").strip())
-    options = ("".join(varying.findall(f" {commands}")) + f" {arguments}").strip()
-    key = ProfileKey(job.uid, f"{program} (in {job.work_dir})", _readable(options))
+    program = _readable(VARYING.sub("", f" {commands}").strip())
+    options = ("".join(VARYING.findall(f" {commands}")) + f" {arguments}").strip()
+    family, mark = _family(job.work_dir)
+    key = ProfileKey(job.uid, f"{program} (in {family})", f"{_readable(options)}{mark}".strip())
     return Identity(key, _model(options))
+
+
+def _nextflow(job: Job, work_dir: str, path: str) -> Identity:
+    """A process is a program. Its tasks are named nf-PROCESS_(TAG), each in a folder of its own."""
+    process, _, tag = job.name.removeprefix("nf-").partition("_(")
+    script = f"nextflow {_readable(process)} (in {work_dir})"
+    return Identity.of(
+        ProfileKey(job.uid, script, f"{_readable(tag[:-1])} #{_digest(path)}".strip())
+    )
 
 
 def _submitit(job: Job, path: str) -> Identity:

@@ -121,11 +121,10 @@ def _key(row: Mapping[str, str], uid: int) -> ProfileKey:
     for at, word in enumerate(words):
         if word.partition("=")[0] == "--wrap":
             script = " ".join([word.partition("=")[2], *words[at + 1 :]])
-            return identify(job, script, "", None)[0].key
+            return identify(job, script, "", None).key
         follows_option = at and words[at - 1].startswith("-") and not _FLAG.fullmatch(words[at - 1])
         if not (word.startswith("-") or follows_option):
-            path = word if word.startswith("/") else f"{folder}/{word}"
-            return identify(replace(job, command=path), "", " ".join(words[at + 1 :]), None)[0].key
+            return identify(replace(job, command=word), "", " ".join(words[at + 1 :]), None).key
     return ProfileKey(uid, f"(named) {row.get('jobname') or row['jobid']}"[:200])
 
 

@@ -59,7 +59,7 @@ def test_load_and_memory_are_for_each_gpu_over_the_whole_job():
 def test_a_later_job_of_the_same_script_finds_the_run(line, command, script, arguments):
     key = only_run(listing(job(1, line=line))).key
     later = replace(queued(2, uid=ANN), command=command, work_dir="/home/a")
-    identity = identify(later, script, arguments, None)[0]
+    identity = identify(later, script, arguments, None)
     assert (identity.key.uid, identity.key.script) == (key.uid, key.script)
     assert identity.is_akin(key)
 

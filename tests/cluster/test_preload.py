@@ -22,7 +22,9 @@ def site(tmp_path_factory):
     with temporary_sandbox(3, 1, slurm=os.environ.get("COLO_TEST_SLURM"), preload=True) as sandbox:
         cluster = Cluster(sandbox, tmp_path_factory.mktemp("preload"))
         wakes = f"until [ -e wake ]; do sleep 0.2; done; {TRAIN.format(10, 70, 1)}"
-        yield SimpleNamespace(cluster=cluster, sleeper=cluster.submit("--colo --requeue -w n1", wakes))
+        yield SimpleNamespace(
+            cluster=cluster, sleeper=cluster.submit("--colo --requeue -w n1", wakes)
+        )
         cluster.drain()
 
 

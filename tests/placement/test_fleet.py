@@ -54,7 +54,7 @@ def test_own_samples_replace_the_profile(was, now, action):
 
 @pytest.mark.parametrize("policy", SHARING)
 def test_samples_one_by_one_equal_the_run_so_far(policy):
-    samples, tenant = [*wave(50, 45, 70), None, 12], recorded(wave(30, 20, 200))
+    samples, tenant = [*wave(50, 45, 70), None, 0, 12, 0], recorded(wave(30, 20, 200))
     at_once, stepwise = fleet_of(policy=policy), fleet_of(policy=policy)
     at_once.add("1", 0, tenant, run=run(samples))
     handles = np.array([stepwise.add("1", 0, tenant)])
@@ -167,3 +167,9 @@ def test_the_integer_program_agrees_with_trying_everything(seed):
     every = itertools.product(*(range(job + 1) for job in range(5)))
     assert allowed(best)
     assert len(set(best)) == min(len(set(gpus)) for gpus in every if allowed(gpus))
+
+
+def test_a_tenant_is_not_taken_for_idle_by_the_moments_in_which_its_gpu_is():
+    fleet = fleet_of()
+    fleet.add("1", 0, recorded([80] * 200), run=run([None, None, 0] * 200))
+    assert fleet.decide(declared(60)).action == "open"

@@ -111,3 +111,20 @@ def test_any_runs_give_a_sound_profile(runs, similar):
     if load := profile.load:
         assert 0 <= load.mean <= load.peak + 1e-9 <= 1 + 1e-9
         assert np.isfinite([load.variance, load.doubt, load.p80, load.first]).all()
+
+
+@pytest.mark.parametrize(
+    ("util_pct", "mean_pct"),
+    [
+        ([0, 0] + [None] * 98, None),
+        ([0] * 40 + [None] * 60, None),
+        ([0, 3, None] * 40, None),
+        ([0] * 30 + [95, 95] + [None, 0] * 100, 95),
+        ([90, 0] * 20 + [90] + [None, 0] * 100, 46),
+        ([0] * 80 + [None] * 20, 0),
+        ([0] * 50 + [None] + [0] * 50, 0),
+    ],
+)
+def test_the_idle_moments_of_a_run_that_shared_do_not_stand_for_all_of_it(util_pct, mean_pct):
+    load = build_profile([run(util_pct)]).load
+    assert (load and 100 * load.mean) == pytest.approx(mean_pct, abs=3)

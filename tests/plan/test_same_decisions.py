@@ -58,8 +58,8 @@ class Dispatcher:
     def profile_key(self, listed, *_):
         return ProfileKey(0, *self.jobs[listed.array_id].request.program, "A")
 
-    def identities(self, listed, *_):
-        return [Identity.of(self.profile_key(listed))]
+    def identity(self, listed, *_):
+        return Identity.of(self.profile_key(listed))
 
     def play(self):
         for step in range(1000):

@@ -12,7 +12,7 @@ from scheduler.queueing import job, settings
 from slurm_colo.daemon.problems import Problems
 from slurm_colo.dispatcher.demands import Demands
 from slurm_colo.dispatcher.history import History
-from slurm_colo.model import Options, ProfileKey, Run
+from slurm_colo.model import Options, Run
 from slurm_colo.scheduler.snapshot import NodeState, Snapshot
 from slurm_colo.slurm.identity import Identity, identify
 from slurm_colo.slurm.request import Request
@@ -21,8 +21,8 @@ SURE, UNSURE, UNKNOWN = "sure", "unsure", "unknown"
 MANY = " ".join(f"--option{number} value" for number in range(12))
 
 
-def submitted(text, path="", arguments="", name="x"):
-    return identify(job(1, command=path, work_dir="/w", name=name), text, arguments, None)
+def submitted(text, path="", arguments="", name="x", folder="/w"):
+    return identify(job(1, command=path, work_dir=folder, name=name), text, arguments, None)
 
 
 def wrap(text):
@@ -49,9 +49,18 @@ def snakemake(target, token):
     )
 
 
+def in_folder(folder, path="./train.sh"):
+    return submitted("python a.py", path, folder=f"/home/a/{folder}")
+
+
+def nextflow(name, token):
+    folder = f"/w/work/{token * 2}/{token * 30}"
+    return submitted("nxf_main", ".command.run", name=f"nf-{name}", folder=folder)
+
+
 @pytest.fixture
 def sized(tmp_path):
-    """The demand of a job with these identities. Other runs are pairs of a key and a peak."""
+    """The demand of a job with this identity. Other runs are pairs of a key and a peak."""
     history = History(settings(history={"path": str(tmp_path / "h.db")}).history, Problems())
 
     def runs(pairs):
@@ -60,9 +69,9 @@ def sized(tmp_path):
             for n, (key, peak_mib) in enumerate(pairs)
         }
 
-    def demand(identities, finished=(), running=()):
+    def demand(identity, finished=(), running=()):
         assert asyncio.run(history.add(list(runs(finished).values())))
-        demands = Demands(SimpleNamespace(identities=lambda *_: identities), history, 300)
+        demands = Demands(SimpleNamespace(identity=lambda *_: identity), history, 300)
         demands.refresh(Snapshot(0, 0, [], [], {"n1": NodeState([], runs(running))}))
         return demands.of(job(1), Request(Options()), "A")
 
@@ -98,6 +107,24 @@ PAIRS = [
         submitted("python a.py --lr 2", "/tmp/tmp.Zy3dEf6hKl"),
         UNSURE,
     ),
+    (in_folder("digits"), in_folder("speech"), UNKNOWN),
+    (in_folder("digits"), in_folder("speech", "../digits/train.sh"), SURE),
+    (in_folder("llama2"), in_folder("llama3"), UNKNOWN),
+    (script(""), submitted('python train.py "$@"', "train.sh"), SURE),
+    (submitted("a", "/home/1001/a.sh"), submitted("a", "/home/1002/a.sh"), UNKNOWN),
+    (in_folder("p", "Refine/job001/run"), in_folder("p", "Refine/job012/run"), UNSURE),
+    (in_folder("p", "Refine/job001/run"), in_folder("p", "Refine/job001/run"), SURE),
+    (in_folder("p", "Refine/job001/run"), in_folder("p", "Class2D/job002/run"), UNKNOWN),
+    (in_folder("CS-p/J7"), in_folder("CS-p/J12"), UNSURE),
+    (in_folder("myjobs/default/1"), in_folder("myjobs/default/2"), UNSURE),
+    (in_folder("out/2026-01-02/10-00-00"), in_folder("out/2026-01-03/09-30-00"), UNSURE),
+    (
+        in_folder("jupyter/output/0b9e2a4c-77aa-4c1d-9f3e-5d6a7b8c9d0e", ""),
+        in_folder("jupyter/output/f1e2d3c4-0000-4a4a-8b8b-123456789abc", ""),
+        UNSURE,
+    ),
+    (nextflow("ALIGN_(a)", "a"), nextflow("ALIGN_(b)", "b"), UNSURE),
+    (nextflow("ALIGN_(a)", "a"), nextflow("FOLD_(a)", "b"), UNKNOWN),
     (submitit("a"), submitit("b"), UNSURE),
     (submitit("a", "lr0.1"), submitit("b", "lr1e-05"), UNSURE),
     (submitit("a", "llama-7b"), submitit("b", "llama-70b"), UNKNOWN),
@@ -112,37 +139,23 @@ PAIRS = [
 
 @pytest.mark.parametrize(("earlier", "later", "expected"), PAIRS)
 def test_what_an_earlier_run_says_of_a_later_one(sized, earlier, later, expected):
-    others = [(earlier[0].key, 4000)]
+    others = [(earlier.key, 4000)]
     assert verdict(sized(later, running=others)) == (UNKNOWN if expected == UNKNOWN else UNSURE)
     assert verdict(sized(later, finished=others)) == expected
 
 
 def test_each_model_of_a_sweep_is_sized_from_its_own_runs(sized):
-    finished = [(script("--model a 1")[0].key, 30_000), (script("--model b 1")[0].key, 2000)]
+    finished = [(script("--model a 1").key, 30_000), (script("--model b 1").key, 2000)]
     assert sized(script("--model a 2"), finished).memory_mib == 39_000
 
 
 def test_a_running_sibling_that_has_outgrown_earlier_sweeps_sizes_the_loop(sized):
-    old, sibling = (script("1")[0].key, 2000), (script("2")[0].key, 10_000)
+    old, sibling = (script("1").key, 2000), (script("2").key, 10_000)
     assert sized(script("3"), [old], [sibling]).memory_mib == 13_000
-
-
-@pytest.mark.parametrize(
-    ("stored", "later", "expected"),
-    [
-        (("python a.py lr=0.1 (in /w)", ""), wrap("python a.py lr=0.1"), SURE),
-        (("python a.py 5 (in /w)", "--lr 1"), wrap("python a.py 5 --lr 2"), UNSURE),
-        (("python a.py (in /w)", "--model a"), wrap("python a.py --model b"), UNKNOWN),
-        (("/w/train.sh", "1 #ca0ae270"), script("1", "python a.py --model a $1"), SURE),
-        (("/w/train.sh", "1 #ca0ae270"), script("2", "python a.py --model a $1"), UNSURE),
-    ],
-)
-def test_runs_are_found_under_the_first_releases_keys(sized, stored, later, expected):
-    assert verdict(sized(later, [(ProfileKey(1000, *stored), 4000)])) == expected
 
 
 @given(st.lists(st.sampled_from(["--model", "a=b", "70b", "~", "#", ";", "x" * 50]) | st.text()))
 def test_a_key_alone_tells_its_model(words):
     text = " ".join(words)
-    for identity, *_ in wrap(text), script(text), script("", text), snakemake(text, "x"):
+    for identity in wrap(text), script(text), script("", text), snakemake(text, "x"):
         assert Identity.of(identity.key) == identity

@@ -16,7 +16,7 @@ def job(**cells):
 
 
 def key(script, command="", arguments="", **cells):
-    return identify(job(Command=command, **cells), script, arguments, None)[0].key
+    return identify(job(Command=command, **cells), script, arguments, None).key
 
 
 @given(st.lists(st.text(st.characters(min_codepoint=1)).map("<{}>".format), min_size=2, max_size=2))

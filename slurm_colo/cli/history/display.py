@@ -7,8 +7,8 @@ from itertools import groupby
 from slurm_colo.cli.columns import format_table
 from slurm_colo.cli.sparkline import sparkline
 from slurm_colo.history.remote import Summary
-from slurm_colo.history.series import known_mean
 from slurm_colo.model import ProfileKey, Run, format_size, printable
+from slurm_colo.placement.profile import mean_load_pct
 
 
 def summary_table(summaries: list[Summary], with_user: bool) -> str:
@@ -55,7 +55,7 @@ def _run_row(run: Run, ascii_only: bool) -> list[str]:
         run.job_id or run.run_id,
         _date(run.started_s),
         f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
-        percent(known_mean(run.util_pct)),
+        percent(mean_load_pct(run)),
         size(run.peak_mem_mib),
         sparkline(run.util_pct, ascii_only),
         "" if room_mib is None else f"ran out of memory in {format_size(room_mib)}",

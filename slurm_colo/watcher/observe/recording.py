@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from slurm_colo.history.series import MAX_SAMPLES, known_mean, shorten
+from slurm_colo.model import QUIET_PCT
 
 
 class Recording(Struct):
@@ -19,6 +20,8 @@ class Recording(Struct):
         while elapsed_s >= (len(self.util_pct) + 1) * self.interval_s:
             completed = True
             mean = known_mean(self.readings)
+            if None in self.readings and mean is not None and mean <= QUIET_PCT:
+                mean = None  # while a job shares, only its idle moments may be known
             self.util_pct.append(None if mean is None else round(mean, 1))
             self.readings.clear()
             if len(self.util_pct) == MAX_SAMPLES:
