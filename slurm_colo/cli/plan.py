@@ -201,7 +201,7 @@ def _read(source: Path | None, gpu_mem_mib: int) -> Workload:
             f"{source} is not a history export, or sacct's output with JobID and TRESUsageInAve; "
             "name one, or the folder that holds jobs.csv"
         )
-    return from_runs(read_export(source), gpu_mem_mib)
+    return from_runs(list(read_export(source)), gpu_mem_mib)
 
 
 def _replay_all(

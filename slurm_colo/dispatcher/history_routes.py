@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -21,29 +22,38 @@ from slurm_colo.history.savings import JobReport, Savings, report
 from slurm_colo.history.store import Store
 from slurm_colo.model import ColoError, Run
 
+Result = TypeVar("Result")
+
 
 def add_history_routes(api: Api, store: Store, on_change: Callable[[], object]) -> None:
     """The store works in threads, so that placement goes on; `on_change` runs in the event loop."""
 
+    async def read(method: Callable[..., Result], *arguments: object) -> Result:
+        def work() -> Result:
+            with store.apart() as reader:
+                return method(reader, *arguments)
+
+        return await asyncio.to_thread(work)
+
     async def summaries(caller: Caller, selection: Selection) -> list[Summary]:
-        return await asyncio.to_thread(store.summaries, _permitted(caller, selection))
+        return await read(Store.summaries, _permitted(caller, selection))
 
     async def recent(caller: Caller, request: Recent) -> list[Run]:
         selection = _permitted(caller, request.selection)
-        return await asyncio.to_thread(store.recent, selection, request.count)
+        return await read(Store.recent, selection, request.count)
 
     async def page(caller: Caller, request: NextPage) -> Page:
         selection = _permitted(caller, request.selection)
-        return await asyncio.to_thread(store.page, selection, request.after)
+        return await read(Store.page, selection, request.after)
 
     async def job(caller: Caller, query: JobQuery) -> list[JobReport]:
         selection = Selection(caller.uid, all_users=caller.is_admin)
-        runs = await asyncio.to_thread(store.of_job, selection, query.job_id)
+        runs = await read(Store.of_job, selection, query.job_id)
         return [await asyncio.to_thread(report, query.job_id, runs)] if runs else []
 
     async def savings(caller: Caller, query: Since) -> Savings:
         selection = _permitted(caller, query.selection)
-        return await asyncio.to_thread(store.savings, selection, query.since_s)
+        return await read(Store.savings, selection, query.since_s)
 
     async def forget(caller: Caller, selection: Selection) -> int:
         count = await asyncio.to_thread(store.forget, _permitted(caller, selection))

@@ -4,7 +4,8 @@ import codecs
 import gzip
 import tempfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Literal
 
@@ -20,6 +21,7 @@ _MAX_LINE = 1 << 20
 _MAX_TEXT_BYTES = 8192
 _MAX_DURATION_S = 400 * 86400
 _MAX_UNIX_S = 1e10
+_SHARED_SAMPLES = 2**14
 
 _File = IO[bytes] | gzip.GzipFile
 
@@ -71,21 +73,21 @@ def is_export(path: Path) -> bool:
         return False
 
 
-def read_export(path: Path) -> list[Run]:
+def read_export(path: Path) -> Iterator[Run]:
+    """A file that was cut off raises only after its last run."""
     try:
         with _open(path) as file:
             lines = iter(lambda: file.readline(_MAX_LINE), b"")
-            return parse_export(line.removeprefix(codecs.BOM_UTF8) for line in lines)
+            yield from parse_export(line.removeprefix(codecs.BOM_UTF8) for line in lines)
     except (OSError, EOFError, zlib.error) as error:
         raise ColoError(f"cannot read {path} ({error}); name a `colo history export`") from error
     except ColoError as error:
         raise ColoError(f"{path}: {error}") from error
 
 
-def parse_export(lines: Iterable[bytes | str]) -> list[Run]:
-    runs: list[Run] = []
-    shared: dict[float | None, float | None] = {}  # one object for equal samples saves memory
-    number, expected, is_open = 0, 0, False
+def parse_export(lines: Iterable[bytes | str]) -> Iterator[Run]:
+    shared = lru_cache(_SHARED_SAMPLES)(_same)  # one object for equal samples saves memory
+    number, count, expected, is_open = 0, 0, 0, False
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -98,21 +100,25 @@ def parse_export(lines: Iterable[bytes | str]) -> list[Run]:
                 expected += msgspec.convert(record, _Ending).runs
                 is_open = False
             else:
-                runs.append(run := msgspec.convert(record, Run))
-                check_run(run)
-                run.util_pct[:] = map(shared.setdefault, run.util_pct, run.util_pct)
+                check_run(run := msgspec.convert(record, Run))
+                run.util_pct[:] = map(shared, run.util_pct)
+                count += 1
+                yield run
         except (ValueError, RecursionError) as error:
             raise ColoError(
                 f"line {number}: {error}; make it with `colo history export`"
             ) from error
         except ColoError as error:
             raise ColoError(f"line {number}: {error}") from error
-    if is_open or not number or len(runs) != expected:
+    if is_open or not number or count != expected:
         raise ColoError(
-            f'it has {len(runs)} runs, and no last line {{"runs":{len(runs)}}} to confirm that '
+            f'it has {count} runs, and no last line {{"runs":{count}}} to confirm that '
             "none is missing; export again, or write that line"
         )
-    return runs
+
+
+def _same(sample: float | None) -> float | None:
+    return sample
 
 
 def check_run(run: Run) -> None:

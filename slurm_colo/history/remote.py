@@ -1,7 +1,8 @@
 """The history's messages to and from the dispatcher, and the calls that take several."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -11,6 +12,7 @@ from slurm_colo.model import ProfileKey, Run
 from slurm_colo.rpc.client import Dispatcher
 
 PAGE_RUNS = 250  # well within a request's size, even at the longest series
+_IMPORT_S = 600  # the last part stores them all
 
 _Id = Annotated[int, Meta(ge=0, lt=2**62)]
 _Name = Annotated[str, Meta(max_length=8192)]
@@ -86,12 +88,14 @@ def fetch_runs(settings: Settings, all_users: bool = False) -> list[Run]:
     return list(stream_runs(settings, Selection(all_users=all_users)))
 
 
-def upload_runs(settings: Settings, runs: Sequence[Run]) -> int:
+def upload_runs(settings: Settings, runs: Iterable[Run]) -> int:
     """Store all of the runs or none. Returns how many were new."""
-    dispatcher = Dispatcher(settings)
-    token, new = secrets.token_hex(8), 0
-    for offset in range(0, len(runs), PAGE_RUNS):
-        end = offset + PAGE_RUNS
-        part = Upload(token, offset, list(runs[offset:end]), is_last=end >= len(runs))
-        new = dispatcher.call("history/import", part, int)
-    return new
+    dispatcher = Dispatcher(settings, _IMPORT_S)
+    token, rest, offset = secrets.token_hex(8), iter(runs), 0
+    while True:
+        part = list(islice(rest, PAGE_RUNS))
+        upload = Upload(token, offset, part, is_last=len(part) < PAGE_RUNS)
+        new = dispatcher.call("history/import", upload, int)
+        if upload.is_last:
+            return new
+        offset += PAGE_RUNS

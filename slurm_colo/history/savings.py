@@ -19,6 +19,22 @@ _MOST_GUESSED = 0.05  # of a run's time; past this its slowdown is unknown
 _SUMMED = "used_gpu_s", "paused_s", "slowed_s", "guessed_s"  # a loss on one node stalls them all
 _NOISE_S = 5  # a probe or two
 
+# `total`, for a million runs: SQLite sums them without holding them, or Python's lock.
+TOTAL_SQL = f"""
+SELECT count(*), count(nullif(shared, 0)), count(nullif(
+        guessed_s <= {_MOST_GUESSED} * duration_s
+        AND duration_s > slowdown * alone_s + {_NOISE_S}, 0
+    )), count(nullif(requeued, 0)), total(paused_s), total(kept * alone_s * gpus) / 3600,
+    total(used_gpu_s) / 3600, (total(kept * alone_s * gpus) - total(used_gpu_s)) / 3600
+FROM (
+    SELECT max(shared) AS shared, max(requeued) AS requeued, max(slowdown) AS slowdown,
+        max(duration_s) AS duration_s, sum(gpus) AS gpus, total(used_gpu_s) AS used_gpu_s,
+        total(paused_s) AS paused_s, total(guessed_s) AS guessed_s,
+        max(max(duration_s) - total(paused_s + slowed_s + guessed_s), 0) AS alone_s,
+        max(resumes) OR NOT max(requeued) AS kept
+    FROM shares WHERE {{where}} GROUP BY placed_s, job_id
+)"""
+
 
 class Savings(Struct):
     """A sum over runs with --colo. A job has one run, and one more for each restart."""
@@ -135,11 +151,13 @@ def _whole_runs(runs: Iterable[Run]) -> Iterable[Run]:
                 neighbours=one.neighbours + other.neighbours,
                 shared_s=max(one.shared_s, other.shared_s),
                 requeued=one.requeued or other.requeued,
+                resumes=one.resumes or other.resumes,
                 **{name: getattr(one, name) + getattr(other, name) for name in _SUMMED},
             )
             starts[key] = replace(
                 first,
                 gpus=first.gpus + run.gpus,
+                duration_s=max(first.duration_s, run.duration_s),
                 peak_mem_mib=_most([first.peak_mem_mib, run.peak_mem_mib]),
                 sharing=sharing,
             )

@@ -7,8 +7,10 @@ import sqlite3
 import struct
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,24 +21,30 @@ from msgspec.structs import asdict
 from slurm_colo.config import HistorySettings
 from slurm_colo.history import schema
 from slurm_colo.history.remote import PAGE_RUNS, Page, Selection, Summary, Upload
-from slurm_colo.history.savings import Savings, total
+from slurm_colo.history.savings import TOTAL_SQL, Savings
 from slurm_colo.history.series import thin
 from slurm_colo.model import ColoError, ProfileKey, Run, Sharing, printable
 from slurm_colo.placement.profile import mean_load_pct
 
 RECENT_RUNS = 20
 MEASURED_RUNS = 5
-_UNKNOWN = 0xFFFF  # samples are stored as 16-bit hundredths of a percent
 _PACKED = "key", "util_pct", "sharing"
 _KEY_COLUMNS = ProfileKey.__struct_fields__
 _RUN_COLUMNS = tuple(name for name in Run.__struct_fields__ if name not in _PACKED)
 _COLUMNS = (*_KEY_COLUMNS, *_RUN_COLUMNS, "stored_s", "mean_util_pct", "sharing", "util_pct")
 _NAMES = ", ".join(_COLUMNS)
 _VALUES = ", ".join(f":{name}" for name in _COLUMNS)
-_WITHOUT_SAMPLES = ", ".join((*_COLUMNS[:-1], "x'' AS util_pct"))
 _INSERT = f"INSERT INTO runs ({_NAMES}) VALUES ({_VALUES}) ON CONFLICT (uid, run_id) DO NOTHING"
 _KEEP_FREE_BYTES = 256 << 20
 _DEFAULTS = HistorySettings()
+
+
+@dataclass
+class _Staged:
+    """An import whose last part is yet to come."""
+
+    token: str
+    runs: Counter[int] = field(default_factory=Counter)  # by uid
 
 
 class Store:
@@ -47,6 +55,7 @@ class Store:
         self._settings = settings
         self._lock = threading.Lock()
         self._opened: os.stat_result | None = None
+        self._staged: dict[int, _Staged] = {}  # by sender
         self.loss: str | None = None  # set if the file went away while it was open
 
     @cached_property
@@ -54,11 +63,14 @@ class Store:
         """Opened at first use, and tried again at each until it opens: jobs run on meanwhile."""
         db = schema.connect(self._path)
         self._opened = self._path.stat()
-        db.execute(
-            f"CREATE TEMP TABLE staged AS SELECT 0 AS sender, '' AS token, {_NAMES} "
-            "FROM runs WHERE 0"
-        )
+        self._staged.clear()
+        db.execute(f"CREATE TEMP TABLE staged AS SELECT 0 AS sender, {_NAMES} FROM runs WHERE 0")
+        db.execute("CREATE INDEX temp.by_sender ON staged (sender)")
         return db
+
+    def apart(self) -> "closing[Store]":
+        """Another connection, for a read that may take long. Nothing then waits for it."""
+        return closing(Store(self._path, self._settings))
 
     def check(self) -> None:
         """Raise what keeps the history from being read, if anything does."""
@@ -134,13 +146,9 @@ class Store:
     def savings(self, selection: Selection, since_s: float) -> Savings:
         """Of the runs that ended since then."""
         with self._guard():
-            where, values = self._where(selection)
-            rows = self._db.execute(
-                f"SELECT {_WITHOUT_SAMPLES} FROM runs WHERE {where} AND sharing IS NOT NULL "
-                "AND started_s + duration_s >= :since_s",
-                {**values, "since_s": since_s},
-            )
-            return total(map(_to_run, rows))
+            where, values = self._where(Selection(selection.uid, selection.all_users))
+            query = TOTAL_SQL.format(where=f"{where} AND ended_s >= :since_s")
+            return Savings(*self._db.execute(query, {**values, "since_s": since_s}).fetchone())
 
     def page(self, selection: Selection, after: int) -> Page:
         """The next runs in the order stored."""
@@ -162,20 +170,26 @@ class Store:
         if shutil.disk_usage(self._path.parent).free < _KEEP_FREE_BYTES:
             raise ColoError("the history's disk is nearly full; ask your admin to make room")
         with self._transaction():
+            staged = self._staged.pop(sender, None)  # so that a fault below ends the import
             if upload.offset == 0:
                 self._db.execute("DELETE FROM staged WHERE sender = ?", (sender,))
-            held = self._count("staged WHERE sender = ? AND token = ?", sender, upload.token)
-            if held != upload.offset:
+                staged = _Staged(upload.token)
+            if not staged or (staged.token, staged.runs.total()) != (upload.token, upload.offset):
+                self._staged |= {sender: staged} if staged else {}
                 raise ColoError(
                     "another import of yours began, or the dispatcher restarted; "
                     "nothing was stored, so import again"
                 )
             self._db.executemany(
-                f"INSERT INTO staged VALUES (:sender, :token, {_VALUES})",
-                ({**_to_row(run), "sender": sender, "token": upload.token} for run in upload.runs),
+                f"INSERT INTO staged VALUES (:sender, {_VALUES})",
+                ({**_to_row(run), "sender": sender} for run in upload.runs),
             )
-            self._check_room("staged WHERE sender = ?", sender)
-            return self._commit_staged(sender) if upload.is_last else 0
+            staged.runs.update(run.key.uid for run in upload.runs)
+            self._check_room(staged.runs.values())
+            if upload.is_last:
+                return self._commit_staged(sender, staged)
+            self._staged[sender] = staged
+            return 0
 
     def close(self) -> None:
         with self._lock:
@@ -193,7 +207,7 @@ class Store:
         except FileNotFoundError:
             return self._opened is not None
 
-    def _commit_staged(self, sender: int) -> int:
+    def _commit_staged(self, sender: int, staged: _Staged) -> int:
         before = self._count("runs")
         # A log imported again may come with better options. A recorded run is never replaced.
         self._db.execute(
@@ -206,13 +220,13 @@ class Store:
             "ON CONFLICT (uid, run_id) DO NOTHING",
             (sender,),
         )
-        self._check_room("runs WHERE uid IN (SELECT uid FROM staged WHERE sender = ?)", sender)
+        self._check_room(self._count("runs WHERE uid = ?", uid) for uid in staged.runs)
         self._db.execute("DELETE FROM staged WHERE sender = ?", (sender,))
         return self._count("runs") - before
 
-    def _check_room(self, rows: str, sender: int) -> None:
+    def _check_room(self, counts: Iterable[int]) -> None:
         limit = self._settings.max_runs_per_user
-        if self._count(f"(SELECT 1 FROM {rows} GROUP BY uid HAVING count(*) > ?)", sender, limit):
+        if max(counts, default=0) > limit:
             raise ColoError(
                 f"a user's history holds at most {limit} runs; make room with "
                 "`colo history forget`, or ask your admin to raise history.max_runs_per_user"
@@ -295,22 +309,20 @@ def _full_name(name: str, scripts: list[str]) -> str:
 
 def _to_row(run: Run) -> dict[str, Any]:
     run = thin(run)
-    samples = [_UNKNOWN if value is None else round(value * 100) for value in run.util_pct]
     return {
         **asdict(run),
         **asdict(run.key),
         "stored_s": time.time(),
         "mean_util_pct": mean_load_pct(run),
         "sharing": run.sharing and msgspec.json.encode(run.sharing).decode(),
-        "util_pct": struct.pack(f"<{len(samples)}H", *samples),
+        "util_pct": schema.pack(run.util_pct),
     }
 
 
 def _to_run(row: sqlite3.Row) -> Run:
-    samples = struct.unpack(f"<{len(row['util_pct']) // 2}H", row["util_pct"])
     return Run(
         key=ProfileKey(*(row[name] for name in _KEY_COLUMNS)),
-        util_pct=[None if value == _UNKNOWN else value / 100 for value in samples],
+        util_pct=schema.unpack(row["util_pct"]),
         sharing=row["sharing"] and msgspec.json.decode(row["sharing"], type=Sharing),
         **{name: row[name] for name in _RUN_COLUMNS},
     )

@@ -20,7 +20,8 @@ _SHAPE_RUNS = 4
 _SIZE_RUNS = 10
 _EXIT_SAMPLES = 3
 _DAY_S = 86400
-_FEW_UNKNOWN = 0.05
+_FEW_UNKNOWN = 0.2
+_LONG_STRETCH = 20  # samples
 _MOST_OF_A_RUN = 0.75
 _LONG_RUN_S = 6 * 3600  # anything shorter says nothing about the time of day
 _MEMORY_MARGIN = 1.1
@@ -161,22 +162,22 @@ def mean_load_pct(run: Run) -> float | None:
 
 
 def unbiased(samples: Floats) -> Floats:
-    """Makes unknown the samples that were known only because the GPU was quiet.
+    """Makes unknown the samples that were known only because the GPU had little to do.
 
-    Under MPS, a job's load is known while it shares only when there is next to none. So where much
-    is unknown, a stretch of known samples counts from its first busy one to its last, which show
-    that it was really measured. A stretch that is most of the run counts whole.
+    A job that shares is measured in its idle moments and lost from sight in its busy ones. So where
+    much is unknown, a stretch of known samples counts whole only if it is most of the run. Another
+    long stretch counts from its first busy sample to its last, and a short one not at all.
     """
-    unknown = np.isnan(samples)
-    if np.count_nonzero(unknown) <= _FEW_UNKNOWN * samples.size:
+    unknown, size = np.isnan(samples), samples.size
+    if np.count_nonzero(unknown) <= _FEW_UNKNOWN * size:
         return samples
     stretch, busy = unknown.cumsum(), samples > QUIET_PCT / 100
     after_busy = np.maximum.accumulate(np.where(busy, stretch, -1)) == stretch
-    before_busy = (
-        np.minimum.accumulate(np.where(busy, stretch, samples.size + 1)[::-1])[::-1] == stretch
-    )
-    long = np.bincount(stretch, ~unknown)[stretch] >= _MOST_OF_A_RUN * samples.size
-    return np.where(long | (after_busy & before_busy), samples, np.nan)
+    next_busy = np.minimum.accumulate(np.where(busy, stretch, size + 1)[::-1])[::-1]
+    length = np.bincount(stretch, ~unknown)[stretch]
+    long = length >= min(_LONG_STRETCH, size / 4)
+    kept = (length >= _MOST_OF_A_RUN * size) | (long & after_busy & (next_busy == stretch))
+    return np.where(kept, samples, np.nan)
 
 
 def steady_part(samples: Floats, interval_s: float) -> slice:

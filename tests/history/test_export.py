@@ -23,16 +23,16 @@ def path(tmp_path):
 
 def test_a_version_1_export_is_read(path):
     path.write_text(VERSION_1)
-    assert read_export(path) == [RUN]
+    assert list(read_export(path)) == [RUN]
     path.write_text(VERSION_1 * 2, encoding="utf-8-sig", newline="\r\n")
-    assert read_export(path) == [RUN, RUN]
+    assert list(read_export(path)) == [RUN, RUN]
 
 
 @pytest.mark.parametrize("name", ["history.jsonl", "history.jsonl.gz"])
 def test_an_export_is_private_and_comes_back_whole(tmp_path, name):
     assert save_export([RUN], path := tmp_path / name) == 1
     assert is_export(path)
-    assert read_export(path) == [RUN]
+    assert list(read_export(path)) == [RUN]
     assert path.stat().st_mode & 0o777 == 0o600
 
 
@@ -63,4 +63,4 @@ def test_a_failed_export_leaves_the_older_one(path):
 def test_a_bad_export_is_refused(path, old, new, message):
     path.write_text(VERSION_1.replace(old, new))
     with pytest.raises(ColoError, match=message):
-        read_export(path)
+        list(read_export(path))

@@ -3,13 +3,16 @@ import time
 from contextlib import closing
 
 import pytest
-from msgspec.structs import replace
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import astuple, replace
 
 from slurm_colo.config import HistorySettings
 from slurm_colo.history import schema
 from slurm_colo.history.remote import Selection, Upload
+from slurm_colo.history.savings import Savings, total
 from slurm_colo.history.store import RECENT_RUNS, Store
-from slurm_colo.model import ColoError, ProfileKey, Run
+from slurm_colo.model import ColoError, ProfileKey, Run, Sharing
 
 KEY = ProfileKey(1000, "/home/a/train.sh", "--lr 1", "A100")
 EVERYONE = Selection(all_users=True)
@@ -32,6 +35,15 @@ CREATE INDEX by_user ON runs (uid);
 CREATE INDEX by_age ON runs (source, stored_s);
 INSERT INTO runs VALUES (1, 1700000700, 'old', 1000, '/home/a/train.sh', '--lr 1', 'A100',
     1700000000, 600, 200, 4096, 'watcher', '12_3', 1699999990, 2, 4000, 56.25, x'e204ffff1027');
+"""
+VERSION_2 = f"""{VERSION_1}
+PRAGMA user_version = 2;
+PRAGMA journal_mode = WAL;
+ALTER TABLE runs ADD COLUMN sharing TEXT;
+CREATE INDEX by_job ON runs (job_id);
+CREATE INDEX by_end ON runs (started_s + duration_s) WHERE sharing IS NOT NULL;
+UPDATE runs SET mean_util_pct = 0, util_pct = x'0000ffffffff',
+    sharing = '{{"placed_s":1700000000,"shared_s":600.0,"used_gpu_s":300.0,"requeued":null}}';
 """
 VERSION_1_RUN = Run(
     "old",
@@ -133,7 +145,7 @@ def test_short_runs_count_only_if_imported_or_out_of_memory(store):
 def test_a_long_run_takes_a_few_kilobytes(store, path):
     store.add(run(n, util_pct=[10.0, 90.0, 50.0] * 3000) for n in range(20))
     store.close()
-    assert path.stat().st_size < 20 * 5000 + 32768
+    assert path.stat().st_size < 20 * 5000 + 49152
 
 
 def test_a_full_history_drops_only_that_users_oldest(store):
@@ -197,6 +209,41 @@ def test_a_version_1_database_opens(path):
     with closing(Store(path)) as store:
         assert store.lookup(KEY, 300) == ([VERSION_1_RUN], True)
         assert store.receive(1000, Upload("a", 0, [run(1)], is_last=True)) == 1
+
+
+def test_a_version_2_database_opens_and_a_private_copy_of_it_is_kept(path):
+    write(path, VERSION_2)
+    with closing(Store(path)) as store:
+        assert store.savings(EVERYONE, 0).gpu_hours_saved == pytest.approx(900 / 3600)
+        assert store.summaries(EVERYONE)[0].mean_util_pct is None
+        assert store.lookup(KEY, 300)[0][0].util_pct == [0, None, None]
+        store.forget(EVERYONE)
+        assert store.savings(EVERYONE, 0) == Savings()
+    copy = path.with_name("history.db.schema-2")
+    assert copy.stat().st_mode & 0o777 == 0o600
+    with closing(sqlite3.connect(copy)) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (2,)
+        assert db.execute("SELECT run_id FROM runs").fetchall() == [("old",)]
+
+
+_SECONDS = st.sampled_from([0, 10, 200, 700])
+_SHARING = st.builds(
+    Sharing,
+    placed_s=st.integers(0, 2),
+    slowdown=st.just(1.25),
+    requeued=st.sampled_from([None, "evicted"]),
+    resumes=st.booleans(),
+    **dict.fromkeys(["shared_s", "used_gpu_s", "paused_s", "slowed_s", "guessed_s"], _SECONDS),
+)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(st.lists(st.tuples(st.sampled_from("12"), st.integers(1, 4), st.none() | _SHARING)))
+def test_the_stores_sums_are_those_of_the_runs(tmp_path_factory, facts):
+    runs = [run(n, job_id=job, gpus=gpus, sharing=s) for n, (job, gpus, s) in enumerate(facts)]
+    with closing(Store(tmp_path_factory.mktemp("sums") / "h.db")) as store:
+        store.add(runs)
+        assert astuple(store.savings(EVERYONE, 0)) == pytest.approx(astuple(total(runs)))
 
 
 def test_migrations_run_once_and_a_failed_one_changes_nothing(path, monkeypatch):

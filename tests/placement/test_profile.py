@@ -25,7 +25,8 @@ def test_a_slow_start_and_exit_do_not_make_a_short_steady_run_vary():
 
 
 def test_unknown_samples_are_not_idle():
-    assert build_profile([run([60, None] * 50)]).load.mean == pytest.approx(0.6)
+    assert build_profile([run([60] * 50 + [None] * 50)]).load.mean == pytest.approx(0.6)
+    assert build_profile([run([60, None] * 50, source="import")]).load.mean == pytest.approx(0.6)
 
 
 def test_a_run_with_no_known_sample_still_gives_its_memory():
@@ -107,7 +108,7 @@ def test_any_runs_give_a_sound_profile(runs, similar):
     assert (profile.memory_mib or 0) >= (
         max(runs, key=lambda each: each.started_s).peak_mem_mib or 0
     )
-    assert bool(profile.load) == any(x is not None for each in runs for x in each.util_pct)
+    assert profile.load or all(None in each.util_pct or not each.util_pct for each in runs)
     if load := profile.load:
         assert 0 <= load.mean <= load.peak + 1e-9 <= 1 + 1e-9
         assert np.isfinite([load.variance, load.doubt, load.p80, load.first]).all()
@@ -121,6 +122,7 @@ def test_any_runs_give_a_sound_profile(runs, similar):
         ([0, 3, None] * 40, None),
         ([0] * 30 + [95, 95] + [None, 0] * 100, 95),
         ([90, 0] * 20 + [90] + [None, 0] * 100, 46),
+        ([40, 50, None, None, None] * 20, None),
         ([0] * 80 + [None] * 20, 0),
         ([0] * 50 + [None] + [0] * 50, 0),
     ],

@@ -4,8 +4,8 @@ import json
 import os
 import re
 import shlex
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +45,21 @@ class _Found(Struct):
 
 class _Import(Struct):
     found: list[_Found]
-    runs: list[Run]
+    runs: Iterable[Run]  # a backup is read while it is sent
     notes: list[str] = []
+    count: int = 0  # of the runs, once they have been gone through, as is the next
+    sized: bool = False
+
+    def counted(self, list_each: bool) -> Iterator[Run]:
+        for run in self.runs:
+            self.count += 1
+            self.sized |= run.peak_mem_mib is not None
+            self.found += [_found(run)] if list_each else []
+            yield run
+
+
+def _found(run: Run) -> _Found:
+    return _Found(None, len(run.util_pct), known_mean(run.util_pct), run.peak_mem_mib)
 
 
 def utf8(text: str) -> str:
@@ -150,7 +163,9 @@ def import_(
             raise ColoError(printable(f"{file}: {error}")) from error
     for note in result.notes:
         click.echo(f"colo: {printable(note)}", err=True)
-    new = 0 if dry_run else upload_runs(load_settings(), result.runs)
+    runs = result.counted(list_each=as_json and not result.found)
+    new = 0 if dry_run else upload_runs(load_settings(), runs)
+    deque(runs, maxlen=0)  # a dry run checks them all too
     if as_json:
         print_json({"runs": result.found, "notes": result.notes, "new_runs": new})
     else:
@@ -162,16 +177,15 @@ def _check_profile(profile: str) -> None:
         raise ColoError("sbatch would refuse that profile; use 1 to 200 printable bytes")
 
 
-def _from_export(runs: list[Run], key: ProfileKey | None, uid: int | None) -> _Import:
+def _from_export(runs: Iterable[Run], key: ProfileKey | None, uid: int | None) -> _Import:
     if key:
-        runs = [
+        runs = (
             replace(run, key=key, source="import", run_id=import_id(key, run.run_id))
             for run in runs
-        ]
+        )
     elif uid is not None:
-        runs = [replace(run, key=replace(run.key, uid=uid)) for run in runs]
-    found = [_Found(None, len(r.util_pct), known_mean(r.util_pct), r.peak_mem_mib) for r in runs]
-    return _Import(found, runs)
+        runs = (replace(run, key=replace(run.key, uid=uid)) for run in runs)
+    return _Import([], runs)
 
 
 def _from_sacct(
@@ -180,7 +194,7 @@ def _from_sacct(
     """Imported runs never expire, so only those that placement would look at are stored."""
     runs, note = read_jobs(source.lines(), series)
     runs = [run for run in runs if run.peak_mem_mib is not None and uid in (None, run.key.uid)]
-    found = _from_export(runs, None, None).found
+    found = [_found(run) for run in runs]
     kept: list[Run] = []
     counts: Counter[object] = Counter()
     for run in sorted(runs, key=lambda run: -run.started_s):
@@ -231,7 +245,7 @@ def _report(result: _Import, profile: str | None, new: int | None) -> None:
     ]
     if rows:
         click.echo(format_table([["GPU", "SAMPLES", "UTIL", "MEMORY"], *rows], figures=False))
-    count = len(result.runs)
+    count = result.count
     if new is None:
         click.echo(f"Dry run: {count} run(s) would be stored.")
         return
@@ -240,6 +254,6 @@ def _report(result: _Import, profile: str | None, new: int | None) -> None:
     )
     if profile:
         options = f"--colo --colo-profile={printable(shlex.quote(profile))}"
-        if all(run.peak_mem_mib is None for run in result.runs):
+        if not result.sized:
             options += " --colo-mem=SIZE"
         click.echo(f"Submit with: sbatch {options} ...")
