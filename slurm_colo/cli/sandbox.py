@@ -5,8 +5,10 @@ from pathlib import Path
 
 import click
 
+from slurm_colo.sandbox.accounting import AccountedSite
 from slurm_colo.sandbox.lifecycle import Sandbox
 from slurm_colo.sandbox.releases import SUITES
+from slurm_colo.sandbox.site import Site
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 
@@ -32,8 +34,23 @@ def command() -> None:
     "--lend/--no-lend", default=True, help="Lend the memory that running jobs do not use."
 )
 @click.option("--preload", is_flag=True, help="Turn the preload on.")
+@click.option("--accounting", is_flag=True, help="Run slurmdbd too, from Debian's packages.")
+@click.option(
+    "--amend",
+    metavar="COMMAND",
+    default="",
+    help="Run this shell command in DIR/etc before `colo setup`, to rehearse your configuration.",
+)
 def up(
-    folder: Path, nodes: int, gpus: int, slurm: str | None, mixed: bool, lend: bool, preload: bool
+    folder: Path,
+    nodes: int,
+    gpus: int,
+    slurm: str | None,
+    mixed: bool,
+    lend: bool,
+    preload: bool,
+    accounting: bool,
+    amend: str,
 ) -> None:
     """Start the pool nodes and one ordinary node in DIR, or else mixed nodes.
 
@@ -41,7 +58,16 @@ def up(
     """
     sandbox = Sandbox(folder)
     was_up = sandbox.is_up
-    sandbox.up(nodes, gpus, slurm=slurm, mixed=mixed, lend=lend, preload=preload)
+    sandbox.up(
+        nodes,
+        gpus,
+        slurm=slurm,
+        mixed=mixed,
+        lend=lend,
+        preload=preload,
+        site=AccountedSite if accounting else Site,
+        amendment=amend,
+    )
     if was_up:
         click.echo(
             "The sandbox was up already, and keeps its nodes and Slurm. All its daemons run."

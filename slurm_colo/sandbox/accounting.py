@@ -39,9 +39,12 @@ _ONCE_READY = 'until sacctmgr list cluster >/dev/null 2>&1; do sleep 0.2; done; 
 
 @dataclass(frozen=True)
 class AccountedSite(Site):
-    """A site that has accounting from before `colo setup` runs, if its `amend` adds it."""
+    """A site that has accounting from before `colo setup` runs."""
 
     _database: list[Daemon] = field(default_factory=list, init=False)
+
+    def amend(self, ports: Iterator[int]) -> None:
+        self.add_accounting(ports, "")
 
     def add_accounting(self, ports: Iterator[int], settings: str) -> None:
         """`settings`: more lines of slurm.conf."""

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -60,6 +61,7 @@ class Sandbox:
         preload: bool = False,
         hurried: bool = True,
         site: type[Site] = Site,
+        amendment: str = "",
     ) -> None:
         """A sandbox that was down keeps its history. In one that is up, dead daemons restart."""
         if parent := supervisor.running(self.folder, "supervisor"):
@@ -74,7 +76,8 @@ class Sandbox:
             self._claim()
             try:
                 root = self._short_path(f"n{pool_nodes}", gpus)
-                self._start(site(root, tools, pool_nodes, gpus, mixed, hurried, lend, preload))
+                made = site(root, tools, pool_nodes, gpus, mixed, hurried, lend, preload)
+                self._start(replace(made, amendment=amendment))
                 wait_for(self._ready, f"the sandbox to start; see the logs in {self.folder}/log")
             except BaseException:
                 self.down()
@@ -235,6 +238,7 @@ def temporary_sandbox(
     preload: bool = False,
     hurried: bool = True,
     site: type[Site] = Site,
+    amendment: str = "",
 ) -> Iterator[Sandbox]:
     """Goes down however the block ends. After an error, its logs stay."""
     sandbox = Sandbox(Path(tempfile.mkdtemp(prefix="colo-")))
@@ -252,6 +256,7 @@ def temporary_sandbox(
             preload=preload,
             hurried=hurried,
             site=site,
+            amendment=amendment,
         )
         yield sandbox
     except Exception:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from slurm_colo.admin.setup.plan import Host, install
 from slurm_colo.admin.setup.templates import PACKAGE
 from slurm_colo.gpu.inventory import Gpu, Inventory
+from slurm_colo.model import ColoError
 from slurm_colo.sandbox.emulator.device import MEMORY_MIB
 from slurm_colo.sandbox.emulator.gpu import NAME
 from slurm_colo.sandbox.plain import configure_slurm
@@ -63,6 +65,7 @@ class Site:
     hurried: bool = True  # else the scheduler has its default settings
     lend: bool = True
     preload: bool = False
+    amendment: str = ""  # a shell command, run in etc/ before `colo setup` is
 
     @property
     def nodes(self) -> list[str]:
@@ -77,6 +80,8 @@ class Site:
             (root / folder).mkdir(parents=True, exist_ok=True)
         configure_slurm(root, self.slurm, self.nodes, self.gpus, ports, self.hurried)
         self.amend(ports)
+        if status := subprocess.call(["sh", "-ec", self.amendment], cwd=root / "etc"):
+            raise ColoError(f"the --amend command ended with status {status}; mend it")
         build_library(root / "lib/loopback.so", [PACKAGE / "sandbox/loopback.c"])
         build_library(root / "lib/nvml/libnvidia-ml.so.1", [PACKAGE / "sandbox/emulator/nvml.c"])
         (root / "lib/cuda").mkdir()
