@@ -11,6 +11,7 @@ _CHORE = re.compile(
       /(metrics|health(z|check|_check|_generate)?|ready|readyz|readiness|live|livez|liveness|ping)/?$
     | /(heartbeat|socket\.io|_stcore)(/|$)
     | ^/(v1/models|api/(tags|ps|version)|props|slots|version|info|config|docs|redoc|-/routes)/?$
+    | ^/(load|v1/loads|get_load|is_sleeping|is_paused|(get_)?(server|model)_info|v1/models/[^:]+)/?$
     | ^/(assets|static)/ | ^/(openapi|manifest)\.json$ | \.(css|js|ico|woff2?)$
     """,
     re.VERBOSE,

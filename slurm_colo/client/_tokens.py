@@ -15,6 +15,7 @@ _TEXT_KEYS = frozenset(
     reasoning_content refusal response text text_output thinking token transcript
     """.split()  # noqa: SIM905
 )
+_ID_KEYS = "token_ids", "output_ids"  # all that vLLM and SGLang stream without a tokenizer
 _SILENT_EVENTS = b"ping", b"heartbeat", b"keepalive", b"keep-alive", b"start", b"done", b"end"
 
 
@@ -81,5 +82,5 @@ def _has_text(value: object, key: str = "") -> bool:
     if isinstance(value, dict):
         return any(_has_text(each, name) for name, each in value.items())
     if isinstance(value, list):
-        return any(_has_text(each, key) for each in value)
+        return any(key in _ID_KEYS or _has_text(each, key) for each in value)
     return key in _TEXT_KEYS and isinstance(value, str) and value != ""

@@ -11,6 +11,7 @@ from slurm_colo.model import SloStatus
 from slurm_colo.slo.futility import Futility
 from slurm_colo.slo.latency import Recent, Tally, latencies, unsure
 from slurm_colo.slo.law import Cycle, Law
+from slurm_colo.slo.stall import Stall
 from slurm_colo.slo.types import Attainment, Window
 
 State = Literal["waiting", "met", "missed", "unknown", "stale", "unattainable"]
@@ -35,9 +36,12 @@ class Service:
         self._futility = Futility(law.slo)
         self._overdue: dict[Hashable, float] = {}  # starts, the oldest first
         self._endless: set[Hashable] = set()
+        self._stall = Stall(law.slo)
+        self._unanswered = False  # the last that was heard of any request is that it was lost
         self._estimated = False
         self._timed_s = -math.inf  # when events last gave a latency
         self._heard_s = -math.inf
+        self._scraped_s = math.inf  # while scrapes are the source
         self._stale_cycle = Cycle()
         self._state: State = "waiting"
         self._latency_ms: float | None = None
@@ -75,25 +79,27 @@ class Service:
         if failed and (endless or latency_ms <= self._slo.target_ms):
             return
         if ok and self._slo.signal != "itl":
-            self._timed_s = now_s
+            self._timed_s, self._scraped_s = now_s, math.inf
             self.law.ended(started_s, now_s)
             self._observe(latency_ms, 1, now_s)
+            self._unanswered = failed and latency_ms > 1000 * _OVERDUE_S
 
     def events_lost(self, now_s: float) -> None:
         self.law.in_flight.clear()
         self._overdue.clear()
         self._endless.clear()
         self.law.has_events = False
-        self._timed_s = -math.inf
+        self._timed_s, self._scraped_s = -math.inf, math.inf
         self._heard_s = now_s
 
     def scraped(self, window: Window, now_s: float) -> None:
         self._heard_s = now_s
+        self._look_for_stall(window, now_s)
         if now_s - self._timed_s < self._settings.stale_s:
             return  # the events have told of the same requests, and better
         if self._timed_s > -math.inf and not window.count:
             return  # idle; only requests that no event told of hand control to the scrapes
-        count = 0.0
+        count, self._scraped_s = 0.0, now_s
         for latency_ms, share in latencies(window):
             self._estimated = True
             self._observe(latency_ms, share, now_s)
@@ -127,6 +133,8 @@ class Service:
             "of the time until they do",
             "unattainable": "missed even with training held back as far as helps or is allowed",
         }
+        if self._is_hung(now_s):
+            notes["missed"] = notes["unknown"] = "the server has stopped finishing requests"
         if self.law.gpu_busy is not None:
             notes["stale"] = "no latencies arrive; training waits whenever the server is busy"
         if self._futility.free:
@@ -141,11 +149,46 @@ class Service:
         return fresh
 
     def attainment(self) -> Attainment:
-        total, latency_ms = self._total, self._total.statistic_ms()
-        if latency_ms is None:
+        """As of the last status or decision."""
+        total = self._with_unfinished(self._total, self._reviewed_s)
+        if (latency_ms := total.statistic_ms()) is None:
             return Attainment(0, None, None, None, estimated=False)
         within_pct = 100 * (1 - total.late / total.count)
-        return Attainment(round(total.count), within_pct, latency_ms, total.met(), self._estimated)
+        met = total.met()
+        # A stream that hangs has one long gap at most, and a page that hangs tells of nothing.
+        hung = self._slo.signal == "itl" and self._is_hung(self._reviewed_s)
+        if met and (hung or self._reviewed_s > self._scraped_s + _LOST_AFTER_S):
+            met = None
+        return Attainment(round(total.count), within_pct, latency_ms, met, self._estimated)
+
+    def _look_for_stall(self, window: Window, now_s: float) -> None:
+        unfinished = window.unfinished
+        if self.law.has_events:  # then each request's own age tells, but not of gaps between tokens
+            streams = len(self.law.in_flight.keys() - self._endless)
+            unfinished = streams if self._slo.signal == "itl" else 0
+        if gone := self._stall.look(unfinished, window.count > 0, now_s):
+            self._total.unsure += gone
+            self._unanswered = True
+        elif window.count:
+            self._unanswered = False
+
+    def _is_hung(self, now_s: float) -> bool:
+        return self._unanswered or self._stall.stalled(now_s)[1] > 0
+
+    def _with_unfinished(self, finished: Tally, now_s: float) -> Tally:
+        """A request that is late already counts as late, at its age so far."""
+        if not self._total.count or self._slo.signal == "itl":
+            return finished
+        tally, due_s = Tally(self._slo), now_s - self._slo.target_ms / 1000
+        tally.merge(finished)
+        for starts in self._overdue, self.law.in_flight:
+            for request, began_s in takewhile(lambda each: each[1] < due_s, starts.items()):
+                if request not in self._endless:
+                    tally.add(1000 * (now_s - began_s), 1)
+        waited_ms, count = self._stall.stalled(now_s)
+        if count:
+            tally.add(waited_ms, count)
+        return tally
 
     def _observe(self, latency_ms: float, count: float, now_s: float) -> None:
         self._total.add(latency_ms, count)
@@ -164,7 +207,7 @@ class Service:
         passed_s = min(max(now_s - self._reviewed_s, 0.0), 2.0)
         self._reviewed_s = now_s
         self._give_up_on_old_requests(now_s)
-        recent = self._recent.tally(now_s)
+        recent = self._with_unfinished(self._recent.tally(now_s), now_s)
         self._latency_ms = recent.statistic_ms()
         state = self._judge(recent, passed_s, now_s)
         why = {"latency_ms": self._latency_ms, "target_ms": self._slo.target_ms}
@@ -207,4 +250,6 @@ class Service:
         self.law.log(now_s, "pausing", pausing[was_free], pausing[self._futility.free])
         if hopeless:
             return "unattainable"
-        return "missed" if missed else "unknown" if recent.count and not met else "met"
+        if missed:
+            return "missed"
+        return "unknown" if (recent.count and not met) or self._is_hung(now_s) else "met"

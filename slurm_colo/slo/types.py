@@ -13,7 +13,8 @@ class Window(Struct, frozen=True):
     # (upper edge in ms, requests in this bucket alone), rising. The last edge may be math.inf.
     buckets: tuple[tuple[float, float], ...] | None = None
     queue_depth: float | None = None  # requests waiting now, not counting those being served
-    flatters: bool = False  # quick requests that are not inference may be among them
+    flatters: bool = False  # it may have quick requests that are not inference, or lack slow ones
+    unfinished: float = 0  # requests that have yet to give the signal, waiting or being served
 
 
 class Decision(NamedTuple):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from slurm_colo.client._paths import is_inference
 from slurm_colo.client._tokens import Tokens
 
 EVENTS, LINES = b"text/event-stream; charset=utf-8", b"application/x-ndjson"
@@ -44,6 +45,12 @@ STREAMS = {
         '+data:{"token": {"id": 1, "text": "Hi"}}',
         'data: {"content": "", "stop": true, "prompt": "Say hi"}',
     ),
+    "vLLM and SGLang without text": (
+        EVENTS,
+        'data: {"prompt_token_ids": [1, 2], "choices": [{"token_ids": []}]}',
+        '+data: {"choices": [{"token_ids": [0]}]}',
+        '+data: {"output_ids": [7, 9], "meta_info": {"id": "a"}}',
+    ),
     "plain events": (
         EVENTS,
         "event: ping\ndata: 2026-01-01",
@@ -70,3 +77,9 @@ def test_tokens_however_the_stream_is_cut(name, newline):
 
 def test_each_piece_of_an_unknown_stream_is_a_token_unless_it_is_compressed():
     assert [Tokens(b"text/plain", code).feed(b"Hi") for code in (b"", b"gzip")] == [1, 0]
+
+
+@pytest.mark.parametrize("path", ["/load", "/v1/loads", "/is_sleeping", "/get_server_info"])
+def test_a_routers_polls_are_not_inference(path):
+    assert not is_inference("GET", path)
+    assert is_inference("GET", f"/predict{path}")

@@ -21,8 +21,13 @@ def session() -> aiohttp.ClientSession:
     )
 
 
-async def fetch(session: aiohttp.ClientSession, url: str, key: str | None) -> bytes:
-    headers = {"Authorization": f"Bearer {key}"} if key else None
+async def fetch(
+    session: aiohttp.ClientSession, url: str, key: str | None, *, last: bool = False
+) -> bytes:
+    """`last`: close the connection afterwards, so that the next may reach another worker."""
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    if last:
+        headers["Connection"] = "close"
     try:
         async with session.get(url, allow_redirects=False, headers=headers) as response:
             return await _body(response)

@@ -19,6 +19,12 @@ _COUNTS_SCRAPES = (
     "the metric counts scrapes, and so perhaps health checks; "
     "choose one with a label for the path, or put `colo proxy` in front"
 )
+_SEVERAL_WORKERS = (
+    "the counters rise and fall, as when each of a server's workers counts for itself; "
+    "make them count together, or put `colo proxy` in front"
+)
+_MOST_WORKERS = 32
+_WORKERS_S = 600.0  # counters that fall twice within so long are not those of a restarted server
 
 
 @dataclass
@@ -29,6 +35,13 @@ class _Totals:
     total: float = math.nan
     at_most: dict[float, float] = field(default_factory=dict)  # requests by bucket edge
 
+    def may_precede(self, later: "_Totals") -> bool:
+        return (
+            self.count <= later.count
+            and self.total <= later.total
+            and all(count <= later.at_most.get(edge, count) for edge, count in self.at_most.items())
+        )
+
 
 class Reader:
     """Reads one server's pages, in order. All label sets (models, replicas) count together."""
@@ -37,7 +50,9 @@ class Reader:
         self._slo = slo
         self._endpoint = endpoint
         self._chosen: tuple[Source, Picker] | None = None
-        self._previous: dict[Labels, _Totals] = {}
+        self._previous: dict[Labels, list[_Totals]] = {}  # of each worker, the latest last
+        self._falls_s = -math.inf, -math.inf  # the last two times that a counter fell
+        self._now_s = self._unfinished = 0.0
         self._verdicts: dict[Labels, bool | None] = {}  # whether it failed; None: not counted
         self._first = True
         self._page, self._page_s, self._depth = b"", 0.0, math.nan
@@ -48,11 +63,17 @@ class Reader:
     @property
     def warning(self) -> str | None:
         """Why the latest page can't show the SLO exactly."""
+        if self._has_workers:
+            return _SEVERAL_WORKERS
         return _COUNTS_SCRAPES if self.echo.found else self._warning
+
+    @property
+    def _has_workers(self) -> bool:
+        return self._now_s < self._falls_s[0] + _WORKERS_S
 
     async def read(self, page: bytes, now_s: float = 0.0, took_ms: float = 0.0) -> Window:
         """Raises ColoError if the page lacks the SLO's latency."""
-        before_ms, self._scrape_ms = self._scrape_ms, None
+        before_ms, self._scrape_ms, self._now_s = self._scrape_ms, None, now_s
         if page != self._page or before_ms is None:
             window = await self._read_anew(page)
             self._page, self._page_s = page, now_s
@@ -61,7 +82,10 @@ class Reader:
         self._scrape_ms = took_ms
         if self._depth >= 0 and now_s <= self._page_s + _FRESH_S:
             window = replace(window, queue_depth=self._depth)
-        return window if before_ms is None else self.echo.without(window, before_ms)
+        if before_ms is not None:
+            window = self.echo.without(window, before_ms)
+        flatters = window.flatters or self._has_workers
+        return replace(window, flatters=flatters, unfinished=self._unfinished)
 
     async def _read_anew(self, page: bytes) -> Window:
         first, self._first = self._first, False
@@ -69,15 +93,19 @@ class Reader:
         values = _without_parts(values)
         current = _by_labels(source, values)
         if first:  # these requests came before we looked, perhaps days before
-            self._previous = current
+            self._previous = {labels: [totals] for labels, totals in current.items()}
         self._verdicts = {each: self._verdict(each) for each in current}
         depths = [value for series, value in values.items() if series.name == source.waiting]
         self._depth = sum(depths) if depths else math.nan
+        # A request that is being served has had its first token, or is about to.
+        held = source.waiting, None if self._slo.signal == "ttft" else source.running
+        self._unfinished = sum(value for series, value in values.items() if series.name in held)
         window = self._since_previous(current, source.ms_per_unit)
         if window.count > source.untimed:  # so at least one request has ended
             window = replace(window, count=window.count - source.untimed)
         # A series may skip a page, so it is remembered while there is room.
-        self._previous = (self._previous if len(self._previous) < MAX_SAMPLES else {}) | current
+        if len(self._previous) > MAX_SAMPLES:
+            self._previous = {labels: self._previous[labels] for labels in current}
         if counted := [current[each] for each in current if self._verdicts[each] is not None]:
             edges_ms = [edge * source.ms_per_unit for edge in counted[0].at_most]
             self._warning = _warning(self._slo, edges_ms)
@@ -105,13 +133,25 @@ class Reader:
             raise ColoError(f"{source.count} has no readable value; check the server's metrics")
         return source, values
 
+    def _exchange(self, labels: Labels, now: _Totals) -> _Totals:
+        """The earlier totals that these go on from. Scrapes may reach several workers in turn."""
+        earlier = self._previous.setdefault(labels, [])
+        if earlier and not earlier[-1].may_precede(now) and self._now_s != self._falls_s[1]:
+            self._falls_s = self._falls_s[1], self._now_s
+        elif self._now_s >= self._falls_s[1] + _WORKERS_S:
+            del earlier[:-1]
+        # Without any, the series or the worker is new, or the server was restarted.
+        before = _Totals(0.0, 0.0)
+        if fitting := [each for each in earlier if each.may_precede(now)]:
+            earlier.remove(before := max(fitting, key=lambda each: each.count))
+        earlier[:] = [*earlier[-_MOST_WORKERS:], now]
+        return before
+
     def _since_previous(self, current: dict[Labels, _Totals], ms_per_unit: float) -> Window:
         count = total = 0.0
         buckets: dict[float, float] = defaultdict(float)
         for labels, now in current.items():
-            before = self._previous.get(labels)
-            if not before or now.count < before.count or now.total < before.total:
-                before = _Totals(0.0, 0.0)  # new, or the server was restarted
+            before = self._exchange(labels, now)
             more, took = now.count - before.count, now.total - before.total
             # As with events, a failure counts only if it was slow.
             failed = self._verdicts[labels]

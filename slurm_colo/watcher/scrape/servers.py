@@ -36,10 +36,11 @@ class Source:
     ms_per_unit: float
     waiting: str | None = None
     untimed: int = 0  # of what one request adds to the count, so many add nothing to the sum
+    running: str | None = None
 
     @property
     def names(self) -> frozenset[str]:
-        names = (self.total, self.count, self.buckets, self.waiting)
+        names = (self.total, self.count, self.buckets, self.waiting, self.running)
         return frozenset(name for name in names if name)
 
 
@@ -49,26 +50,28 @@ class _Server:
     waiting: str | None = None
     counts: Mapping[str, str] = field(default_factory=dict)  # of latencies that are plain counters
     untimed: int = 0
+    running: str | None = None
 
 
-def _llm(prefix: str, waiting: str) -> _Server:
+def _llm(prefix: str, waiting: str, running: str = "num_requests_running") -> _Server:
     metrics: dict[Signal, tuple[str, ...]] = {
         "latency": (f"{prefix}e2e_request_latency_seconds",),
         "ttft": (f"{prefix}time_to_first_token_seconds",),
         "itl": (f"{prefix}inter_token_latency_seconds", f"{prefix}time_per_output_token_seconds"),
     }
-    return _Server(metrics, prefix + waiting)
+    return _Server(metrics, prefix + waiting, running=prefix + running)
 
 
 _SERVERS = {
     "vLLM": _llm("vllm:", "num_requests_waiting"),
-    "SGLang": _llm("sglang:", "num_queue_reqs"),
+    "SGLang": _llm("sglang:", "num_queue_reqs", "num_running_reqs"),
     "TGI": _Server(
         {
             "latency": ("tgi_request_duration",),
             "itl": ("tgi_request_mean_time_per_token_duration",),
         },
         "tgi_queue_size",
+        running="tgi_batch_current_size",
     ),
     "Triton": _Server(
         {
@@ -104,7 +107,7 @@ _SERVERS = {
     ),
     "BentoML": _Server({"latency": ("bentoml_service_request_duration_seconds",)}),
 }
-_OTHER = _Server({}, "requests_waiting")
+_OTHER = _Server({}, "requests_waiting", running="requests_running")
 
 
 def find_source(names: frozenset[str], signal: Signal, metric: str | None) -> Source:
@@ -168,4 +171,6 @@ def _source(name: str, names: frozenset[str], server: _Server) -> Source | None:
     buckets = f"{name}_bucket" if f"{name}_bucket" in names else None
     units = [_MS_PER_UNIT[word] for word in name.split("_") if word in _MS_PER_UNIT]
     ms_per_unit = units[-1] if units else 1000.0  # Prometheus's convention is seconds
-    return Source(total, count, buckets, ms_per_unit, server.waiting, server.untimed)
+    return Source(
+        total, count, buckets, ms_per_unit, server.waiting, server.untimed, server.running
+    )

@@ -17,15 +17,20 @@ from slurm_colo.watcher.scrape import fetch
 from slurm_colo.watcher.scrape.messages import MAX_MESSAGE_BYTES, Order, Result
 from slurm_colo.watcher.scrape.reader import Reader
 
+_RECONNECT_S = 2.0
+
 
 class _Job:
     def __init__(self, order: Order) -> None:
         self._reader, self.session = Reader(order.slo, order.endpoint), fetch.session()
+        self._connected_s = time.monotonic()
 
     async def scrape(self, order: Order) -> Result:
         page, began_s = b"", time.monotonic()
+        if last := began_s > self._connected_s + _RECONNECT_S:
+            self._connected_s = began_s
         try:
-            page = await fetch.fetch(self.session, order.url, order.key)
+            page = await fetch.fetch(self.session, order.url, order.key, last=last)
             window = await self._reader.read(page, began_s, 1000 * (time.monotonic() - began_s))
         except ColoError as error:
             refused = isinstance(error, fetch.RefusedError)

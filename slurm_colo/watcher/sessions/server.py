@@ -127,7 +127,7 @@ class Server(Inference):
         now_s = time.monotonic()
         for request in [request for request in self._open_requests() if request[0] is peer]:
             for controller in self._controllers:
-                controller.request_ended(self.job_id, request, now_s, ok=False)
+                controller.request_failed(self.job_id, request, now_s)
         if not self._sources:
             for controller in self._controllers:
                 controller.events_lost(self.job_id, now_s)

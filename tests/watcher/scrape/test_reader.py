@@ -251,3 +251,35 @@ def test_llama_cpp_shows_only_the_mean_time_for_a_token():
     assert (window.count, window.sum_ms, window.queue_depth) == (99, 2000, 2)
     with pytest.raises(ColoError, match=r"llama\.cpp shows no request latency"):
         read(*pages)
+
+
+def test_workers_that_count_for_themselves_are_told_apart_and_prove_nothing():
+    reader, workers = Reader(Slo.parse("p95:100ms"), Endpoint(1)), [[], [], []]
+
+    def scrape(turn):
+        page = histogram("latency_seconds", workers[turn % 3]).encode()
+        return asyncio.run(reader.read(page, now_s=turn))
+
+    windows = [scrape(0)]
+    for number, worker in enumerate(workers):
+        worker += [0.0625] * (50 + 50 * number)
+    windows += map(scrape, range(1, 100))
+    workers[0] += [1] * 30
+    windows += map(scrape, range(100, 110))
+    assert sum(window.count for window in windows) == 330
+    assert sum(window.buckets[-1][1] for window in windows if window.buckets) == 30
+    assert windows[-1].flatters and "workers" in reader.warning
+
+
+def test_one_restart_is_not_taken_for_workers():
+    pages = (histogram("latency_seconds", [0.05] * count) for count in (0, 9, 2, 3))
+    window, reader = read(*pages)
+    assert (window.count, window.flatters, reader.warning) == (1, False, None)
+
+
+@pytest.mark.parametrize(("signal", "unfinished"), [("", 5), ("ttft-", 2)])
+def test_requests_that_have_yet_to_give_the_signal(signal, unfinished):
+    more = histogram("vllm:time_to_first_token_seconds", [])
+    more += "vllm:num_requests_waiting 2\nvllm:num_requests_running 3\n"
+    window, _ = served("vllm:e2e_request_latency_seconds", [], more, slo=f"{signal}p99:1s")
+    assert window.unfinished == unfinished
