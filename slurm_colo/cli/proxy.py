@@ -10,6 +10,7 @@ from functools import partial
 import click
 
 from slurm_colo.cli.common import raise_file_limit
+from slurm_colo.client._key import KEY_VARIABLE
 from slurm_colo.client._link import SOCKET_VARIABLE
 from slurm_colo.client._proxy import Address, serve
 from slurm_colo.model import ColoError, printable
@@ -25,10 +26,17 @@ def _address(text: str) -> Address:
     return Address(host.strip("[]") or "127.0.0.1", int(port))
 
 
-def _job_address() -> Address:
+def _key() -> str | None:
+    key = os.environ.get(KEY_VARIABLE)
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        raise ColoError(f"{KEY_VARIABLE} must be one word of plain ASCII; correct it, or unset it")
+    return key
+
+
+def _job_address(key: str | None) -> Address:
     if "COLO_PORT" not in os.environ:
         raise click.UsageError("give --listen, since only a --colo=infer job has a COLO_PORT")
-    return _address(f"0.0.0.0:{os.environ['COLO_PORT']}")
+    return _address(f"{'0.0.0.0' if key else '127.0.0.1'}:{os.environ['COLO_PORT']}")
 
 
 def _unused(address: Address) -> Address:
@@ -61,7 +69,7 @@ async def _start(server: tuple[str, ...], port: int) -> asyncio.subprocess.Proce
     type=_address,
     metavar="[HOST:]PORT",
     help="Where clients connect. HOST is 127.0.0.1 unless given. Without this option it is "
-    "0.0.0.0:$COLO_PORT, which admits other machines.",
+    "$COLO_PORT, which other machines can reach only if COLO_API_KEY is set.",
 )
 @click.option(
     "--to", type=_address, metavar="[HOST:]PORT", help="The server. Not needed with a command."
@@ -82,8 +90,11 @@ def command(
 
     Given the server's COMMAND, the proxy runs it and ends with it. The server gets a free port of
     its own: in place of {port} in COMMAND, and in COLO_PORT.
+
+    If COLO_API_KEY is set, every request must carry `Authorization: Bearer` and that key.
     """
-    listen = listen or _job_address()
+    key = _key()
+    listen = listen or _job_address(key)
     if server:
         if listen.port and any(re.search(rf"(^|[=: ]){listen.port}( |$)", w) for w in server):
             raise ColoError(f"port {listen.port} is the proxy's; give the server {_PLACEHOLDER}")
@@ -100,7 +111,7 @@ def command(
     raise_file_limit()  # each client takes two descriptors
     start = partial(_start, server, to.port) if server else None
     try:
-        sys.exit(asyncio.run(serve(listen, to, ignore, announce, start)))
+        sys.exit(asyncio.run(serve(listen, to, ignore, announce, start, key)))
     except (OSError, UnicodeError) as error:
         raise ColoError(
             printable(f"cannot listen on {listen} ({error}); give --listen another address")

@@ -14,20 +14,21 @@ from slurm_colo.client._paths import is_inference
 
 _MAX_LINE_BYTES = 1 << 16
 _MAX_PIPELINED = 1024
-_KEPT_HEADERS = b"content-length", b"content-type", b"content-encoding"
-_REQUEST_LINE = re.compile(rb"([A-Za-z-]+) (\S+) HTTP/1\.[01]")
+_KEPT_HEADERS = b"content-length", b"content-type", b"content-encoding", b"upgrade"
+REQUEST_LINE = re.compile(rb"([A-Za-z-]+) (\S+) HTTP/1\.[01]")
 _STATUS_LINE = re.compile(rb"HTTP/1\.[01] ([0-9]{3})")
 _UNTIL_CLOSE = 1 << 62
 
 # A reader yields the number of body bytes to skip, or _LINE, which is answered with the next line.
 _LINE = 0
-_Reader = Generator[int, bytes, None]
+Reader = Generator[int, bytes, None]
 
 
 class _Framing(NamedTuple):
     chunked: bool
     length: int | None
     headers: dict[bytes, bytes]
+    authorization: bytes
 
 
 class _Open(NamedTuple):
@@ -35,13 +36,14 @@ class _Open(NamedTuple):
     exchange: Exchange | None  # None if it is not counted
 
 
-class _Stream:
+class Stream:
     """Drives a reader with bytes as they come."""
 
-    def __init__(self, reader: _Reader, on_body: Callable[[bytes], None] | None = None) -> None:
+    def __init__(self, reader: Reader, on_body: Callable[[bytes], None] | None = None) -> None:
         self._reader, self._on_body = reader, on_body
         self._wanted = next(reader)
         self._line = b""
+        self.fed = 0  # bytes, in all
 
     def feed(self, data: bytes) -> None:
         """Raises ValueError, or StopIteration after an upgrade."""
@@ -50,6 +52,7 @@ class _Stream:
             if self._wanted == _LINE:
                 end = data.find(b"\n", at) + 1 or len(data)
                 self._line += data[at:end]
+                self.fed += end - at
                 at = end
                 if len(self._line) > _MAX_LINE_BYTES:
                     raise ValueError("not HTTP/1")
@@ -60,11 +63,12 @@ class _Stream:
                 taken = min(self._wanted, len(data) - at)
                 if self._on_body:
                     self._on_body(data[at : at + taken])
+                self.fed += taken
                 at += taken
                 self._wanted = self._wanted - taken or self._reader.send(b"")
 
 
-def _first_line(pattern: re.Pattern[bytes]) -> Generator[int, bytes, re.Match[bytes]]:
+def first_line(pattern: re.Pattern[bytes]) -> Generator[int, bytes, re.Match[bytes]]:
     while not (line := (yield _LINE)):
         pass
     if match := pattern.match(line):
@@ -72,26 +76,29 @@ def _first_line(pattern: re.Pattern[bytes]) -> Generator[int, bytes, re.Match[by
     raise ValueError("not HTTP/1")
 
 
-def _headers() -> Generator[int, bytes, _Framing]:
-    chunked, headers = False, {}
+def headers() -> Generator[int, bytes, _Framing]:
+    chunked, kept, authorization = False, {}, b""
     while line := (yield _LINE):
         name, _, value = line.lower().partition(b":")
         if name == b"transfer-encoding":
             chunked = value.endswith(b"chunked")
+        elif name == b"authorization":
+            authorization = line.partition(b":")[2].strip()
         elif name in _KEPT_HEADERS:
-            headers[name] = value.strip()
+            kept[name] = value.strip()
     if chunked:
-        headers.pop(b"content-length", None)
-    length = headers.get(b"content-length")
-    return _Framing(chunked, None if length is None else _size(length.split(b",")[0], 10), headers)
+        kept.pop(b"content-length", None)
+    length = kept.get(b"content-length")
+    size = None if length is None else _size(length.split(b",")[0], 10)
+    return _Framing(chunked, size, kept, authorization)
 
 
-def _body(framing: _Framing) -> _Reader:
+def body(framing: _Framing) -> Reader:
     if framing.chunked:
         while size := _size((yield _LINE).partition(b";")[0], 16):
             yield size
             yield _LINE
-        yield from _headers()  # trailers
+        yield from headers()  # trailers
     elif framing.length:
         yield framing.length
 
@@ -111,8 +118,8 @@ class Observer:
         self._open: deque[_Open] = deque()
         self._watching = True
         self._ends_at_close = False
-        self._requests = _Stream(self._read_requests())
-        self._responses = _Stream(self._read_responses(), self._on_body)
+        self._requests = Stream(self._read_requests())
+        self._responses = Stream(self._read_responses(), self._on_body)
 
     @property
     def busy(self) -> bool:
@@ -139,7 +146,7 @@ class Observer:
         while self._open:
             self._finish(complete=False)
 
-    def _feed(self, stream: _Stream, data: bytes) -> None:
+    def _feed(self, stream: Stream, data: bytes) -> None:
         try:
             if self._watching:
                 stream.feed(data)
@@ -149,21 +156,21 @@ class Observer:
         except StopIteration:
             self.close()
 
-    def _read_requests(self) -> _Reader:
+    def _read_requests(self) -> Reader:
         while len(self._open) < _MAX_PIPELINED:
-            match = yield from _first_line(_REQUEST_LINE)
+            match = yield from first_line(REQUEST_LINE)
             method, path = match[1].decode(), match[2].partition(b"?")[0].decode("latin-1")
-            framing = yield from _headers()
+            framing = yield from headers()
             exchange = Exchange(method, path) if is_inference(method, path, self._ignore) else None
             self._open.append(_Open(method, exchange))
-            yield from _body(framing)
+            yield from body(framing)
             if exchange:
                 exchange.start()
 
-    def _read_responses(self) -> _Reader:
+    def _read_responses(self) -> Reader:
         while True:
-            status = int((yield from _first_line(_STATUS_LINE))[1])
-            framing = yield from _headers()
+            status = int((yield from first_line(_STATUS_LINE))[1])
+            framing = yield from headers()
             if not self._open or status == 101 or self._open[0].method == "CONNECT":
                 return  # a parting 408, or from here on another protocol
             if status < 200:
@@ -174,7 +181,7 @@ class Observer:
             if method != "HEAD" and status not in (204, 304):
                 self._ends_at_close = not framing.chunked and framing.length is None
                 until_close = framing._replace(length=_UNTIL_CLOSE)
-                yield from _body(until_close if self._ends_at_close else framing)
+                yield from body(until_close if self._ends_at_close else framing)
             self._finish(complete=True)
 
     def _on_body(self, data: bytes) -> None:

@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 
 from slurm_colo.client._exchange import STALL_S
 from slurm_colo.client._http import Observer
+from slurm_colo.client._key import KEY_VARIABLE, KeyCheck
 from slurm_colo.client._request import announce
 
 _DRAIN_S = 25.0  # Slurm kills a job 30 s after SIGTERM, by default
@@ -88,8 +89,11 @@ class _ServerSide(_Side):
 
 
 class _ClientSide(_Side):
-    def __init__(self, observer: Observer, server: Address, clients: set["_ClientSide"]) -> None:
+    def __init__(
+        self, observer: Observer, server: Address, clients: set["_ClientSide"], key: str | None
+    ) -> None:
         super().__init__(observer)
+        self._check = KeyCheck(key) if key else None
         self._server = server
         self._clients = clients
         self._connecting: asyncio.Task[None] | None = None
@@ -102,9 +106,17 @@ class _ClientSide(_Side):
         asyncio.get_running_loop().call_soon(self._hold_until_connected)
 
     def data_received(self, data: bytes) -> None:
-        if self.other:
-            self.observer.from_client(data)  # first, so that the pause gets a head start
-            self.forward(data)
+        check = self._check
+        if not self.other or (check and check.refused):
+            return
+        data = check.admit(data) if check else data
+        self.observer.from_client(data)  # first, so that the pause gets a head start
+        self.forward(data)
+        if check and check.refused:
+            if self.observer.busy:  # an earlier request's answer is still to come
+                self.eof_received()
+            else:
+                self._refuse(_UNAUTHORIZED)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._clients.discard(self)
@@ -133,18 +145,29 @@ class _ClientSide(_Side):
             await loop.create_connection(lambda: side, *self._server)
             self.other = side
         except OSError:
-            # Stay open and read on: closing on an unread request would destroy the answer.
-            self.transport.write(_bad_gateway(self._server))
-            loop.call_later(_LINGER_S, self.transport.close)
+            why = f"nothing answers at {self._server}; wait for the server, or correct --to"
+            self._refuse(_answer("502 Bad Gateway", why))
         self.transport.resume_reading()
 
+    def _refuse(self, answer: bytes) -> None:
+        """Stays open and reads on, since closing on an unread request would destroy the answer."""
+        self.transport.write(answer)
+        asyncio.get_running_loop().call_later(_LINGER_S, self.transport.close)
 
-def _bad_gateway(server: Address) -> bytes:
-    body = f"colo proxy: nothing answers at {server}; wait for the server, or correct --to\n"
+
+def _answer(status: str, why: str, more_headers: str = "") -> bytes:
+    body = f"colo proxy: {why}\n"
     return (
-        "HTTP/1.1 502 Bad Gateway\r\nContent-Type: text/plain\r\nConnection: close\r\n"
+        f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nConnection: close\r\n{more_headers}"
         f"Content-Length: {len(body.encode())}\r\n\r\n{body}"
     ).encode()
+
+
+_UNAUTHORIZED = _answer(
+    "401 Unauthorized",
+    f"send the header `Authorization: Bearer KEY`, with the job's {KEY_VARIABLE}",
+    "WWW-Authenticate: Bearer\r\n",
+)
 
 
 @cache
@@ -163,6 +186,7 @@ async def serve(
     ignore: Collection[str],
     on_ready: Callable[[Address], None],
     command: Callable[[], Awaitable[asyncio.subprocess.Process]] | None = None,
+    key: str | None = None,
 ) -> int:
     """Relay until SIGTERM, then let open requests finish. Raises OSError if it can't listen.
 
@@ -171,7 +195,7 @@ async def serve(
     loop = asyncio.get_running_loop()
     clients: set[_ClientSide] = set()
     server = await loop.create_server(
-        lambda: _ClientSide(Observer(ignore, _warn_once), to, clients), *listen, backlog=1024
+        lambda: _ClientSide(Observer(ignore, _warn_once), to, clients, key), *listen, backlog=1024
     )
     told_to_end = asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, told_to_end.set)

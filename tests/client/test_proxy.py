@@ -8,12 +8,16 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import takewhile
 
 import psutil
 import pytest
 from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
 
 from slurm_colo.cli.main import main
+from slurm_colo.client._key import KeyCheck
 
 POST = b"POST /infer HTTP/1.1\r\nhOsT:  odd\r\nContent-Length: 0\r\n\r\n"
 STREAM = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -196,3 +200,48 @@ def test_a_server_is_not_started_on_a_port_that_is_taken(tmp_path, monkeypatch):
             assert done.exit_code != 0
             assert message in done.stderr
     assert not (tmp_path / "ran").exists()
+
+
+KEYED = POST.replace(b"hOsT", b"authorization: Bearer s3creT\r\nhOsT")
+
+
+@pytest.mark.parametrize("key, host", [(None, "127.0.0.1"), ("s3creT", "0.0.0.0")])
+def test_only_a_key_opens_the_jobs_port_to_other_machines(monkeypatch, key, host):
+    async def serve(listen, *_):
+        print(listen)
+
+    monkeypatch.setattr("slurm_colo.cli.proxy.serve", serve)
+    env = {"COLO_PORT": "8000", "COLO_API_KEY": key}
+    assert CliRunner().invoke(main, ["proxy", "--to", "1"], env=env).stdout == f"{host}:8000\n"
+
+
+def test_an_empty_key_is_not_taken_for_none():
+    done = CliRunner().invoke(main, ["proxy", "--listen", "0"], env={"COLO_API_KEY": ""})
+    assert done.exit_code and "COLO_API_KEY must be" in done.stderr
+
+
+@pytest.mark.parametrize("wrong", [POST, KEYED.replace(b"s3creT", b"s3cret"), b"\x16\x03\x01\n"])
+def test_each_request_of_a_connection_must_show_the_key(tmp_path_factory, monkeypatch, wrong):
+    monkeypatch.setenv("COLO_API_KEY", "s3creT")
+    with ExitStack() as stack:
+        client, server = Bench(stack, tmp_path_factory.mktemp("p")).connect(KEYED)
+        passes(server, client, DONE)
+        client.sendall(wrong + KEYED)
+        assert client.recv(999).startswith(b"HTTP/1.1 401 ")
+        client.close()
+        assert receive(server) == b""
+
+
+@given(st.lists(st.sampled_from(["plain", "sized", "chunked", "wrong"])), st.integers(1, 99))
+def test_however_the_bytes_come_just_the_requests_before_a_wrong_one_pass(kinds, size):
+    requests = {
+        "plain": KEYED,
+        "sized": KEYED.replace(b": 0", b": %d" % len(POST)) + POST,
+        "chunked": KEYED.replace(b"Content-Length: 0", b"Transfer-Encoding: chunked")
+        + b"1\r\na\r\n0\r\n\r\n",
+        "wrong": POST,
+    }
+    check, data = KeyCheck("s3creT"), b"".join(map(requests.get, kinds))
+    passed = b"".join(check.admit(data[at : at + size]) for at in range(0, len(data), size))
+    assert passed == b"".join(map(requests.get, takewhile("wrong".__ne__, kinds)))
+    assert check.refused == ("wrong" in kinds)

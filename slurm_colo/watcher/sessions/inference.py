@@ -4,10 +4,12 @@ import asyncio
 import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
-from slurm_colo.model import ServiceStatus
+from slurm_colo.model import ColoError, ServiceStatus
 from slurm_colo.watcher.apply.hold.holder import Holder
 from slurm_colo.watcher.observe.listeners import Listener, listeners
+from slurm_colo.watcher.scrape.key import find_key
 from slurm_colo.watcher.sessions.gpu_loop import GpuLoop
 from slurm_colo.watcher.sessions.job_socket import Peer
 from slurm_colo.watcher.sessions.session import Session
@@ -15,7 +17,7 @@ from slurm_colo.watcher.tenant import Host, Tenant
 
 _LOOK_S, _LONGEST_LOOK_S = 1.0, 10.0
 _ANSWER_S = 2.0
-_PROBE = b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+_PROBE = b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n%b\r\n"
 _NOT_YET = b"502", b"503"  # from our proxy, and from a server that still loads its model
 
 
@@ -62,7 +64,7 @@ class Inference(Session):
             else:
                 self._ready = None
                 listener = self._choose(await asyncio.to_thread(listeners, self.tenant.pids))
-                if listener and await _answers(listener):
+                if listener and await _answers(listener, self.tenant.uid):
                     self._ready = listener
             wait_s = min(max((time.monotonic() - lost_s) / 30, _LOOK_S), _LONGEST_LOOK_S)
             await asyncio.sleep(wait_s - time.monotonic() % _LOOK_S)
@@ -77,15 +79,18 @@ class Inference(Session):
         return next((each for port in wanted for each in found if each.port == port), None)
 
 
-async def _answers(listener: Listener) -> bool:
+async def _answers(listener: Listener, uid: int) -> bool:
     """Any answer will do but a "not yet", even one that is not HTTP."""
     if not listener.loopback:
         return True
+    key = None  # without which our proxy would refuse us, and hide the server's "not yet"
+    with suppress(ColoError):
+        key = await asyncio.to_thread(find_key, [listener.pid], uid)
     try:
         async with asyncio.timeout(_ANSWER_S):
             reader, writer = await asyncio.open_connection(listener.loopback, listener.port)
             try:
-                writer.write(_PROBE)
+                writer.write(_PROBE % (f"Authorization: Bearer {key}\r\n" if key else "").encode())
                 answer = await reader.read(1 << 14)
             finally:
                 writer.close()
