@@ -14,6 +14,7 @@ from slurm_colo.history.savings import JobReport, Savings
 from slurm_colo.model import ColoError, printable
 from slurm_colo.placement.profile import with_margin
 from slurm_colo.rpc.client import Dispatcher
+from slurm_colo.slurm.job_id import JobId
 
 _ARRIVAL_S = 3.0  # a run reaches the dispatcher a moment after Slurm shows its job as ended
 _NAMED = 12
@@ -53,8 +54,8 @@ def command(
 
 
 def _fetch(dispatcher: Dispatcher, job_id: str) -> JobReport:
-    if not all(part.isascii() and part.isdecimal() for part in job_id.split("_", 1)):
-        raise ColoError(f"{job_id[:40]!r} is not a job id; write one such as 12, or 12_3")
+    if not JobId.read(job_id):
+        raise ColoError(f"{job_id[:40]!r} is not a job id; write one such as 12, 12_3 or 12+0")
     until_s = time.monotonic() + _ARRIVAL_S
     while True:
         found = dispatcher.call("history/job", JobQuery(job_id), list[JobReport])

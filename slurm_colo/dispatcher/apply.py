@@ -34,6 +34,9 @@ class Applier:
         except ColoError as error:  # often its job has just started or ended
             log.warning("%s: %s", type(action).__name__, error)
             return Failure(action, str(error))
+        except Exception as error:  # one odd job must not keep the others waiting
+            log.exception("%s failed", type(action).__name__)
+            return Failure(action, repr(error))
         return None
 
     def _call(self, action: Action) -> None:

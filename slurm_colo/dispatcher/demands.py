@@ -15,6 +15,7 @@ from slurm_colo.placement.profile import best_profile
 from slurm_colo.scheduler.snapshot import DemandUnknownError, Snapshot
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.identity import Identity
+from slurm_colo.slurm.job_id import JobId
 from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import Request
 
@@ -42,8 +43,8 @@ class Demands:
         for state in snapshot.states.values():
             for job_id, run in state.runs.items():
                 identity = Identity.of(run.key)
-                if (array_id := int(job_id.partition("_")[0])) in arrays:
-                    self._identities.setdefault(array_id, identity)  # which spares asking Slurm
+                if (known := JobId.read(job_id)) and not known.part and known.number in arrays:
+                    self._identities.setdefault(known.number, identity)  # spares asking Slurm
                 if run.duration_s >= self._min_run_s:
                     self._running[run.key].append(run)
                     self._running[_sweep(identity)].append(run)
@@ -52,6 +53,14 @@ class Demands:
         return job.array_id in self._identities or not job.batch or bool(request.options.profile)
 
     def of(self, job: Job, request: Request, gpu_model: str) -> Demand:
+        try:
+            return self._of(job, request, gpu_model)
+        except DemandUnknownError:
+            raise
+        except Exception as error:  # one odd script or history must not stop the tick
+            raise DemandUnknownError(f"its needs could not be judged ({error!r:.200})") from error
+
+    def _of(self, job: Job, request: Request, gpu_model: str) -> Demand:
         name = request.options.profile
         if not (job.batch or name):
             return Demand.of(request.options)  # Slurm does not tell us what srun or salloc will run

@@ -63,7 +63,7 @@ def exporting(
         )
         yield gauge(
             "colo_dispatcher_fault",
-            "1 while it cannot use Slurm, or write the history.",
+            "1 while it cannot use Slurm, write the history or finish a tick.",
             (({"subject": name}, name in faulty) for name in sorted({*_SUBJECTS, *faulty})),
         )
 

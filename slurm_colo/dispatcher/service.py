@@ -96,10 +96,16 @@ class DispatcherService:
                 states = self._reports.heard()
                 self._outcome = await loop.run_in_executor(thread, self.tick, states, asked)
                 self._problems.note("slurm", None)
+                self._problems.note("tick", None)
                 if self._scheduler.unfinished and not self._failures:
                     self._wake.set()
             except ColoError as error:
                 self._problems.note("slurm", f"no job is being placed: {error}")
+            except Exception as error:  # a fault of ours, which the next tick may not meet
+                problem = f"no job is being placed: {error!r:.200}; report this fault, with the log"
+                if self._problems.current().get("tick") != problem:
+                    log.exception("a tick failed")
+                self._problems.note("tick", problem)
             self._ticked_s = time.monotonic()
             this_tick.set()
             await asyncio.sleep(_REST_S)
@@ -126,7 +132,8 @@ class DispatcherService:
         self._asked.add(request.job_id)
         self._wake.set()
         await self._next_tick.wait()
-        if fault := self._problems.current().get("slurm"):
+        problems = self._problems.current()
+        if fault := problems.get("slurm") or problems.get("tick"):
             raise ColoError(fault)
         return self._outcome.line(request.job_id, lambda uid: caller.is_admin or uid == caller.uid)
 

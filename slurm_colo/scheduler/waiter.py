@@ -10,7 +10,7 @@ from slurm_colo.slurm.request import Request
 
 def terms_of(job: Job, request: Request) -> str:
     """The same for jobs that Slurm would treat alike. It is text, since that hashes only once."""
-    array_id = job.array_id if "_" in job.job_id else None
+    array_id = None if job.task is None else job.array_id
     return repr(
         (
             *(job.uid, job.account, job.qos, job.reservation, job.licenses, job.constraint),

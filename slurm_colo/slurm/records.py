@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from slurm_colo.model import SHARDS_PER_GPU as SHARDS_PER_GPU
 from slurm_colo.model import ColoError, parse_size_mib
+from slurm_colo.slurm.job_id import JobId
 from slurm_colo.slurm.request import Binding, is_restored, read_binding, read_request
 
 Gpu = tuple[str, int]  # its node and number
@@ -15,6 +16,7 @@ _WRONG_NODE = ("BadConstraints", "ReqNodeNotAvail", "Nodes required")  # the wor
 
 TOP_PRIORITY = 2**32 - 3  # the two numbers above it mean unset and infinite
 PARKED_S = 5 * 365 * 86400  # as in colo.lua
+_START_S = 10  # in which Slurm starts a job that has room
 
 JOB_FIELDS = (
     *("JobID", "JobArrayID", "ArrayJobID", "UserID", "UserName", "Name", "State"),
@@ -34,7 +36,7 @@ _USABLE, _ASLEEP = re.compile(f"{_IN_SERVICE}[$+-]?"), re.compile(f"{_IN_SERVICE
 @dataclass(frozen=True)
 class Job:
     raw_id: int  # pending tasks of an array share theirs
-    job_id: str  # 12, or 12_3
+    job_id: str  # 12, 12_3 or 12+0
     array_id: int
     uid: int
     user: str
@@ -64,6 +66,11 @@ class Job:
     time_min_min: int | None = None  # --time-min
     requeue: bool = False
     output_pattern: str = ""
+
+    @property
+    def task(self) -> int | None:
+        """Its number in its array."""
+        return found.task if (found := JobId.read(self.job_id)) else None
 
     @property
     def binding(self) -> Binding | None:
@@ -104,6 +111,11 @@ class Job:
         sent = bool(self.pinned_gpus) and bool(self.binding or is_restored(self.comment))
         return self.pending and self.reason.startswith(_WRONG_NODE) and sent
 
+    def lingers(self, now_s: float) -> bool:
+        """Whether it was restored to GPUs by number, and Slurm did not start it at once."""
+        sent = self.pending and is_restored(self.comment) and not self.parked(now_s)
+        return sent and bool(self.pinned_gpus) and abs(now_s - self.eligible_s) > _START_S
+
     def parked(self, now_s: float) -> bool:
         return self.pending and self.eligible_s > now_s + PARKED_S / 5
 
@@ -118,7 +130,7 @@ class Job:
 
     def _path(self, pattern: str) -> str:
         """squeue leaves sbatch's % patterns as they are."""
-        task = self.job_id.partition("_")[2]
+        task = "" if self.task is None else str(self.task)
         values = {"j": self.raw_id, "A": self.array_id, "a": task, "u": self.user, "x": self.name}
         if task and pattern in ("", f"{self.work_dir}/slurm-{self.raw_id}.out"):
             pattern = "slurm-%A_%a.out"

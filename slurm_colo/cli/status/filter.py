@@ -11,6 +11,7 @@ from slurm_colo.cli.common import parameter, user_id
 from slurm_colo.model import ColoError
 from slurm_colo.rpc.messages import JobStatus, Status, Waiting
 from slurm_colo.slurm.hostlist import NODE_LIST, expand
+from slurm_colo.slurm.job_id import JobId
 
 _JOB_LIST = "a list of jobs; write 12,15_3 or 15_[0-7]"
 
@@ -43,8 +44,8 @@ class Filter:
 
 
 def aliases(job_id: str) -> set[str]:
-    """An array's id stands for each of its tasks."""
-    return {job_id, job_id.partition("_")[0]}
+    """An array's id stands for each of its tasks, and a heterogeneous job's for its parts."""
+    return {job_id, str(known.number)} if (known := JobId.read(job_id)) else {job_id}
 
 
 def uids(text: str) -> frozenset[int]:

@@ -10,6 +10,7 @@ from slurm_colo.cli.status.filter import aliases, spans
 from slurm_colo.cli.status.screen import Screen, cells, pad
 from slurm_colo.model import ColoError, ServiceStatus, SloStatus, format_size
 from slurm_colo.rpc.messages import GpuStatus, JobStatus, Status, Totals, Waiting
+from slurm_colo.slurm.job_id import JobId
 
 _SLO_COLOURS = {
     "met": "green",
@@ -162,16 +163,17 @@ def _waiting_table(jobs: list[Waiting], screen: Screen, now_s: float, header: bo
 
 def _by_array(jobs: list[Waiting]) -> list[Waiting]:
     """One entry for an array's tasks that wait for the same reason, named as squeue would."""
-    groups: dict[tuple[str, str], list[Waiting]] = {}
+    groups: dict[tuple[str, str], dict[int, Waiting]] = {}  # and within each, by task
     for job in jobs:
-        array, _, task = job.job_id.partition("_")
-        groups.setdefault((array if task.isdecimal() else job.job_id, job.reason), []).append(job)
+        number, task, _ = JobId.read(job.job_id) or JobId(0)
+        array = job.job_id if task is None else str(number)
+        groups.setdefault((array, job.reason), {})[task or 0] = job
 
-    def merged(array: str, tasks: list[Waiting]) -> Waiting:
-        numbers = spans(int(task.job_id.partition("_")[2]) for task in tasks)
-        return replace(tasks[0], job_id=f"{array}_[{numbers}]")
+    def merged(array: str, tasks: dict[int, Waiting]) -> Waiting:
+        first = next(iter(tasks.values()))
+        return replace(first, job_id=f"{array}_[{spans(tasks)}]") if len(tasks) > 1 else first
 
-    return [merged(key[0], tasks) if tasks[1:] else tasks[0] for key, tasks in groups.items()]
+    return [merged(array, tasks) for (array, _), tasks in groups.items()]
 
 
 def _explain_running(job: JobStatus, gpus: list[GpuStatus], screen: Screen) -> list[str]:
