@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from slurm_colo.config import Settings
 from slurm_colo.model import ColoError
 from slurm_colo.rpc.client import Dispatcher
+from slurm_colo.slurm import hostlist
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.constraint import alike_gpus, allows
 from slurm_colo.slurm.lost_shards import forgotten_before_s
@@ -18,89 +18,123 @@ from slurm_colo.slurm.request import Request, read_request
 from slurm_colo.slurm.tickets import is_ticket
 from slurm_colo.slurm.topology import Switch
 
+_FOLLOW_S = 3
+_SLURM_AWAY_S = 120  # after which the timer must take over
+
 
 @dataclass
 class Restoration:
     restored: list[str] = field(default_factory=list)
+    waiting: list[str] = field(default_factory=list)  # that need a later call
     failed: dict[str, str] = field(default_factory=dict)  # by job id, the reason
 
 
-class _Detour:
-    """Names each job's GPUs, to keep it off those whose tenants Slurm has forgotten."""
+class _Vacancies:
+    """Where jobs can start at once, for a Slurm that forgets shards when it restarts.
+
+    A job that waited in its queue over a restart would be started on a GPU that is in use.
+    """
 
     def __init__(
-        self, nodes: list[Node], switches: list[Switch], jobs: list[Job], forgotten: set[Gpu]
+        self, cluster: Cluster, nodes: list[Node], switches: list[Switch], sent: list[Job]
     ) -> None:
-        self._nodes, self._forgotten = nodes, forgotten
+        self._nodes = {node.name: node for node in nodes if node.usable or node.asleep}
         self._groups = [each.nodes for each in switches]
-        bindings = (job.binding for job in jobs if not job.parked(time.time()))
-        self._ahead = Counter(gpu for each in bindings if each for gpu in each.places)
+        self._taken: set[Gpu] = set()
+        for job in sent:
+            if job.holds_nodes and not job.pinned_gpus:
+                with suppress(ColoError):  # it has just ended
+                    self._taken.update(cluster.allocation(job)[1])
+            else:  # squeue does not tell where a job that is about to start was sent
+                names = hostlist.expand(job.node) if job.holds_nodes else self._nodes
+                self._taken.update(itertools.product(names, job.pinned_gpus))
 
-    def choose(self, job: Job, request: Request) -> tuple[list[int], str]:
-        """The GPUs with the fewest jobs to wait for, and their nodes."""
-        options = []
-        for node in (node for node in self._nodes if allows(node, job, request)):
-            numbers = job.pinned_gpus or node.pool_gpus
-            safe = [gpu for gpu in numbers if (node.name, gpu) not in self._forgotten]
-            gpus = sorted(safe, key=lambda gpu: self._ahead[node.name, gpu])
-            if node.usable and len(gpus) >= request.gpus:
-                options.append((self._ahead[node.name, gpus[request.gpus - 1]], gpus, node.name))
-        offers = {name: gpus for _, gpus, name in sorted(options)}
+    def take(self, job: Job, request: Request) -> tuple[list[int], str] | None:
+        """Its GPUs and their nodes, if nothing else keeps it waiting."""
+        if job.held or job.dependency or request.begin > time.time():
+            return None
+        offers = {
+            name: [n for n in sorted(job.pinned_gpus or node.pool_gpus) if self._vacant(name, n)]
+            for name, node in self._nodes.items()
+            if allows(node, job, request)
+            and node.free_cpus >= job.cpus
+            and node.free_mem_mib >= job.mem_mib
+        }
+        offers = {name: gpus for name, gpus in offers.items() if len(gpus) >= request.gpus}
         if not (found := alike_gpus(offers, request, self._groups * (request.node_count > 1))):
-            raise ColoError(
-                "since slurmctld restarted it would double-book every GPU that the job may use; "
-                "restore again once a running job has ended"
-            )
+            return None
         names, gpus = found
-        self._ahead.update(itertools.product(names.split(","), gpus))
+        self._taken.update(itertools.product(names.split(","), gpus))
         return gpus, names
 
-
-def _forgotten_gpus(cluster: Cluster, jobs: list[Job], before_s: float) -> set[Gpu]:
-    found = set()
-    for job in (job for job in jobs if before_s and job.holds_nodes):
-        with suppress(ColoError):  # it has just ended
-            started_s, gpus = cluster.allocation(job)
-            if started_s <= before_s:
-                found.update(gpus)
-    return found
+    def _vacant(self, node: str, number: int) -> bool:
+        return (node, number) not in self._taken
 
 
 def restore(settings: Settings) -> Restoration:
     cluster, partition, result = Cluster(), settings.slurm.partition, Restoration()
     if not partition:
         return result
-    nodes, jobs = cluster.nodes(partition), cluster.jobs(partition)
+    jobs, nodes, now_s = cluster.jobs(partition), cluster.nodes(partition), time.time()
     turns = itertools.cycle(sorted({gpu for node in nodes for gpu in node.pool_gpus}))
-    config, detour = cluster.config(), None
-    if forgotten := _forgotten_gpus(cluster, jobs, forgotten_before_s(config)):
-        detour = _Detour(nodes, cluster.switches(partition, config), jobs, forgotten)
+    wanted = [job for job in jobs if job.parked(now_s) or job.misdirected]
+    config, vacancies = cluster.config(), None
+    if forgotten_before_s(config):
+        sent = [job for job in jobs if not job.parked(now_s)]
+        for job in [job for job in sent if job.misdirected or job.lingers(now_s)]:
+            with suppress(ColoError):  # it has just started
+                cluster.park(job)
+                sent.remove(job)
+        # Those wait for the next call, so that other jobs can try their GPUs.
+        result.waiting += [job.job_id for job in jobs if job.pending and not job.parked(now_s)]
+        wanted = [job for job in wanted if job.parked(now_s)]
+        vacancies = _Vacancies(cluster, nodes, cluster.switches(partition, config), sent)
     with suppress(ColoError):  # they end by themselves too
         cluster.cancel([job for job in jobs if is_ticket(job)])
-    for job in sorted(jobs, key=lambda job: (-job.priority, job.raw_id)):
-        if not (job.parked(time.time()) or job.misdirected):
-            continue
+    for job in sorted(wanted, key=lambda job: (-job.priority, job.raw_id)):
         try:
             request = read_request(job.comment)
             if request is None:
                 raise ColoError("its --colo request is gone from AdminComment")
             cluster.demote(job)
-            if detour:
-                cluster.restore(job, request, *detour.choose(job, request))
-            else:  # Slurm picks, but a request that names no GPU cannot span several
+            if not vacancies:  # Slurm picks, but a request that names no GPU cannot span several
                 spanning = itertools.islice(turns, request.gpus if request.gpus > 1 else 0)
                 cluster.restore(job, request, job.pinned_gpus or set(spanning))
+            elif place := vacancies.take(job, request):
+                cluster.restore(job, request, *place)
+            else:
+                result.waiting.append(job.job_id)
+                continue
             result.restored.append(job.job_id)
         except ColoError as error:
             result.failed[job.job_id] = str(error)
     return result
 
 
+def follow(settings: Settings) -> None:
+    """Restores the jobs that had to stay parked, until none is left or the dispatcher is back."""
+    heard_s = time.monotonic()
+    while time.monotonic() < heard_s + _SLURM_AWAY_S:
+        time.sleep(_FOLLOW_S)
+        if _dispatcher_works(settings):
+            return
+        with suppress(ColoError):
+            result, heard_s = restore(settings), time.monotonic()
+            if not result.waiting and not result.restored:
+                return
+
+
+def _dispatcher_works(settings: Settings) -> bool:
+    with suppress(ColoError):
+        Dispatcher(settings).call("ping", None, type(None))
+        return True
+    return False
+
+
 def dispatcher_down_s(settings: Settings) -> float | None:
     """For how long calls to this have found no dispatcher at work. None if there is one."""
     note = Path(settings.watcher.run_dir, "dispatcher-down")  # gone at a reboot, as its clock is
-    with suppress(ColoError):
-        Dispatcher(settings).call("ping", None, type(None))
+    if _dispatcher_works(settings):
         note.unlink(missing_ok=True)
         return None
     try:

@@ -54,7 +54,7 @@ class Scheduler:
         miscounts = self._miscounts(snapshot)
         actions: list[Action] = [*self._refusals.review(bound, snapshot.now_s, miscounts)]
         self.unfinished = bool(actions)
-        actions += self._left_to_slurm(bound)
+        actions += self._left_to_slurm(bound, snapshot)
         ready = self._sort_out(pending, snapshot.now_s, actions)
         self._leases.begin(ready, snapshot.now_s)
         if ready:
@@ -121,10 +121,12 @@ class Scheduler:
         return bool(before_s) and any(seat.began_s <= before_s for seat in seats)
 
     @staticmethod
-    def _left_to_slurm(bound: Sequence[PoolJob]) -> Iterator[Wait | Park]:
+    def _left_to_slurm(bound: Sequence[PoolJob], snapshot: Snapshot) -> Iterator[Wait | Park]:
         for each in bound:
             job = each.job
-            if each.restored and job.misdirected:
+            # Over a restart, an old Slurm would start it on a GPU whose tenants it has forgotten.
+            at_risk = snapshot.site.forgotten_before_s and job.lingers(snapshot.now_s)
+            if each.restored and (job.misdirected or at_risk):
                 yield Park(job, f"it cannot start where it was restored ({job.reason})")
             elif each.restored:
                 yield Wait(job, Cause.SLURM, f"it was restored to whole GPUs ({job.reason})")

@@ -127,6 +127,7 @@ def test_a_restored_job_still_has_its_gpu_to_itself(cluster):
     with cluster.without("dispatcher"):
         job = cluster.submit("--colo -w n1", "true")
         cluster.out("colo", "restore")
-        cluster.wait(lambda: job.field("Reason") == "Resources", "it to wait for the tenant")
+        cluster.submit("-w n4", "true").wait_ended()  # so Slurm has been through its queue
+        assert job.field("JobState") == "PENDING"
         tenant.cancel()
         assert job.wait_ended() == "COMPLETED"
