@@ -23,6 +23,7 @@ struct name {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *names;
 static uint64_t held_bytes[GPUS];
+static struct refusals refused; /* this process's */
 static _Atomic uint64_t cap_bytes, shown_bytes; /* 0: no cap; the device's own size */
 
 static uint64_t setting_bytes(const char *variable)
@@ -50,9 +51,39 @@ static void hold(int device, uint64_t bytes)
 		slot->bytes[column] = bytes;
 }
 
+static void publish_refusal(uint64_t count)
+{
+	struct refusals *shared = &page->refusals;
+
+	if (refused.at_ns >= shared->at_ns) {
+		shared->at_ns = refused.at_ns;
+		shared->bytes = refused.bytes;
+		shared->by_cap = refused.by_cap;
+		shared->later_bytes = refused.later_bytes;
+	}
+	shared->count += count;
+}
+
+/* Frameworks free their caches and try again, so the watcher must also learn what came next. */
+static int outcome(int result, uint64_t bytes, bool by_cap)
+{
+	pthread_mutex_lock(&lock);
+	if (result == OUT_OF_MEMORY) {
+		refused = (struct refusals){ refused.count + 1, now_ns(), bytes, by_cap, 0 };
+		publish_refusal(1);
+	} else if (result == SUCCESS && refused.count && bytes > refused.later_bytes) {
+		refused.later_bytes = bytes;
+		publish_refusal(0);
+	}
+	pthread_mutex_unlock(&lock);
+	return result;
+}
+
 void memory_publish(void)
 {
 	pthread_mutex_lock(&lock);
+	if (refused.count)
+		publish_refusal(refused.count);
 	for (int device = 0; device < GPUS; device++)
 		hold(device, held_bytes[device]);
 	pthread_mutex_unlock(&lock);
@@ -171,14 +202,14 @@ static int current_device(void)
 	if (!active || device < 0 || device >= GPUS) \
 		return call; \
 	if (!claim(device, claimed)) \
-		return OUT_OF_MEMORY; \
+		return outcome(OUT_OF_MEMORY, claimed, true); \
 	while ((result = call) == OUT_OF_MEMORY && coming) { \
 		until_ns = until_ns ? until_ns : now_ns() + LONGEST_WAIT_NS; \
 		if ((coming = now_ns() < until_ns && room_is_coming(device, claimed))) \
 			nap(RETRY_NS); \
 	} \
 	settle(device, claimed, sort, result == SUCCESS ? value : NULL); \
-	return result
+	return outcome(result, claimed, false)
 
 int cuMemAlloc_v2(uint64_t *address, size_t bytes)
 {

@@ -5,7 +5,7 @@
  */
 #include <stdint.h>
 
-#define PROTOCOL "1"
+#define PROTOCOL "2"
 #define SLOTS 128
 #define GPUS 16
 
@@ -21,11 +21,22 @@ struct slot {
 	_Atomic uint64_t bytes[GPUS];
 };
 
+/* The allocations that the job was refused, for lack of memory. It outlasts the job's processes. */
+struct refusals {
+	_Atomic uint64_t count;
+	/* Of the last one. */
+	_Atomic uint64_t at_ns; /* on the monotonic clock */
+	_Atomic uint64_t bytes;
+	_Atomic uint64_t by_cap;      /* whether the job's own cap refused it, and not the driver */
+	_Atomic uint64_t later_bytes; /* the largest allocation that its process has been given since */
+};
+
 struct page {
 	_Atomic uint32_t bound_us; /* the most work to keep queued; 0 for any amount */
 	_Atomic uint32_t serves;   /* whether to say when the GPU is busy for this job */
 	_Atomic uint32_t alone;    /* whether no other job is on its GPUs */
 	_Atomic uint32_t lends;    /* whether to tell of its bubbles */
+	struct refusals refusals;
 	unsigned char uuids[GPUS][16];
 	struct slot slots[SLOTS];
 };

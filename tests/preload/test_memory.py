@@ -1,5 +1,7 @@
 """The cap over a job's processes, and an owner's wait for room."""
 
+import time
+
 import pytest
 from preload.rig import UUIDS
 from watcher.sessions.rig import until
@@ -79,3 +81,17 @@ def test_an_allocation_waits_only_while_room_is_coming(rig):
     assert {shortage[:3] for shortage in asked} == {(1, UUIDS[1], 6144)} and len(asked) == 4
     assert program("cuda.double_fill(0) or sizes()[0]") == 9
     assert program("allocate(11)") is None and len(asked) == 4  # its own cap evicts nobody
+
+
+def test_the_watcher_learns_of_refusals_and_whether_the_process_recovered(rig):
+    first, second = rig.program(**CAP), rig.program(**CAP)
+    assert first("allocate(1)") and rig.registry.refusals(1) is None
+    began_s = time.monotonic()
+    assert first("allocate(11)") is None and second("allocate(1)")
+    times, at_s, *rest = rig.registry.refusals(1)
+    assert (times, *rest) == (1, 11264, True, 0) and began_s < at_s < time.monotonic()
+    assert first("allocate(2)") and rig.registry.refusals(1).recovered
+    assert second("cuda.double_fill(1) and allocate(3)") is None and first("allocate(4)")
+    second.kill()
+    until(lambda: first("allocate(3)"))
+    assert rig.registry.refusals(1)._replace(at_s=0) == (2, 0, 3072, False, 0)

@@ -20,7 +20,7 @@ from watcher.sessions.rig import until
 
 from slurm_colo.admin.setup.preload import SOURCES, build_preload
 from slurm_colo.watcher.preload.pace import Pace
-from slurm_colo.watcher.sessions.page import Page, Slot
+from slurm_colo.watcher.sessions.page import PROTOCOL, Page, Slot
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="no compiler that can link programs")
 
@@ -73,7 +73,7 @@ def test_nothing_that_a_job_writes_or_says_upsets_the_watcher(rig):
     words = (b"hello busy idle room 0 1 2 -1 16 -99 nan \xff " + b"9" * 99).split()
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
         line.connect(str(rig.path))
-        line.send(b"hello 1")
+        line.send(b"hello " + PROTOCOL)
         _, (file,), *_ = socket.recv_fds(line, 99, 1)
         with pytest.raises(PermissionError):
             os.ftruncate(file, 0)

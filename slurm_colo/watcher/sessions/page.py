@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from ctypes import c_long, c_ubyte, c_uint32, c_uint64
 
-PROTOCOL = b"1"
+PROTOCOL = b"2"
 SLOTS, GPUS = 128, 16
 
 # conda's Python has neither os.memfd_create nor these constants.
@@ -45,12 +45,23 @@ class Slot(ctypes.Structure):
         self.tell("gate", 0)
 
 
+class RefusalCounts(ctypes.Structure):
+    _fields_ = (
+        ("count", c_uint64),
+        ("at_ns", c_uint64),
+        ("bytes", c_uint64),
+        ("by_cap", c_uint64),
+        ("later_bytes", c_uint64),
+    )
+
+
 class Page(ctypes.Structure):
     _fields_ = (
         ("bound_us", c_uint32),
         ("serves", c_uint32),
         ("alone", c_uint32),
         ("lends", c_uint32),
+        ("refusals", RefusalCounts),
         ("uuids", c_ubyte * 16 * GPUS),
         ("slots", Slot * SLOTS),
     )

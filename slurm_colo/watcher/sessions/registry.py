@@ -34,6 +34,25 @@ class Shortage(NamedTuple):
     since_s: float
 
 
+class Refusals(NamedTuple):
+    """The allocations that a job was refused for lack of memory, by its own account."""
+
+    times: int
+    # The rest is of the last one.
+    at_s: float  # on the monotonic clock
+    wanted_mib: int
+    by_cap: bool  # the job's own cap refused it. Otherwise the GPU was full, or MPS's limit reached
+    later_mib: int  # the largest allocation that the same process got afterwards; 0 for none
+
+    @property
+    def recovered(self) -> bool:
+        return self.later_mib > 0
+
+
+def _mib(size_bytes: int) -> int:
+    return -(-size_bytes // 2**20)
+
+
 @dataclass
 class _Process:
     number: int
@@ -100,6 +119,14 @@ class _Job:
             self.busy = busy
             self._registry.on_busy(self.tenant.job_id, self.busy)
 
+    def refusals(self) -> Refusals | None:
+        last = self._page.refusals
+        at_s = min(last.at_ns / 1e9, time.monotonic())
+        found = Refusals(
+            last.count, at_s, _mib(last.bytes), bool(last.by_cap), _mib(last.later_bytes)
+        )
+        return found if found.times else None
+
     def close(self) -> None:
         self.inbox.close()
         self._page.bound_us = self._page.serves = self._page.lends = 0
@@ -125,7 +152,7 @@ class _Job:
         if now_s > process.asked_s + _SAME_WAIT_S:
             process.short_since_s = now_s
         process.asked_s = now_s
-        tenant, wanted_mib = self.tenant, -(-size_bytes // 2**20)
+        tenant, wanted_mib = self.tenant, _mib(size_bytes)
         shortage = Shortage(
             tenant.job_id, tenant.gpu_uuids[column], wanted_mib, process.short_since_s
         )
@@ -187,6 +214,10 @@ class Registry:
         return Work(
             *(sum(p.gain_s(name) for p in processes) / gpus for name in ("work_ns", "taken_ns"))
         )
+
+    def refusals(self, job_id: int) -> Refusals | None:
+        """None if there were none. They outlast the job's processes, until `sync` drops the job."""
+        return job.refusals() if (job := self._jobs.get(job_id)) else None
 
     def _slot(self, job_id: int, pid: int) -> Slot | None:
         """A process that counts no launch may be using calls that the library does not know."""
