@@ -41,7 +41,7 @@ def test_restore_avoids_tenants_that_slurmctld_may_have_forgotten(cluster):
     supervisor.end([cluster.daemon("slurmctld")], grace_s=30)
     cluster.sandbox.up()
     with cluster.without("dispatcher"):
-        jobs = [cluster.submit(SMALL, "sleep 300") for _ in range(4)]
+        jobs = [cluster.submit("--colo --colo-mem=80G -w n1", "sleep 300") for _ in range(4)]
         cluster.out("colo", "restore")
 
         def running():
@@ -96,7 +96,7 @@ def test_the_timer_restores_only_after_the_set_time(cluster):
     )
     assert cluster.out(*hasty) == cluster.out(*hasty) == ""
     with cluster.without("dispatcher"):
-        job = cluster.submit(SMALL, "sleep 300")
+        job = cluster.submit("--colo -w n2", "sleep 300")
         for _ in range(2):
             assert "keep waiting" in cluster.out("colo", "restore", "--if-down")
         assert job.field("TresPerNode") is None
