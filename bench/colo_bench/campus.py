@@ -90,5 +90,5 @@ def _score(workload: Workload, policy: str, cluster: Cluster) -> Row:
         "slowed_pct": 100 * float(outcome.slowed.mean()),
         "failed_pct": 100 * float(outcome.failed.mean()),
         "restarted_pct": 100 * float(outcome.restarted.mean()),
-        "redone_pct": outcome.redone_pct,
+        "redone_pct": 100 * outcome.redone_gpu_hours / workload.gpu_hours_alone,
     }

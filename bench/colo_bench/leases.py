@@ -33,7 +33,13 @@ def leases(_: Workload) -> Iterator[Row]:
             workload = with_leases(short_behind_long(seed, limits=limits), share)
             outcome = replay(workload, PlacementSettings(), cluster)
             worst = max(rhos(workload, outcome, _GPUS).values())
-            scores.append((worst, outcome.redone_pct, outcome.wait_s.mean() / 3600))
+            scores.append(
+                (
+                    worst,
+                    100 * outcome.redone_gpu_hours / workload.gpu_hours_alone,
+                    outcome.wait_s.mean() / 3600,
+                )
+            )
         means = np.mean(scores, axis=0).tolist()
         yield {"case": name, **dict(zip(("worst_rho", "redone_pct", "wait_h"), means, strict=True))}
 

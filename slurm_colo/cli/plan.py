@@ -1,42 +1,51 @@
 """`colo plan`."""
 
-import dataclasses
 import json
 import math
 import os
-from collections.abc import Sequence
-from datetime import datetime
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timedelta
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import get_args
 
 import click
+import rich.progress
 from msgspec.structs import replace
 from rich.console import Console
-from rich.progress import Progress
 
 from slurm_colo import config
 from slurm_colo.cli.accounting import read_jobs, series_option
 from slurm_colo.cli.columns import format_table
-from slurm_colo.cli.common import size_mib
-from slurm_colo.config import PlacementSettings, Settings
+from slurm_colo.cli.common import parameter
+from slurm_colo.config import Settings
 from slurm_colo.history.export import is_export, read_export
-from slurm_colo.history.importers.source import Source
 from slurm_colo.history.remote import fetch_runs
-from slurm_colo.model import ColoError, printable
+from slurm_colo.model import ColoError, Run, parse_size_mib, printable
 from slurm_colo.plan.cluster import POLICIES, Cluster, Memory
-from slurm_colo.plan.engine import replay
 from slurm_colo.plan.folder import find_files, read_folder
-from slurm_colo.plan.order_figures import Orders
-from slurm_colo.plan.outcome import Outcome
-from slurm_colo.plan.plan import Plan
+from slurm_colo.plan.parts import ANY_MODEL, Part, split
 from slurm_colo.plan.recorded import from_accounting, from_runs
+from slurm_colo.plan.replays import Progress
 from slurm_colo.plan.report import render
-from slurm_colo.plan.sizing import Sizing, size
-from slurm_colo.plan.workload import MOST_JOB_GPUS, Workload
-from slurm_colo.slurm import sacct
+from slurm_colo.plan.study import study
+from slurm_colo.plan.workload import MOST_JOB_GPUS
+from slurm_colo.slurm import sacct_rows
+from slurm_colo.tables.text import READ_ERRORS, open_text
 
+_FOLDER_GPU_MIB = 80 * 1024
+_HEAD_LINES = 300
+_LOG_EVERY_S = 60
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+@parameter
+def _model_size(text: str) -> tuple[str, int]:
+    model, _, size = text.rpartition("=")
+    return model, parse_size_mib(size)
 
 
 @click.command("plan")
@@ -51,7 +60,15 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     help="Replay the GPU jobs that sacct lists since then, such as 2026-01-31.",
 )
 @series_option
-@click.option("--gpu-mem", type=size_mib, default="80G", metavar="SIZE", help="Memory of each GPU.")
+@click.option(
+    "--gpu-mem",
+    type=_model_size,
+    multiple=True,
+    metavar="[MODEL=]SIZE",
+    help="Memory of each GPU, or of one model's. May be repeated. By default 80G for a folder, and "
+    "otherwise the smallest usual size that holds the jobs.",
+)
+@click.option("--gpu-model", metavar="NAME", help="Plan only the jobs that ran on this model.")
 @click.option(
     "--policy",
     "policies",
@@ -79,7 +96,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 )
 @click.option(
     "--requeue-pct",
-    type=click.FloatRange(0, 100),
+    type=click.IntRange(0, 100),
     default=0,
     metavar="N",
     help="The share of batch jobs that have --requeue, and so may lend and borrow. By default 0.",
@@ -94,7 +111,8 @@ def command(
     source: Path | None,
     since: datetime | None,
     series: Sequence[Path],
-    gpu_mem: int,
+    gpu_mem: Sequence[tuple[str, int]],
+    gpu_model: str | None,
     policies: Sequence[str],
     gpus: int | None,
     node_gpus: int | None,
@@ -120,39 +138,31 @@ def command(
 
     if source and since:
         raise click.UsageError("give WORKLOAD or --sacct, not both")
-    settings, caveat = _site_settings(), None
-    if lines := sacct.ask(since) if since else _sacct_lines(source):
-        runs, caveat = read_jobs(lines, series)
-        workload = from_accounting(runs, gpu_mem)
-    elif series:
-        raise click.UsageError("--series goes with --sacct, or with sacct's output")
-    else:
-        workload = _read(source, gpu_mem)
+    settings = _site_settings()
+    parts, note = _read(source, since, series, dict(gpu_mem), gpu_model, gpus)
     cluster = Cluster(
-        gpu_mem,
+        parts[0].gpu_mem_mib,
         gpus,
         node_gpus=node_gpus,
-        memory=memory or ("learned" if workload.names_arguments else "declared"),
+        memory=memory or ("learned" if parts[0].workload.names_arguments else "declared"),
         fairness=replace(settings.fairness, order="priority"),
         control=settings.control,
         history=settings.history,
+        access=settings.access,
         lend=settings.slurm.lend,
         requeue_pct=requeue_pct,
+        preload=settings.watcher.preload,
     )
-    outcomes = _replay_all(workload, cluster, settings.placement, policies)
-    lead = settings.placement.policy if settings.placement.policy in policies else policies[-1]
-    orders = sizing = None
-    if gpus:
-        orders = _compare_orders(workload, cluster, settings, lead, outcomes[lead])
-        sizing = _size(workload, cluster, settings.placement, lead, outcomes)
-    name = source.resolve().name if source else "sacct" if since else "the site's history"
-    plan = Plan(name, workload, cluster, outcomes, gpu_price, orders, sizing)
+    with _progress() as progress:
+        plan = study(parts, cluster, settings, policies, progress)
+    plan.source = source.resolve().name if source else "sacct" if since else "the site's history"
+    plan.gpu_price, plan.note = gpu_price, note
 
     if as_json:
-        click.echo(json.dumps(plan.as_json() | {"caveat": caveat}, indent=2))
+        click.echo(json.dumps(plan.as_json(), indent=2))
     else:
-        parts = plan.subject, plan.finding, caveat, *map(format_table, plan.tables())
-        click.echo("\n\n".join(filter(None, parts)))
+        said = plan.subject, plan.range_finding, plan.finding, plan.caveat
+        click.echo("\n\n".join(filter(None, (*said, *map(format_table, plan.tables())))))
     if placements:
         _write(placements, plan.placements_csv(policies[0]))
     if report:
@@ -175,71 +185,87 @@ def _site_settings() -> Settings:
     return Settings(config.SlurmSettings(lend=True))
 
 
-def _sacct_lines(path: Path | None) -> list[str] | None:
-    if not path or path.is_dir() or is_export(path):
-        return None
+def _read(
+    source: Path | None,
+    since: datetime | None,
+    series: Sequence[Path],
+    sizes_mib: Mapping[str, int],
+    model: str | None,
+    gpus: int | None,
+) -> tuple[list[Part], str | None]:
+    """The jobs by model of GPU, and a note on their quality."""
+    lines = sacct_rows.ask(since) if since else None
+    if source and not (source.is_dir() or is_export(source)):
+        lines = _sacct_lines(source)
+    if lines:
+        jobs, note = read_jobs(lines, series)
+        make = partial(from_accounting, gpus=gpus, origin_s=_first_s(job.run for job in jobs))
+        return split(((job.gpu_type, job.run) for job in jobs), sizes_mib, model, make), note
+    if series:
+        raise click.UsageError("--series goes with --sacct, or with sacct's output")
+    if source and source.is_dir():
+        if model or sizes_mib.keys() - {ANY_MODEL}:
+            raise click.UsageError("a workload folder names no GPU model; give --gpu-mem SIZE")
+        size_mib = sizes_mib.get(ANY_MODEL, _FOLDER_GPU_MIB)
+        return [Part(ANY_MODEL, read_folder(source, size_mib), size_mib)], None
+    runs = list(read_export(source)) if source else _site_history()
+    recorded = [(run.key.gpu_model, run) for run in runs if run.source == "watcher"]
+    first_s = min((run.started_s for _, run in recorded), default=0)
+    imported = [run for run in runs if run.source == "import"]
+    make = partial(from_runs, gpus=gpus, origin_s=first_s)
+    return split(recorded, sizes_mib, model, make, imported), None
+
+
+def _first_s(runs: Iterable[Run]) -> float:
+    return min((run.started_s for run in runs if run.started_s), default=0)
+
+
+def _sacct_lines(path: Path) -> Iterator[str]:
     try:
-        source = Source.load(path)
+        with open_text(path) as lines:
+            if not sacct_rows.recognizes(head := list(islice(lines, _HEAD_LINES))):
+                raise ColoError(
+                    "it is not a history export, or sacct's output with JobID and "
+                    "TRESUsageInAve; name one, or the folder that holds jobs.csv"
+                )
+            yield from chain(head, lines)
+    except (*READ_ERRORS, UnicodeError) as error:
+        raise ColoError(printable(f"cannot read {path} ({error}); check the file")) from error
     except ColoError as error:
         raise ColoError(printable(f"{path}: {error}")) from error
-    return list(source.lines()) if sacct.recognizes(source.head) else None
 
 
-def _read(source: Path | None, gpu_mem_mib: int) -> Workload:
-    if source is None:
-        try:
-            runs = fetch_runs(config.load_settings(), all_users=True)
-        except ColoError as error:
-            raise ColoError(
-                f"{error}. To plan without a cluster, name a workload folder, or give --sacct DATE"
-            ) from error
-        return from_runs(runs, gpu_mem_mib)
-    if source.is_dir():
-        return read_folder(source, gpu_mem_mib)
-    if not is_export(source):
+def _site_history() -> list[Run]:
+    try:
+        return fetch_runs(config.load_settings(), all_users=True)
+    except ColoError as error:
         raise ColoError(
-            f"{source} is not a history export, or sacct's output with JobID and TRESUsageInAve; "
-            "name one, or the folder that holds jobs.csv"
-        )
-    return from_runs(list(read_export(source)), gpu_mem_mib)
+            f"{error}. To plan without a cluster, name a workload folder, or give --sacct DATE"
+        ) from error
 
 
-def _replay_all(
-    workload: Workload, cluster: Cluster, site: PlacementSettings, policies: Sequence[str]
-) -> dict[str, Outcome]:
-    console = Console(stderr=True)
-    outcomes: dict[str, Outcome] = {}
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=len(workload.jobs) * len(policies))
-        for policy in policies:
-            progress.update(task, description=f"Replaying {policy}")
-            settings = replace(site, policy=policy)
-            outcomes[policy] = replay(workload, settings, cluster, partial(progress.advance, task))
-    return outcomes
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    """A bar with the time left, or in a log a line each minute."""
+    console, logged_s = Console(stderr=True), time.monotonic()
+    shown = console.is_terminal
+    with rich.progress.Progress(
+        console=console, transient=True, disable=not shown, auto_refresh=False
+    ) as bar:
+        task = bar.add_task("Replaying")
 
+        def show(ended: int, jobs: int) -> None:
+            nonlocal logged_s
+            if ended < bar.tasks[task].completed or jobs != bar.tasks[task].total:
+                bar.reset(task, total=jobs)  # another round of replays
+            bar.update(task, completed=ended, refresh=True)
+            left_s = bar.tasks[task].time_remaining
+            if not shown and left_s and time.monotonic() > logged_s + _LOG_EVERY_S:
+                logged_s = time.monotonic()
+                left = timedelta(seconds=round(left_s))
+                click.echo(f"colo: {ended / jobs:.0%} replayed, about {left} left", err=True)
 
-def _compare_orders(
-    workload: Workload, cluster: Cluster, site: Settings, policy: str, by_priority: Outcome
-) -> Orders:
-    fair = dataclasses.replace(cluster, fairness=replace(site.fairness, order="finish-time-fair"))
-    outcome = _replay_all(workload, fair, site.placement, [policy])[policy]
-    return Orders(policy, {"priority": by_priority, fair.fairness.order: outcome})
-
-
-def _size(
-    workload: Workload,
-    cluster: Cluster,
-    site: PlacementSettings,
-    policy: str,
-    outcomes: dict[str, Outcome],
-) -> Sizing | None:
-    def under(name: str, tried: Cluster) -> Outcome:
-        return _replay_all(workload, tried, site, [name])[name]
-
-    if policy == "exclusive":
-        return None
-    unshared = outcomes.get("exclusive") or under("exclusive", cluster)
-    return size(workload, cluster, policy, unshared, outcomes[policy], partial(under, policy))
+        yield show
 
 
 def _write(path: Path, text: str) -> None:

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec.structs import replace as replace_option
 
 from slurm_colo.config import (
+    AccessSettings,
     ControlSettings,
     FairnessSettings,
     HistorySettings,
@@ -39,6 +40,7 @@ class Cluster:
     fairness: FairnessSettings = field(default_factory=FairnessSettings)
     control: ControlSettings = field(default_factory=ControlSettings)
     history: HistorySettings = field(default_factory=HistorySettings)
+    access: AccessSettings = field(default_factory=AccessSettings)
     lend: bool = True
     requeue_pct: float = 0  # of the batch jobs, those that have agreed to be restarted
     preload: bool = False  # an owner's allocation waits while others are evicted

@@ -26,22 +26,30 @@ from slurm_colo.slurm.records import SHARDS_PER_GPU
 from slurm_colo.slurm.request import Binding
 
 
+class WaitTooLongError(Exception):
+    pass
+
+
 def replay(
     workload: Workload,
     settings: PlacementSettings,
     cluster: Cluster,
     on_finish: Callable[[int], object] = lambda jobs: None,
+    most_wait_s: float = math.inf,
 ) -> Outcome:
-    """`on_finish` is told how many jobs have just ended."""
+    """`on_finish` is told how many jobs have just ended.
+
+    It raises WaitTooLongError as soon as the mean wait is sure to pass `most_wait_s`.
+    """
     cluster.check(workload)
-    return _Replay(workload, settings, cluster).run(on_finish)
+    return _Replay(workload, settings, cluster).run(on_finish, most_wait_s)
 
 
 class _Running:
     """A row for each running job on each of its GPUs."""
 
     def __init__(self) -> None:
-        self.columns: Ints = np.zeros((6, 0), np.intp)
+        self.columns: Ints = np.zeros((7, 0), np.intp)
         self.position: Floats = np.zeros(0)  # in samples
 
     def add(self, rows: list[tuple[int, ...]], saved: Floats) -> None:
@@ -79,6 +87,7 @@ class _Replay:
             placement=settings,
             fairness=cluster.fairness,
             history=cluster.history,
+            access=cluster.access,
         )
         self._slurm = Slurm(
             site, self._history, cluster.gpu_mem_mib, cluster.gpus, cluster.node_gpus
@@ -108,8 +117,8 @@ class _Replay:
         self._in_use: list[tuple[int, int]] = []  # a step, and the GPUs in use from then on
         self._due: set[int] = set()  # steps at which a restarted job may begin
 
-    def run(self, on_finish: Callable[[int], object]) -> Outcome:
-        arrived = step = looked = 0
+    def run(self, on_finish: Callable[[int], object], most_wait_s: float) -> Outcome:
+        arrived = step = looked = waited = 0
         left = False
         while arrived < len(self._jobs) or self._attempts or self._slurm.waiting or left:
             if not (self._attempts or self._slurm.waiting or left):
@@ -124,6 +133,10 @@ class _Replay:
                 self._place(step)
                 looked = step
             step += 1
+            if (waited := waited + self._slurm.waiting) * self._step_s > most_wait_s * len(
+                self._jobs
+            ) + 1e-6:
+                raise WaitTooLongError
             left, finished = self._advance(step)
             if finished:
                 on_finish(finished)
@@ -154,7 +167,7 @@ class _Replay:
         if self._inference:
             self._inference.move(number, attempt.gpus, step * self._step_s)
         handles = self._pool.seats[attempt.job_id].handles
-        span = self._traces.begin(number)
+        span = self._traces.begin(number, self._saved[number])
         limit_mib = bind.binding.limit_mib or self._cluster.gpu_mem_mib
         return [
             (number, *pair, *span, limit_mib) for pair in zip(attempt.gpus, handles, strict=True)
@@ -163,10 +176,10 @@ class _Replay:
     def _advance(self, step: int) -> tuple[bool, int]:
         """Run every job for one step. Returns whether any left its GPUs, and how many for good."""
         running, traces = self._running, self._traces
-        number, gpu, handle, offset, length, limit_mib = running.columns
+        number, gpu, handle, offset, stride, length, limit_mib = running.columns
         if not number.size:
             return False, 0
-        at = offset + running.position.astype(np.intp)
+        at = offset + stride * running.position.astype(np.intp)
         load, firsts = traces.loads[at], np.diff(number, prepend=-1) != 0
         total = np.bincount(gpu, load)[gpu]
         memory_mib = traces.memory_mib[at] if self._cluster.learns_memory else None
@@ -177,7 +190,7 @@ class _Replay:
             def occupant(row: int) -> Occupant:
                 return self._occupant(row, step, float(load[row]), float(memory_mib[row]))
 
-            growth_mib = memory_mib - traces.memory_mib[at - 1] * (
+            growth_mib = memory_mib - traces.memory_mib[at - stride] * (
                 running.position > self._saved[number]
             )
             losers = dict.fromkeys(number[memory_mib > limit_mib].tolist(), True)
@@ -207,11 +220,13 @@ class _Replay:
         if self._cluster.hides_load:
             # NVML tells a GPU's load, which is a job's own if it is alone, or else a bound on it.
             seen = (np.bincount(gpu)[gpu] == 1) | (total <= QUIET_PCT / 100)
-            load = np.where(seen, total, np.nan)
+            load = np.where(seen, load, np.nan)
             if memory_mib is not None:
                 load[memory_mib == 0] = 0
             load = _of_job(np.maximum, load, firsts)
-            traces.seen[at] = load
+            if (misread := firsts & (load != traces.loads[at])).any():
+                positions = running.position[misread].astype(np.intp)
+                traces.note(number[misread], positions, load[misread])
         self._pool.fleet.advance(handle, load, self._step_s, memory_mib)
 
         running.position += speed
@@ -281,7 +296,9 @@ class _Replay:
         if (out_of_memory or ran_s >= self._min_run_s) and not request.interactive:
             started_s = self._start[number] * self._step_s
             room_mib = (binding.limit_mib or binding.mem_mib) if out_of_memory else None
-            digest = self._traces.digest(number, position, started_s, ran_s, room_mib)
+            digest = self._traces.digest(
+                number, self._saved[number], position, started_s, ran_s, room_mib
+            )
             self._history.record(request.program, started_s, digest)
         if complete or not request.restartable:
             self._end[number], self._failed[number] = step, not complete
@@ -314,7 +331,9 @@ class _Replay:
                 ran_s = self._pool.fleet.elapsed_s(seat.handles[0])
                 if rows.size and ran_s >= self._min_run_s:
                     position, started_s = self._running.position[rows[0]], self._start[number]
-                    digest = self._traces.digest(number, position, started_s * self._step_s, ran_s)
+                    digest = self._traces.digest(
+                        number, self._saved[number], position, started_s * self._step_s, ran_s
+                    )
                     found.append((self._requests[number].program, digest))
         return self._siblings[name]
 
@@ -331,7 +350,9 @@ class _Replay:
         return Outcome(
             times_s=steps * self._step_s,
             in_use=in_use,
-            gpus=self._gpus,
+            peak_gpus=int(in_use.max()),
+            placed=np.array([gpu for gpus in self._gpus for gpu in gpus]),
+            widths=np.array([len(gpus) for gpus in self._gpus]),
             arrival_s=arrival * self._step_s,
             start_s=self._start * self._step_s,
             wait_s=waited * self._step_s,
@@ -342,7 +363,7 @@ class _Replay:
             failed=self._failed,
             ran_out=self._ran_out,
             restarted=self._restarts > 0,
-            redone_pct=100 * float(self._lost_samples @ widths / (alone @ widths)),
+            redone_gpu_hours=float(self._lost_samples @ widths) * self._step_s / 3600,
             correlations=np.array(self._correlations),
             serving=self._inference.outcome(waited * (self._restarts > 0))
             if self._inference

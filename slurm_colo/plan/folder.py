@@ -34,9 +34,13 @@ def read_folder(folder: Path, gpu_mem_mib: int) -> Workload:
             "a workload folder holds runs.csv and jobs.csv (see docs/reference/plan.md)"
         )
     step_s, traces, peaks_mib = _read_runs(runs)
-    read, names_arguments = _read_jobs(jobs, traces, gpu_mem_mib)
+    read, names_arguments, understated = _read_jobs(jobs, traces, peaks_mib, gpu_mem_mib)
     earlier = _read_history(history, traces, peaks_mib) if history else []
-    return Workload(step_s, read, earlier, names_arguments)
+    note = (
+        f"{understated:,} job(s) have less gpu_mem_mib in jobs.csv than their run has in runs.csv. "
+        "The larger counts."
+    )
+    return Workload(step_s, read, earlier, names_arguments, [note] * bool(understated))
 
 
 def find_files(folder: Path) -> list[Path | None]:
@@ -100,22 +104,29 @@ def _read_history(
     ]
 
 
-def _read_jobs(path: Path, traces: dict[str, Trace], gpu_mem_mib: int) -> tuple[list[Job], bool]:
-    """Also whether they come with their arguments."""
+def _read_jobs(
+    path: Path, traces: dict[str, Trace], peaks_mib: dict[str, float], gpu_mem_mib: int
+) -> tuple[list[Job], bool, int]:
+    """Also whether they come with their arguments, and how many use more memory than they say."""
     optional = ["gpus", "slowdown", "user", "args", "interactive", *serving_columns.COLUMNS]
     table = Table(path, ["job_id", "name", "submit_s", "gpu_mem_mib", "run"], optional)
     serving = serving_columns.Reader(table, path.parent)
     jobs: dict[str, Job] = {}
-    names_arguments = False
+    names_arguments, understated = False, 0
     for job_id, name, submit, memory, run, gpus, slowdown, user, args, shell, *cells in table:
         if not job_id or job_id in jobs:
             raise table.fault(f"job_id {job_id!r} is empty or repeated", "give each job its own")
         trace = _trace(table, traces, run)
         role, slo, service = serving.read(trace, *cells)
+        given_mib = _memory_mib(
+            table, table.number_or_nan("gpu_mem_mib", memory, 0, _MOST_MIB), gpu_mem_mib
+        )
+        used_mib = _memory_mib(table, peaks_mib[run], gpu_mem_mib) or 0
+        understated += used_mib > (given_mib or math.inf)
         options = Options(
             role=role,
             slo=slo,
-            mem_mib=_memory_mib(table, memory, gpu_mem_mib),
+            mem_mib=given_mib and max(given_mib, used_mib),
             slowdown=table.number("slowdown", slowdown, 1, 1000) if slowdown else None,
         )
         count = table.number("gpus", gpus or "1", 1, MOST_JOB_GPUS)
@@ -129,11 +140,10 @@ def _read_jobs(path: Path, traces: dict[str, Trace], gpu_mem_mib: int) -> tuple[
         jobs[job_id] = Job(request, trace, service)
     if not jobs:
         raise table.fault("there are no jobs", "add a line for each")
-    return sorted(jobs.values(), key=lambda job: job.request.submit_s), names_arguments
+    return sorted(jobs.values(), key=lambda job: job.request.submit_s), names_arguments, understated
 
 
-def _memory_mib(table: Table, text: str, gpu_mem_mib: int) -> int | None:
-    memory_mib = table.number_or_nan("gpu_mem_mib", text, 0, _MOST_MIB)
+def _memory_mib(table: Table, memory_mib: float, gpu_mem_mib: int) -> int | None:
     if memory_mib > gpu_mem_mib:
         raise table.fault(
             f"the job needs {memory_mib:.0f} MiB and a GPU has {format_size(gpu_mem_mib)}",

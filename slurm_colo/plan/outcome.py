@@ -1,8 +1,10 @@
 """What became of a workload under one policy."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -21,8 +23,10 @@ class Serving(NamedTuple):
 class Outcome:
     times_s: Floats
     in_use: Ints  # GPUs with a job, from each of those times on
+    peak_gpus: int
+    placed: Ints  # the GPUs of all the jobs, one job after another
     # For each job:
-    gpus: list[list[int]]
+    widths: Ints
     arrival_s: Floats
     start_s: Floats  # of its last run
     wait_s: Floats  # all its time in the queue
@@ -32,7 +36,7 @@ class Outcome:
     shared: Mask
     failed: Mask
     restarted: Mask
-    redone_pct: float  # of all the work
+    redone_gpu_hours: float
     correlations: Floats  # of the decisions to share, where it is defined
     serving: Serving | None = None  # if the workload has inference
     ran_out: Counter[Standing] = field(default_factory=Counter)  # runs that failed for memory
@@ -42,9 +46,41 @@ class Outcome:
         return float(self.in_use[:-1] @ np.diff(self.times_s)) / 3600
 
     @property
-    def peak_gpus(self) -> int:
-        return int(self.in_use.max())
+    def gpus(self) -> list[list[int]]:
+        placed = iter(self.placed.tolist())
+        return [list(islice(placed, width)) for width in self.widths.tolist()]
 
     @property
     def late_pct(self) -> float:
         return 100 * float(self.late.mean())
+
+
+_JOINED = (
+    *("widths", "arrival_s", "start_s", "wait_s", "slowdown", "late", "slowed", "shared"),
+    *("failed", "restarted", "correlations"),
+)
+
+
+def together(outcomes: Sequence[Outcome]) -> Outcome:
+    """Of clusters that stand side by side. Each must have the GPUs for its own peak."""
+    if len(outcomes) == 1:
+        return outcomes[0]
+    times_s = np.unique(np.concatenate([each.times_s for each in outcomes]))
+    in_use = (
+        np.append(0, each.in_use)[np.searchsorted(each.times_s, times_s, side="right")]
+        for each in outcomes
+    )
+    firsts = np.cumsum([0, *(each.placed.max() + 1 for each in outcomes)])
+    joined: dict[str, Any] = {
+        name: np.concatenate([getattr(each, name) for each in outcomes]) for name in _JOINED
+    }
+    return replace(
+        outcomes[0],
+        times_s=times_s,
+        in_use=np.sum(list(in_use), axis=0),
+        peak_gpus=sum(each.peak_gpus for each in outcomes),
+        placed=np.concatenate([each.placed + firsts[at] for at, each in enumerate(outcomes)]),
+        redone_gpu_hours=sum(each.redone_gpu_hours for each in outcomes),
+        ran_out=sum((each.ran_out for each in outcomes), Counter[Standing]()),
+        **joined,
+    )

@@ -1,15 +1,14 @@
-"""Makes a workload of the runs that a site has recorded."""
+"""Makes a workload of the runs that a site has recorded, all on one model of GPU."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
-from msgspec.structs import replace
 
-from slurm_colo.history.series import known_mean
-from slurm_colo.model import ColoError, Options, Run, format_size, printable
-from slurm_colo.placement.profile import samples_of, with_margin
+from slurm_colo.model import ColoError, Options, ProfileKey, Run
+from slurm_colo.placement.profile import mean_load_pct, own_samples, with_margin
 from slurm_colo.plan.workload import (
     MOST_JOB_GPUS,
     MOST_STEPS,
@@ -19,102 +18,120 @@ from slurm_colo.plan.workload import (
     Trace,
     Workload,
     resample,
+    steady,
 )
 from slurm_colo.slurm.identity import INTERACTIVE, model_of
 
-_STEP_S, _ACCOUNTING_STEP_S = 15.0, 120.0
+_STEP_S = 15.0
+_ACCOUNTING_STEP_S = 120.0  # weeks of a whole site, with little to see in each job
 
 
-def from_accounting(runs: Sequence[Run], gpu_mem_mib: int) -> Workload:
-    """Weeks of a whole site, with little to see in each job, take longer steps."""
-    if not all(run.started_s for run in runs):
+def from_accounting(
+    runs: Sequence[Run], gpu_mem_mib: int, gpus: int | None = None, origin_s: float = 0
+) -> Workload:
+    if not any(run.started_s for run in runs):
         raise ColoError("a plan needs each job's start; add Start to sacct's --format")
-    jobs = [replace(run, source="watcher") for run in runs]
-    return from_runs(jobs, gpu_mem_mib, _ACCOUNTING_STEP_S)
+    return _Maker(runs, gpu_mem_mib, _ACCOUNTING_STEP_S, origin_s, peaks=True).workload(
+        runs, [], gpus
+    )
 
 
-def from_runs(runs: Sequence[Run], gpu_mem_mib: int, most_step_s: float = _STEP_S) -> Workload:
+def from_runs(
+    runs: Sequence[Run], gpu_mem_mib: int, gpus: int | None = None, origin_s: float = 0
+) -> Workload:
     """Jobs arrive when they really started. Imported runs are history, known from the start."""
-    runs = sorted(runs, key=lambda run: run.started_s)
     recorded = [run for run in runs if run.source == "watcher"]
     if not recorded:
         raise ColoError(
             "the history holds no job that ran under Slurm; "
             "let the watchers record some, or name a workload folder"
         )
-    step_s = min(max(statistics.median(run.interval_s for run in recorded), 1), most_step_s)
-    usual_pct, origin_s = _usual_loads(runs), recorded[0].started_s
-    jobs = [_job(_filled_in(run, usual_pct), step_s, gpu_mem_mib, origin_s) for run in recorded]
-    history = [
-        (_program(run), _trace(run, step_s))
-        for run in runs
-        if run.source == "import" and _is_measured(run)
-    ]
-    return Workload(step_s, jobs, history, names_arguments=True)
-
-
-def _is_measured(run: Run) -> bool:
-    return any(sample is not None for sample in run.util_pct)
-
-
-def _usual_loads(runs: Sequence[Run]) -> dict[Program | str, float]:
-    """Mean utilization by program, and under its bare name with any arguments."""
-    means: dict[Program | str, list[float]] = defaultdict(list)
-    for run in runs:
-        if (mean := known_mean(run.util_pct)) is not None:
-            program = _program(run)
-            means[program].append(mean)
-            means[program.name].append(mean)
-    return {key: statistics.fmean(values) for key, values in means.items()}
-
-
-def _filled_in(run: Run, usual_pct: Mapping[Program | str, float]) -> Run:
-    """A run that shared throughout has no load of its own, so it gets its program's."""
-    if _is_measured(run):
-        return run
-    program = _program(run)
-    return replace(run, util_pct=[usual_pct.get(program, usual_pct.get(program.name))])
-
-
-def _job(run: Run, step_s: float, gpu_mem_mib: int, origin_s: float) -> Job:
-    job_id, peak_mib = run.job_id or run.run_id, run.peak_mem_mib or 0
-    if peak_mib > gpu_mem_mib:
-        raise ColoError(
-            f"job {printable(job_id)} used {format_size(peak_mib)} and a GPU has "
-            f"{format_size(gpu_mem_mib)}; raise --gpu-mem"
-        )
-    if not 1 <= run.gpus <= MOST_JOB_GPUS:
-        raise ColoError(
-            f"job {printable(job_id)} has {run.gpus:,} GPUs, and a plan takes 1 to "
-            f"{MOST_JOB_GPUS:,} a job; remove that run"
-        )
-    known = run.peak_mem_mib is not None
-    options = Options(mem_mib=min(with_margin(peak_mib), gpu_mem_mib) if known else None)
-    interactive = run.key.script.startswith(INTERACTIVE)
-    request = Request(
-        job_id,
-        _program(run),
-        run.started_s - origin_s,
-        run.gpus,
-        options,
-        str(run.key.uid),
-        interactive,
+    step_s = min(max(statistics.median(run.interval_s for run in recorded), 1), _STEP_S)
+    imported = [run for run in runs if run.source == "import" and mean_load_pct(run) is not None]
+    return _Maker(runs, gpu_mem_mib, step_s, origin_s, peaks=False).workload(
+        recorded, imported, gpus
     )
-    return Job(request, _trace(run, step_s))
 
 
-def _program(run: Run) -> Program:
-    key = run.key
-    return Program(f"{key.uid} {key.script} {model_of(key.arguments)}".strip(), key.arguments)
+class _Maker:
+    """`peaks`: a lone sample is the run's highest load, and a run without any is fully busy."""
 
+    def __init__(
+        self, runs: Sequence[Run], gpu_mem_mib: int, step_s: float, origin_s: float, peaks: bool
+    ) -> None:
+        self._origin_s = origin_s
+        self._gpu_mem_mib, self._step_s, self._peaks = gpu_mem_mib, step_s, peaks
+        self._program, self._options, self._steady = cache(_program), cache(Options), cache(steady)
+        self._means_pct: dict[Program | str, list[float]] = defaultdict(list)
+        for run in () if peaks else runs:
+            if (mean_pct := mean_load_pct(run)) is not None:
+                for key in (program := self._program(run.key)), program.name:
+                    self._means_pct[key].append(mean_pct)
 
-def _trace(run: Run, step_s: float) -> Trace:
-    if run.duration_s > MOST_STEPS * step_s:
-        raise ColoError(
-            f"run {printable(run.run_id)} lasts {run.duration_s:,.0f} s, and a plan takes at most "
-            f"{MOST_STEPS:,} steps of {step_s:g} s; remove that run"
+    def workload(self, runs: Sequence[Run], earlier: Sequence[Run], gpus: int | None) -> Workload:
+        odd, kept = Counter[str](), []
+        for run in sorted(runs, key=lambda run: run.started_s):
+            if why := self._obstacle(run, gpus or MOST_JOB_GPUS):
+                odd[why] += 1
+            else:
+                kept.append(run)
+        notes = [f"Left out: {count:,} {why}." for why, count in odd.items()]
+        if not kept:
+            raise ColoError(f"no job can be replayed. {' '.join(notes)} Check them, and --gpus")
+        if large := sum((run.peak_mem_mib or 0) > self._gpu_mem_mib for run in kept):
+            notes.append(
+                f"{large:,} seem to have used more memory than such a GPU has, and count as "
+                "filling it. If the GPUs are larger, give --gpu-mem."
+            )
+        history = [
+            (self._program(run.key), self._trace(run))
+            for run in sorted(earlier, key=lambda run: run.started_s)
+            if run.duration_s <= MOST_STEPS * self._step_s
+        ]
+        jobs = [self._job(run) for run in kept]
+        return Workload(self._step_s, jobs, history, names_arguments=True, notes=notes)
+
+    def _obstacle(self, run: Run, most_gpus: int) -> str | None:
+        if not 1 <= run.gpus <= most_gpus:
+            return f"of more than {most_gpus:,} GPU(s)"
+        if run.duration_s > MOST_STEPS * self._step_s:
+            return f"that lasted over {MOST_STEPS:,} steps of {self._step_s:g} s"
+        return "without a start" if self._peaks and not run.started_s else None
+
+    def _job(self, run: Run) -> Job:
+        peak_mib = run.peak_mem_mib
+        size_mib = None if peak_mib is None else min(with_margin(peak_mib), self._gpu_mem_mib)
+        request = Request(
+            job_id=run.job_id or run.run_id,
+            program=self._program(run.key),
+            submit_s=run.started_s - self._origin_s,
+            gpus=run.gpus,
+            options=self._options(mem_mib=size_mib),
+            user=_user(run.key.uid),
+            interactive=run.key.script.startswith(INTERACTIVE),
         )
-    loads = samples_of(run) if run.util_pct else np.array([np.nan])
-    times_s = np.arange(loads.size, dtype=np.float64) * run.interval_s
-    memory_mib = np.full(loads.size, run.peak_mem_mib, np.float64)  # only the peak is recorded
-    return resample(times_s, loads, run.duration_s, step_s, memory_mib)
+        return Job(request, self._trace(run))
+
+    def _trace(self, run: Run) -> Trace:
+        """Only the peak of its memory is recorded, so it holds that throughout."""
+        steps, peak_mib = max(round(run.duration_s / self._step_s), 1), run.peak_mem_mib
+        peak_mib = peak_mib and min(peak_mib, self._gpu_mem_mib)
+        if self._peaks and len(run.util_pct) == 1:
+            load_pct = run.util_pct[0]
+            load = 1.0 if load_pct is None else load_pct / 100
+            return self._steady(load, steps, peak_mib, is_peak=load_pct is not None)
+        loads = own_samples(run)
+        if np.isnan(loads).all():  # it shared throughout, so it gets its program's load
+            program = self._program(run.key)
+            means_pct = self._means_pct.get(program) or self._means_pct.get(program.name) or [100]
+            return self._steady(statistics.fmean(means_pct) / 100, steps, peak_mib)
+        times_s = np.arange(loads.size, dtype=np.float64) * run.interval_s
+        loads = resample(times_s, loads, run.duration_s, self._step_s).load
+        return Trace(loads, self._steady(0, steps, peak_mib).memory_mib)
+
+
+_user = cache(str)
+
+
+def _program(key: ProfileKey) -> Program:
+    return Program(f"{key.uid} {key.script} {model_of(key.arguments)}".strip(), key.arguments)

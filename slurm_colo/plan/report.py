@@ -24,7 +24,8 @@ _POLICIES = {
 }
 _KNOWLEDGE = {
     "learned": "A policy knows only what the dispatcher would: each job's name, the runs that came "
-    "before, and what it has been seen to use. A job that runs out of memory is run again.",
+    "before, and what it has been seen to use. A job that runs out of memory is run again if it "
+    "is restartable, and otherwise fails.",
     "declared": "A policy is told each job's true peak memory, which flatters it, since real users "
     "seldom know theirs.",
 }
@@ -42,7 +43,8 @@ def render(plan: Plan, site_policy: str) -> str:
         subject=escape(plan.subject),
         finding=_finding(plan, chosen),
         table=_table(plan.table(), chosen),
-        orders=_orders(plan),
+        orders=_models(plan) + _orders(plan),
+        caveat=escape(" ".join(filter(None, [plan.range_finding, plan.caveat]))),
         gpus=_gpus_over_time(plan, chosen),
         slowdowns=_slowdowns(plan),
         correlations=_correlations(plan),
@@ -73,6 +75,13 @@ def _finding(plan: Plan, chosen: str) -> str:
     return f"{text}. {ours.late_pct:.1f}% of jobs finish late."
 
 
+def _models(plan: Plan) -> str:
+    if not (table := plan.model_table()):
+        return ""
+    rows = _table(table, None)
+    return f'<section><h2>GPU models</h2><div class="scroll"><table>{rows}</table></div></section>'
+
+
 def _orders(plan: Plan) -> str:
     if not (table := plan.order_table()):
         return ""
@@ -88,7 +97,7 @@ def _table(table: list[list[str]], chosen: str | None) -> str:
     html = "<tr>" + "".join(f"<th>{cell}</th>" for cell in heading) + "</tr>"
     for row in rows:
         html += '<tr class="chosen">' if row[0] == chosen else "<tr>"
-        html += "".join(f"<td>{cell}</td>" for cell in row) + "</tr>"
+        html += "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>"
     return html
 
 

@@ -1,7 +1,10 @@
 """A workload. What a policy may know of a job is kept apart from what the job will do."""
 
 import math
-from dataclasses import dataclass, field
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,6 +15,7 @@ from slurm_colo.placement.arrays import Floats
 
 MOST_JOB_GPUS = 10_000
 MOST_STEPS = 10**7  # of one job
+MEAN_OF_PEAK = 0.5  # in three sets of real traces, mean load was 0.50 to 0.53 of the peak
 
 
 class Program(NamedTuple):
@@ -27,6 +31,18 @@ class Trace:
 
     load: Floats
     memory_mib: Floats | None = None
+    is_peak: bool = False  # its load is the highest that was read, and its mean is not known
+
+
+def steady(load: float, steps: int, memory_mib: float | None, *, is_peak: bool = False) -> Trace:
+    """It takes no more room for being long."""
+    sizes_mib = None if memory_mib is None else _repeated(memory_mib, steps)
+    return Trace(_repeated(load, steps), sizes_mib, is_peak)
+
+
+@lru_cache(maxsize=2**16)
+def _repeated(value: float, steps: int) -> Floats:
+    return np.ndarray((steps,), np.float64, struct.pack("d", value), strides=(0,))
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +90,8 @@ class Job:
     def memory_mib(self, gpu_mem_mib: int) -> Floats:
         """At each step. Without a series it holds its peak throughout, or else a whole GPU."""
         if self.trace.memory_mib is not None:
-            return np.minimum(self.trace.memory_mib, self.request.options.mem_mib or gpu_mem_mib)
-        return np.full(self.trace.load.size, float(self.request.options.mem_mib or gpu_mem_mib))
+            return self.trace.memory_mib
+        return _repeated(self.request.options.mem_mib or gpu_mem_mib, self.trace.load.size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +100,7 @@ class Workload:
     jobs: list[Job]  # in order of submission
     history: list[tuple[Program, Trace]]  # earlier runs, oldest first
     names_arguments: bool = False  # then it can be replayed with nothing declared
+    notes: Sequence[str] = ()  # on what was left out or changed
 
     @property
     def serves(self) -> bool:
@@ -93,6 +110,15 @@ class Workload:
     def gpu_hours_alone(self) -> float:
         steps = sum(job.request.gpus * job.trace.load.size for job in self.jobs)
         return steps * self.step_s / 3600
+
+    def with_usual_means(self) -> "Workload":
+        """Where only a run's peak load is known, it gets the mean that such runs usually have."""
+        lighter = {
+            trace: Trace(_repeated(trace.load[0] * MEAN_OF_PEAK, trace.load.size), trace.memory_mib)
+            for trace in {job.trace for job in self.jobs if job.trace.is_peak}
+        }
+        jobs = [Job(job.request, lighter.get(job.trace, job.trace)) for job in self.jobs]
+        return replace(self, jobs=jobs)
 
     def peak_gpus_unshared(self) -> int:
         """With GPUs of its own for each job, and no waiting."""

@@ -5,6 +5,7 @@ import re
 import secrets
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,13 +16,10 @@ _TIMEOUT_S = 15
 
 
 def run(*command: str, timeout_s: float = _TIMEOUT_S) -> str:
-    # SQUEUE_* and the like would filter or reformat the listings.
-    hidden = ("SQUEUE_", "SINFO_", "SCONTROL_", "SACCT_")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
     try:
         done = subprocess.run(
             command,
-            env=env | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"},  # no list is cut short
+            env=_environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=timeout_s,
@@ -36,6 +34,35 @@ def run(*command: str, timeout_s: float = _TIMEOUT_S) -> str:
         cause = " ".join((done.stderr or done.stdout).decode(errors="replace").split())
         raise ColoError(f"{command[0]} failed: {cause}")
     return done.stdout.decode(errors="replace")
+
+
+def stream(*command: str) -> Iterator[str]:
+    """The lines of an output that may be too long to hold, or to give a deadline."""
+    try:
+        with (
+            tempfile.TemporaryFile("w+", errors="replace") as errors,
+            subprocess.Popen(
+                command,
+                env=_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                errors="replace",
+            ) as process,
+        ):
+            yield from process.stdout or ()
+            if process.wait():
+                errors.seek(0)
+                raise ColoError(f"{command[0]} failed: {' '.join(errors.read(2000).split())}")
+    except OSError as error:
+        raise ColoError(f"cannot run {command[0]} ({error.strerror}); put it on PATH") from error
+
+
+def _environment() -> dict[str, str]:
+    # SQUEUE_* and the like would filter or reformat the listings.
+    hidden = ("SQUEUE_", "SINFO_", "SCONTROL_", "SACCT_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    return env | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}  # no list is cut short
 
 
 def raw_listing(fields: Sequence[str], *command: str) -> list[str]:

@@ -1,131 +1,215 @@
-"""Jobs that have ended, with their use of GPUs, read from what `sacct --parsable2` prints."""
+"""Jobs that have run, with their use of GPUs, from Slurm's accounting.
 
-import csv
+For each step Slurm keeps each task's highest reading, summed over the task's GPUs. So a load from
+here is a peak, not a mean. Where Slurm cannot measure, as on MIG, it writes zeros.
+"""
+
+import math
 import pwd
 import re
+import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
 
 from slurm_colo.model import ColoError, ProfileKey, Run
 from slurm_colo.slurm import records
-from slurm_colo.slurm.commands import run
 from slurm_colo.slurm.identity import INTERACTIVE, identify
+from slurm_colo.slurm.sacct_rows import COMMAND, Row, rows
+from slurm_colo.tables.dates import unix_times
 
-# Users' text comes last, since sacct does not escape it.
-FIELDS = (
-    "JobID,JobIDRaw,UID,Start,ElapsedRaw,NTasks,AllocTRES,TRESUsageInAve,TRESUsageInMax,"
-    "WorkDir,SubmitLine"
-)
-COMMAND = f"sacct --allusers --parsable2 --starttime=now-14days --format={FIELDS}"
-_HEADER = re.compile(r'(?:^|[|;,\t "])JobID(?:$|[|;,\t "])', re.IGNORECASE)
-_ID = re.compile(r"(\d+(?:[_+]\d+)?)(?:\.(\S+))?")
+_ID = re.compile(r"(\d+(?:[_+]\d+)?)(?:[.,](\S+))?")
 _SPAN = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
+_GPUS = re.compile(r"(?:^|,)gres/gpu(?::([^=,]+))?=(\d{1,9})(?=,|$)")
+_USAGE = re.compile(r"gres/gpu(mem|util)=(\d{1,15}(?:\.\d+)?)([KMGT]?)(?=,|$)")
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _FLAG = re.compile(  # sbatch's options that take no word after them
     r"-[HkOQsvW]|-\w.+|--[\w-]+=.*|--(?:colo|contiguous|exclusive|get-user-env|hold|ignore-pbs|nice"
     r"|no-kill|(?:no-)?requeue|overcommit|oversubscribe|parsable|propagate|quiet|reboot|spread-job"
     r"|use-min-nodes|verbose|wait)"
 )
-_TIMEOUT_S = 1800
+_NO_TIME = "", "Unknown", "None"
 
 
-@dataclass
+class Accounted(NamedTuple):
+    run: Run
+    raw_id: str
+    gpu_type: str  # Slurm's name for the GPUs' model, or ""
+
+
+class _Step(NamedTuple):
+    start: str
+    elapsed_s: float
+    util_pct: float | None  # summed over its GPUs, as is the next
+    total_mib: float
+    most_mib: float  # on any one
+
+
+@dataclass(slots=True)
 class _Job:
-    row: Mapping[str, str]
-    steps: list[Mapping[str, str]] = field(default_factory=list)
+    job_id: str
+    raw_id: str
+    key: ProfileKey
+    start: str
+    ends: bool  # `start` is really its end
+    elapsed_s: float
+    gpus: int
+    gpu_type: str
+    from_step: bool  # its own line has not been seen
+    steps: list[_Step] = field(default_factory=list)
 
 
-def ask(since: datetime) -> list[str]:
-    start = f"--starttime={since:%Y-%m-%dT%H:%M:%S}"
-    argv = [start if word.startswith("--starttime") else word for word in COMMAND.split()]
-    return run(*argv, timeout_s=_TIMEOUT_S).splitlines()
+def read(lines: Iterable[str], uid: int) -> tuple[list[Accounted], Counter[str]]:
+    """Each run of each job that had GPUs, and how many were left out, by why.
+
+    `uid` is for a listing that names no user.
+    """
+    left_out = Counter[str]()
+    faults: list[str] = []
+
+    def unreadable(text: str) -> None:
+        faults.extend([] if faults else [text[:60]])
+        left_out[f"that cannot be read, such as {faults[0]!r}"] += 1
+
+    jobs = _jobs(rows(lines, unreadable), uid, left_out)
+    times_s = unix_times({job.start for job in jobs} - {*_NO_TIME})
+    found = []
+    while jobs:  # each is let go as its run is made
+        job = jobs.pop()
+        if job.elapsed_s == 0:
+            left_out["that did not run for a second"] += 1
+        elif math.isnan(job.elapsed_s):
+            unreadable(f"job {job.job_id}'s Elapsed, which is no plain number")
+        elif job.start not in times_s and job.start not in _NO_TIME:
+            unreadable(f"job {job.job_id}'s time {job.start}")
+        else:
+            started_s = max(times_s.get(job.start, 0) - job.elapsed_s * job.ends, 0)
+            found.append(Accounted(_run(job, started_s), job.raw_id, job.gpu_type))
+    if not found:
+        why = "".join(f" but {count:,} {words}" for words, count in left_out.most_common(1))
+        raise ColoError(f"it lists no job that ran on GPUs{why}; make it with `{COMMAND}`")
+    return found[::-1], left_out
 
 
-def recognizes(lines: Iterable[str]) -> bool:
-    return any(_HEADER.search(line) and "tres" in line.lower() for line in lines)
+def _jobs(listing: Iterable[Row], uid: int, left_out: Counter[str]) -> list[_Job]:
+    """A requeued job is listed again for each run, and its steps follow it."""
+    jobs: list[_Job] = []
+    latest: dict[str, _Job] = {}
+    for row in listing:
+        gpus, gpu_type = _gpus(held := row.get("alloctres", ""))
+        if not (match := _ID.fullmatch(row["jobid"])):
+            left_out["with a JobID that cannot be read"] += gpus > 0 and "[" not in row["jobid"]
+            continue
+        job, usage = latest.get(match[1]), _usage(row.get("tresusageinave", ""))
+        # A spreadsheet writes step 7.0 as 7.
+        is_step = bool(match[2] or (job and usage))
+        if "alloctres" not in row and usage:
+            gpus = job.gpus if job else 1
+        if gpus and not (job and is_step):
+            new = _job(row, match[1], uid, gpus, gpu_type, is_step)
+            if job and (job.from_step or job.start == new.start):  # sorted, or listed twice
+                new.steps, job.gpus = job.steps if job.from_step else [], 0
+            job = latest[match[1]] = new
+            jobs.append(new)
+        elif not (gpus or is_step):
+            latest.pop(match[1], None)
+            left_out["on shards or MPS, which share already"] += bool(
+                re.search(r"gres/(?:shard|mps)\b", held)
+            )
+            continue
+        if job and usage:
+            job.steps.append(_step(row, usage, gpus or job.gpus, job))
+    left_out += Counter()  # drops the zeros
+    return [job for job in jobs if job.gpus]
 
 
-def read_runs(lines: Iterable[str], uid: int) -> dict[str, Run]:
-    """By raw job id, each job that had GPUs. `uid` is for a listing that names no user."""
-    jobs: dict[str, _Job] = {}
-    for row in _rows(iter(lines)):
-        if match := _ID.fullmatch(row["jobid"]):  # and not a pending array, or a line's second half
-            job = jobs.setdefault(match[1], _Job(row))
-            job.steps += [row] * bool(match[2] or _usage(row, "tresusageinave"))
-    runs = {
-        job.row.get("jobidraw", job_id): found
-        for job_id, job in jobs.items()
-        if (found := _run(job_id, job, uid))
-    }
-    if not runs:
-        raise ColoError(f"it lists no job that ran on GPUs; make it with `{COMMAND}`")
-    return runs
-
-
-def _rows(lines: Iterator[str]) -> Iterator[dict[str, str]]:
-    header = next((line for line in lines if recognizes([line])), "")
-    mark = next((each for each in "|\t;," if each in header), None)
-    if not mark:
-        raise ColoError(f"sacct cuts its columns short without --parsable2; use `{COMMAND}`")
-    names = [name.strip(' "\n').lower() for name in header.rstrip(f"{mark}\r\n").split(mark)]
-    raw = (line.rstrip("\n").split(mark, len(names) - 1) for line in lines)
-    try:  # any other mark is a spreadsheet's, which quotes cells
-        for cells in raw if mark == "|" else csv.reader(lines, delimiter=mark):
-            if len(cells) >= len(names):
-                yield {name: cell.strip(' |"') for name, cell in zip(names, cells, strict=False)}
-    except csv.Error as error:
-        raise ColoError(f"it is not CSV text ({error}); use sacct's own output") from error
-
-
-def _run(job_id: str, job: _Job, uid: int) -> Run | None:
-    row = job.row
-    elapsed_s, measured = _elapsed_s(row), [s for s in job.steps if _usage(s, "tresusageinave")]
-    gpus = int(_amount(row["alloctres"], "gres/gpu") or 0) if "alloctres" in row else bool(measured)
-    if not (gpus and elapsed_s):
-        return None
-    busy_s, sizes_mib = [], []
-    for step in measured:
-        # Slurm gives a figure for each task, summed over the task's GPUs.
-        tasks = _whole(step.get("ntasks")) or (1 if step["jobid"].endswith("batch") else gpus)
-        if (util := _amount(step["tresusageinave"], "gres/gpuutil")) is not None:
-            busy_s.append(util * tasks / gpus * (_elapsed_s(step) or elapsed_s))
-        usages = (step.get(name, "") for name in ("tresusageinave", "tresusageinmax"))
-        if sizes := [size for each in usages if (size := _amount(each, "gres/gpumem")) is not None]:
-            sizes_mib.append(round(max(sizes) * tasks / gpus / 2**20))
-    started_s = _time_s(row.get("start")) or _time_s(row.get("submit"))
-    started_s = started_s or max(_time_s(row.get("end")) - elapsed_s, 0)
-    return Run(
-        run_id=f"sacct-{job_id}-{started_s:.0f}",
-        key=_key(row, _uid(row.get("uid") or row.get("user") or str(uid))),
-        started_s=started_s,
-        duration_s=elapsed_s,
-        interval_s=elapsed_s,
-        util_pct=[min(sum(busy_s) / elapsed_s, 100) if busy_s else None],
-        peak_mem_mib=max(sizes_mib, default=None),
-        source="import",
+def _job(row: Row, job_id: str, uid: int, gpus: int, gpu_type: str, from_step: bool) -> _Job:
+    start = next((row[n] for n in ("start", "submit") if row.get(n, "") not in _NO_TIME), "")
+    user = _uid(row.get("uid", "").removesuffix(".0") or row.get("user") or str(uid))
+    name, folder, line = (row.get(each, "") for each in ("jobname", "workdir", "submitline"))
+    raw_id = row.get("jobidraw", job_id).partition(".")[0]
+    return _Job(
         job_id=job_id,
-        gpus=int(gpus),
+        raw_id=job_id if raw_id == job_id else raw_id,
+        key=_key(user, name, folder, line) or ProfileKey(user, f"(named) {name or job_id}"[:200]),
+        start=start or row.get("end", ""),
+        ends=not start,
+        elapsed_s=_elapsed_s(row),
+        gpus=gpus,
+        gpu_type=gpu_type,
+        from_step=from_step,
     )
 
 
-def _key(row: Mapping[str, str], uid: int) -> ProfileKey:
+def _step(row: Row, usage: dict[str, float], gpus: int, job: _Job) -> _Step:
+    tasks = _whole(row.get("ntasks")) or (1 if row["jobid"].endswith("batch") else gpus)
+    total_mib = usage.get("mem", 0) * tasks / 2**20
+    largest_mib = _usage(row.get("tresusageinmax", "")).get("mem", 0) / 2**20
+    elapsed_s, start = _elapsed_s(row), row.get("start", "")
+    return _Step(
+        start=job.start if start == job.start else start,
+        elapsed_s=elapsed_s if elapsed_s > 0 else job.elapsed_s,
+        util_pct=usage["util"] * tasks if "util" in usage else None,
+        total_mib=total_mib,
+        most_mib=max(total_mib / gpus, largest_mib / math.ceil(gpus / tasks)),
+    )
+
+
+def _run(job: _Job, started_s: float) -> Run:
+    steps = [step for step in job.steps if step.total_mib]
+    busy_s = [step.util_pct * step.elapsed_s for step in steps if step.util_pct is not None]
+    peak_mib = max((step.most_mib for step in steps), default=0)
+    if len(steps) > 1:
+        peak_mib = max(peak_mib, _most_at_once_mib(steps) / job.gpus)
+    return Run(
+        run_id=f"sacct-{job.job_id}-{started_s:.0f}",
+        key=job.key,
+        started_s=started_s,
+        duration_s=job.elapsed_s,
+        interval_s=job.elapsed_s,
+        util_pct=[min(sum(busy_s) / job.gpus / job.elapsed_s, 100) if busy_s else None],
+        peak_mem_mib=math.ceil(peak_mib) or None,
+        source="import",
+        job_id=job.job_id,
+        gpus=job.gpus,
+    )
+
+
+def _most_at_once_mib(steps: list[_Step]) -> float:
+    """Steps may overlap on one GPU. A second or a minute of overlap is only rounding."""
+    try:
+        starts_s = unix_times({step.start for step in steps})
+    except ColoError:
+        return 0
+    changes = []
+    for step in steps:
+        if (start_s := starts_s.get(step.start)) and step.elapsed_s > 60:
+            changes += [(start_s, step.total_mib), (start_s + step.elapsed_s - 60, -step.total_mib)]
+    return max(accumulate(change for _, change in sorted(changes)), default=0)
+
+
+@lru_cache(maxsize=4096)
+def _key(uid: int, name: str, folder: str, line: str) -> ProfileKey | None:
     """The script's text is gone, so later jobs match this key as a run with other arguments."""
-    program, *words = row.get("submitline", "").split() or [""]
-    folder = row.get("workdir", "")
+    program, *words = line.split() or [""]
     if program.endswith(("srun", "salloc")):
         return ProfileKey(uid, f"{INTERACTIVE}{program}")
-    job = replace(records.BLANK_JOB, uid=uid, batch=True, work_dir=folder)
+    job = replace(records.BLANK_JOB, uid=uid, name=name, batch=True, work_dir=folder)
     for at, word in enumerate(words):
         if word.partition("=")[0] == "--wrap":
             script = " ".join([word.partition("=")[2], *words[at + 1 :]])
             return identify(job, script, "", None).key
         follows_option = at and words[at - 1].startswith("-") and not _FLAG.fullmatch(words[at - 1])
         if not (word.startswith("-") or follows_option):
+            if word.endswith(".command.run") and not name:  # only its name tells Nextflow's process
+                return None
             return identify(replace(job, command=word), "", " ".join(words[at + 1 :]), None).key
-    return ProfileKey(uid, f"(named) {row.get('jobname') or row['jobid']}"[:200])
+    return None
 
 
 @lru_cache(maxsize=4096)
@@ -136,29 +220,31 @@ def _uid(user: str) -> int:
     return 2**31 + zlib.crc32(user.encode(errors="replace")) // 2
 
 
-def _usage(row: Mapping[str, str], name: str) -> bool:
-    return "gres/gpu" in row.get(name, "")
+@lru_cache(maxsize=4096)
+def _gpus(tres: str) -> tuple[int, str]:
+    """A site may track gres/gpu, gres/gpu:TYPE or both."""
+    counts = {gpu_type: int(count) for gpu_type, count in _GPUS.findall(tres)}
+    total = counts.pop("", 0) or sum(counts.values())
+    return total, sys.intern(max(counts, key=counts.__getitem__, default=""))
 
 
-def _amount(tres: str, name: str) -> float | None:
-    match = re.search(rf"(?:^|,){name}=(\d{{1,15}}(?:\.\d+)?)([KMGT]?)(?:,|$)", tres)
-    return float(match[1]) * 1024 ** " KMGT".index(match[2] or " ") if match else None
+def _usage(tres: str) -> dict[str, float]:
+    return {name: float(amount) * _UNITS[unit] for name, amount, unit in _USAGE.findall(tres)}
 
 
 def _whole(text: str | None) -> int:
-    return int(text) if text and text.isdecimal() and len(text) < 11 else 0
+    text = (text or "").removesuffix(".0")  # as pandas saves a column with gaps
+    return int(text) if text.isdecimal() and len(text) < 11 else 0
 
 
-def _elapsed_s(row: Mapping[str, str]) -> float:
+def _elapsed_s(row: Row) -> float:
+    """NaN if it cannot be read."""
+    if (raw := row.get("elapsedraw", "").removesuffix(".0")).isdecimal():
+        return _whole(raw)
     if match := _SPAN.fullmatch(row.get("elapsed", "")):
         days, hours, minutes, seconds = map(_whole, match.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-    between_s = _time_s(row.get("end")) - _time_s(row.get("start"))
-    return _whole(row.get("elapsedraw")) or (max(between_s, 0) if _time_s(row.get("start")) else 0)
-
-
-def _time_s(text: str | None) -> float:
-    """0 for Unknown and the like."""
-    with suppress(ValueError):
-        return _whole(text) or datetime.fromisoformat(text or "").timestamp()
-    return 0
+    with suppress(KeyError, ColoError):
+        times_s = unix_times([row["start"], row["end"]])
+        return max(times_s[row["end"]] - times_s[row["start"]], 0)
+    return math.nan

@@ -1,7 +1,6 @@
 """Reads CSV files as people save them, and names the file and line of any fault."""
 
 import csv
-import io
 import itertools
 import math
 import re
@@ -9,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from slurm_colo.model import ColoError
-from slurm_colo.tables.text import READ_ERRORS, encoding_of, unpacked
+from slurm_colo.tables.text import READ_ERRORS, open_text
 
 UNKNOWN = {"", "n/a", "[n/a]", "na", "nan", "null", "none"}
 # Where commas don't separate columns, 4,096 or 4.096 may mean four thousand or four.
@@ -42,18 +41,14 @@ class Table:
     def rows(self, title_lines: int = 20) -> Iterator[list[str]]:
         """The header's names, or [] if there is no header, then each row that is not blank."""
         try:
-            with self._path.open("rb") as file:
-                raw = unpacked(file)
-                # Escapes keep names in a legacy encoding distinct, and equal from file to file.
-                encoding = encoding_of(raw.peek(4), otherwise="utf-8-sig")
-                lines = io.TextIOWrapper(raw, encoding, "backslashreplace", newline="")
+            with open_text(self._path) as lines:
                 top = list(itertools.islice(lines, title_lines))
-                titles, delimiter, has_header = self._find_header(top)
+                titles, delimiter, header = find_header(top, self._columns or self._optional)
                 self._ambiguous = _AMBIGUOUS.get(delimiter)
                 self.line = titles + 1
                 rest = itertools.chain(top[titles:], lines)
                 reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
-                yield _names(next(reader)) if has_header else []
+                yield _names(next(reader)) if header else []
                 for row in reader:
                     self.line = titles + reader.line_num
                     if "".join(row).strip():
@@ -86,22 +81,6 @@ class Table:
     def number_or_nan(self, column: str, text: str, low: float, high: float) -> float:
         return math.nan if text.lower() in UNKNOWN else self.number(column, text, low, high)
 
-    def _find_header(self, top: list[str]) -> tuple[int, str, bool]:
-        """The first line and delimiter that give the wanted names, and whether there is one.
-
-        A title, a comment or Excel's "sep=;" may stand above it. These mislead csv.Sniffer.
-        """
-        most, found = 0, (0, ",", False)
-        for (at, line), delimiter in itertools.product(enumerate(top), ",;\t|"):
-            names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-            count = len({*(self._columns or self._optional)}.intersection(names))
-            if count > most:
-                # In a lone column, a comma is a decimal mark.
-                most, found = count, (at, delimiter if len(names) > 1 else "\t", True)
-                if count >= len(self._columns):
-                    break
-        return found
-
     def _places(self, header: list[str]) -> list[int | None]:
         wanted = [*self._columns, *self._optional]
         for name in wanted:
@@ -113,6 +92,22 @@ class Table:
                 f"the first line must name {', '.join(self._columns)}",
             )
         return [header.index(name) if name in header else None for name in wanted]
+
+
+def find_header(top: Sequence[str], wanted: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The first line and delimiter that give the most wanted names, and all the names there.
+
+    A title, a comment or Excel's "sep=;" may stand above it. These mislead csv.Sniffer.
+    """
+    most, found = 0, (0, ",", list[str]())
+    for (at, line), delimiter in itertools.product(enumerate(top), ",;\t|"):
+        names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        if (count := len({*wanted}.intersection(names))) > most:
+            # In a lone column, a comma is a decimal mark.
+            most, found = count, (at, delimiter if len(names) > 1 else "\t", names)
+            if count == len(wanted):
+                break
+    return found
 
 
 def _names(cells: list[str]) -> list[str]:

@@ -3,6 +3,9 @@
 import gzip
 import io
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 READ_ERRORS = OSError, EOFError, zlib.error
 _UNICODE = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
@@ -11,6 +14,16 @@ _START_BYTES = 65536
 
 def unpacked(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
     return gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+    """To read a file of any size line by line. It may raise READ_ERRORS."""
+    with path.open("rb") as file:
+        raw = unpacked(file)
+        # Escapes keep names in a legacy encoding distinct, and equal from file to file.
+        encoding = encoding_of(raw.peek(4), otherwise="utf-8-sig")
+        yield io.TextIOWrapper(raw, encoding, "backslashreplace", newline="")
 
 
 def encoding_of(data: bytes, otherwise: str) -> str:

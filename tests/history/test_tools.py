@@ -79,6 +79,10 @@ FORMATS = {
         "D:>time /T\n09:0{} AM\nD:>nvidia-smi --query-gpu=utilization.gpu,memory.used"
     ),
     "gpustat": gpustat,
+    "gpustat -a": lambda *moment: (
+        gpustat(*moment).replace("C, ", "C,  30 %, ").replace(" % |", " % (E: 0 %), 9 / 99 W |")
+    ),
+    "gpustat -F": lambda *moment: gpustat(*moment).replace("C, ", "C,  ?? %, "),
     "gpustat json": gpustat_json,
     "nvitop": nvitop,
 }

@@ -123,11 +123,11 @@ def test_recorded_runs_become_jobs():
     other = ProfileKey(7, "other.sh")
     runs = [
         run([70] * 40, started_s=1000, job_id="5", gpus=2),
-        run([None, 40] * 10, interval_s=30, started_s=9000, job_id="5", peak_mem_mib=None),
+        run([40] * 10 + [None] * 10, interval_s=30, started_s=9000, job_id="5", peak_mem_mib=None),
         run([None] * 4, started_s=9500, job_id="6", key=ProfileKey(1000, "unmeasured.sh")),
         run([10] * 40, source="import", key=other),
     ]
-    workload = from_runs(runs, 80 * GIB)
+    workload = from_runs(runs, 80 * GIB, origin_s=1000)
     assert [(j.request.gpus, j.request.submit_s) for j in workload.jobs] == [
         (2, 0),
         (1, 8000),
@@ -139,8 +139,7 @@ def test_recorded_runs_become_jobs():
     assert [program.name for program, _ in workload.history] == ["7 other.sh"]
     with pytest.raises(ColoError, match="no job"):
         from_runs(runs[-1:], 80 * GIB)
-    with pytest.raises(ColoError, match="raise --gpu-mem"):
-        from_runs(runs, GIB)
+    assert "--gpu-mem" in from_runs(runs, GIB).notes[0]
 
 
 def test_the_benchmarks_parts_run_at_a_small_size():

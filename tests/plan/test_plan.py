@@ -68,6 +68,31 @@ def test_the_sites_settings_apply(folder):
     assert figures(folder, "--policy", "mean")["policies"]["mean"]["peak_gpus"] == 3
 
 
+def test_only_restartable_jobs_borrow_and_only_where_the_site_lends(folder):
+    (folder / "history.csv").unlink()
+    (folder / "jobs.csv").write_text(
+        JOBS.replace("bob,big,30", "bob,big,900").replace("heavy", "light")
+    )
+
+    def shared_pct(lend, *options):
+        (folder.parent / "colo.toml").write_text(
+            f"[slurm]\nlend = {lend}\n[history]\nmin_run_s = 60"
+        )
+        (folder / "runs.csv").write_text(RUNS.replace("30.5", "10"))
+        found = figures(folder, "--policy=joint", "--memory=learned", *options)
+        return found["policies"]["joint"]["shared_pct"]
+
+    assert shared_pct("true", "--requeue-pct=100") > 0
+    assert shared_pct("true") == shared_pct("false", "--requeue-pct=100") == 0
+
+
+def test_a_run_that_holds_more_than_its_job_says_counts_at_that(folder):
+    (folder / "runs.csv").write_text(RUNS.replace("4096", "50000"))
+    found = figures(folder, "--policy=shards")
+    assert found["policies"]["shards"]["peak_gpus"] == 3
+    assert "3 job(s) have less gpu_mem_mib" in found["caveat"]
+
+
 def test_placements_keep_ids_as_text(folder):
     (folder / "jobs.csv").write_text(JOBS.replace("\n3,", "\n=1+2,"))
     out = folder / "out.csv"

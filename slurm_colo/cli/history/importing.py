@@ -28,7 +28,7 @@ from slurm_colo.history.remote import upload_runs
 from slurm_colo.history.series import known_mean
 from slurm_colo.history.store import RECENT_RUNS
 from slurm_colo.model import ColoError, ProfileKey, Run, printable
-from slurm_colo.slurm import sacct
+from slurm_colo.slurm import sacct_rows
 from slurm_colo.slurm.identity import INTERACTIVE
 
 _SEEDS_A_USER = 500
@@ -153,7 +153,7 @@ def import_(
     else:
         try:
             source = Source.load(file)
-            if sacct.recognizes(source.head):
+            if sacct_rows.recognizes(source.head):
                 result = _from_sacct(source, series, key, uid)
             elif series:
                 raise ColoError("--series goes with sacct's output; name that file, or drop it")
@@ -192,7 +192,8 @@ def _from_sacct(
     source: Source, series: Sequence[Path], key: ProfileKey | None, uid: int | None
 ) -> _Import:
     """Imported runs never expire, so only those that placement would look at are stored."""
-    runs, note = read_jobs(source.lines(), series)
+    jobs, note = read_jobs(source.lines(), series)
+    runs = [job.run for job in jobs]
     runs = [run for run in runs if run.peak_mem_mib is not None and uid in (None, run.key.uid)]
     found = [_found(run) for run in runs]
     kept: list[Run] = []

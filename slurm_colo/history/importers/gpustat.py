@@ -10,7 +10,9 @@ from slurm_colo.history.importers.smi_table import CTIME, NAMES
 from slurm_colo.history.importers.source import Source
 
 _LINE = re.compile(
-    r"\[ ?(\d+)\] [^|]+\|[^|]*?C,[^|(]*?(\d+|\?\?) %(?: \([^|]*)?(?:,[^|]*W)? *\| *(\S+) /"
+    r"\[ ?(\d+)\] [^|]+\|[^|]*?C,"
+    r"(?: *(?:\d+|\?\?) %,)?"  # the fan's speed, with -F or -a
+    r" *(\d+|\?\?) %(?: \([^|]*)?(?:,[^|%]*W)? *\| *(\S+) /"
 )
 
 

@@ -1,7 +1,6 @@
 """Gives runs the series that jobstats' exporter has left in Prometheus."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,11 +14,12 @@ _UTIL, _MEMORY, _JOB = "nvidia_gpu_duty_cycle", "nvidia_gpu_memory_used_bytes", 
 QUERY = f'{{__name__=~"{_UTIL}|{_MEMORY}|{_JOB}"}}'
 
 
-def with_series(runs: Mapping[str, Run], source: Source) -> dict[str, Run]:
-    """By raw job id, the runs that it has samples of. A job is as busy as its busiest GPU."""
-    samples: dict[str, dict[str, dict[float, list[float]]]] = defaultdict(
-        lambda: defaultdict(lambda: defaultdict(list))
-    )
+Samples = dict[str, dict[float, list[float]]]  # by metric and time, a value for each GPU
+
+
+def series_by_job(source: Source) -> dict[str, Samples]:
+    """By raw job id."""
+    samples: dict[str, Samples] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for metrics in prometheus.by_gpu(source, (_UTIL, _MEMORY, _JOB)):
         for at, job in metrics.get(_JOB, {}).items():
             for name in _UTIL, _MEMORY:
@@ -27,10 +27,20 @@ def with_series(runs: Mapping[str, Run], source: Source) -> dict[str, Run]:
                     samples[f"{_number(job):.0f}"][name][_number(at)].append(value)
     if not samples:
         raise ColoError(f"it has no series of jobstats that name a job; query {QUERY}")
-    return {key: _filled(runs[key], samples[key]) for key in samples.keys() & runs.keys()}
+    return samples
 
 
-def _filled(run: Run, samples: Mapping[str, Mapping[float, list[float]]]) -> Run:
+def filled(run: Run, samples: Samples | None) -> Run:
+    """With the samples from its own time. A job is as busy as its busiest GPU."""
+    if not samples:
+        return run
+    if run.started_s:  # a requeued job has several runs, and the clocks may be in other zones
+        first_s, last_s = run.started_s, run.started_s + run.duration_s
+        own = {
+            name: {at: each for at, each in samples[name].items() if first_s <= at <= last_s}
+            for name in (_UTIL, _MEMORY)
+        }
+        samples = own if own[_UTIL] else samples
     if sizes := [size for each in samples[_MEMORY].values() for size in each]:
         run = replace(run, peak_mem_mib=round(max(sizes) / 2**20))
     if len(times_s := sorted(samples[_UTIL])) < 2:
