@@ -57,7 +57,12 @@ class Placing:
             ordered.sort(key=lambda waiter: not sharing.has_won(waiter))
         if claims := self.leases.claims:
             ordered.sort(key=lambda waiter: waiter.job.job_id not in claims)
+        # Nothing below could come of a job that is passed over, unless one of these is in play.
+        plain = not (self.snapshot.tickets or claims or self.leases.may_claim)
         for waiter in ordered:
+            if plain and (last := waiter.refusal) and self._passes_over(waiter, last):
+                yield last
+                continue
             result = self._obstacle(waiter) or self._try(waiter)
             if isinstance(result, Wait):
                 if sharing.has_won(waiter):  # in vain, and another ticket would idle another GPU
@@ -65,6 +70,16 @@ class Placing:
                 elif result.cause is Cause.NO_ROOM:
                     result = self._recall(waiter, result) or self._make_room(waiter, result)
             yield result
+
+    def _passes_over(self, waiter: Waiter, last: Wait) -> bool:
+        """Most of a long queue is not tried in a cycle, and keeps the answer that it had."""
+        room = self.room
+        return last.job is waiter.job and not (
+            self.search.allows(waiter)
+            or room.may_have_opening(waiter)
+            or self.sharing.has_tickets_left
+            or (room.may_keep and self.order.is_overdue(waiter))
+        )
 
     def _obstacle(self, waiter: Waiter) -> Wait | None:
         job = waiter.job
@@ -135,7 +150,7 @@ class Placing:
 
     def _has_opening(self, waiter: Waiter, bar: ReachedLimit | None) -> bool:
         """Whether Slurm alone would start it now. Such a job is tried, however deep it lies."""
-        if waiter.request.gpus > self.room.most_vacant:
+        if not self.room.may_have_opening(waiter):
             return False
         kind = waiter.terms, waiter.request.options.mem_mib, waiter.job.gres
         if kind in self._no_opening:
@@ -224,6 +239,7 @@ class Placing:
         )
         self.pool.seat(PoolJob(job, request, binding), choice.demand if choice else WHOLE_GPU)
         self.nodes.take(job, node)
+        self.room.shrink()
         self.quotas.count(self.pool.seats[job.job_id])
         self.refusals.bound(waiter)
         self._count_task(waiter)

@@ -1,6 +1,5 @@
 """One cycle's view of the room that there is for each job."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import compress, product
@@ -31,15 +30,29 @@ class Room:
         self._ours = nodes.usable & nodes.watched
         self._unseen = nodes.asleep | (nodes.usable & ~nodes.watched & settled)
         self.may_keep = True  # GPUs are kept for one job at a time
-        empty = pool.usable & pool.fleet.holds_alone(None) & self._ours[pool.node_of]
-        # No job of more GPUs than this can start on empty ones.
-        self.most_vacant = math.inf
-        if not (self._unseen.any() or self._site.preempts):
-            self.most_vacant = int(np.bincount(pool.node_of[empty], minlength=1).max())
+        self._any_unseen = bool(np.count_nonzero(self._unseen))
+        self._most_vacant: dict[bool, int] = {}  # by whether the kept GPUs count
         self._kept: Mask | None = None
         self._kept_until_s = 0.0
         self._claimed = np.zeros(len(pool.gpus), bool)
         self._roomless: set[object] = set()
+
+    def may_have_opening(self, waiter: Waiter) -> bool:
+        """A quick test. False if there are surely too few empty GPUs for it."""
+        if self._any_unseen or self._site.preempts:
+            return True
+        spare = self._kept is not None and waiter.end_s(self._now_s) >= self._kept_until_s
+        if spare not in self._most_vacant:
+            pool = self._pool
+            empty = pool.usable & pool.fleet.holds_alone(None) & self._ours[pool.node_of]
+            if spare and self._kept is not None:
+                empty &= ~self._kept
+            self._most_vacant[spare] = int(np.bincount(pool.node_of[empty], minlength=1).max())
+        return waiter.request.gpus <= self._most_vacant[spare]
+
+    def shrink(self) -> None:
+        """Some GPUs were taken."""
+        self._most_vacant.clear()
 
     def open_to(self, waiter: Waiter, refused: Iterable[str]) -> Mask:
         """The GPUs that the job may take, if it fits beside their tenants."""
@@ -69,7 +82,7 @@ class Room:
     ) -> tuple[str, list[int], str] | None:
         """Whole GPUs that we cannot share out, but on which Slurm would start the job, and why."""
         preempts = self._site.preempts.get(waiter.job.qos, ())
-        if not (preempts or self._unseen.any()):
+        if not (preempts or self._any_unseen):
             return None
         possible = self._nodes.possible(waiter) & ~self._nodes.named(refused)
         nodes = possible & self._nodes.fits(waiter.job) & self._unseen
@@ -142,7 +155,9 @@ class Room:
         self._roomless.add(kind)
         pool, count = self._pool, waiter.request.gpus
         fits = self._nodes.fits(waiter.job)
-        outlook = {slot: self._outlook(slot) for slot in self.slots_for(waiter, refused)}
+        taken_mib = (pool.total_mib - pool.fleet.ledger.free_mib[RESERVED]).astype(int).tolist()
+        slots = self.slots_for(waiter, refused)
+        outlook = {slot: (*self._outlook(slot), taken_mib[slot]) for slot in slots}
         by_node: dict[int, list[int]] = {}
         for slot in sorted(outlook, key=outlook.__getitem__):
             by_node.setdefault(int(pool.node_of[slot]), []).append(slot)
@@ -175,12 +190,11 @@ class Room:
             if pool.index_of[slot] in numbers or not fits[pool.node_of[slot]]
         ]
 
-    def _outlook(self, slot: int) -> tuple[float, bool, int]:
+    def _outlook(self, slot: int) -> tuple[float, bool]:
         """Less for a GPU that should be empty sooner. A server seldom ends by itself."""
         gpu = self._pool.gpus[slot]
-        end_s = max((seat.end_s for seat in self._pool.on((gpu.node, gpu.index))), default=0)
-        taken_mib = gpu.total_mib - self._pool.fleet.ledger.free_mib[RESERVED, slot]
-        return end_s, any(job.role == "infer" for job in gpu.jobs), int(taken_mib)
+        end_s = max([0, *[seat.end_s for seat in self._pool.on((gpu.node, gpu.index))]])
+        return end_s, "infer" in [job.role for job in gpu.jobs]
 
     def _of_nodes(self, waiter: Waiter, nodes: Mask) -> Mask:
         eligible: Mask = nodes[self._pool.node_of] & self._pool.usable

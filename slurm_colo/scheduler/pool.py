@@ -51,6 +51,7 @@ class Pool:
     """The fleet has the GPUs whose watchers report. A GPU's slot is its place there."""
 
     def __init__(self, settings: Settings, *, crowded: bool = False) -> None:
+        self.all_preloaded = False  # for a replay, which has no watchers to say it of each job
         self.settings, self._crowded = settings, crowded
         self.seats: dict[str, Seat] = {}  # by job id
         self.leased: set[Seat] = set()
@@ -210,7 +211,8 @@ class Pool:
 
     def _lending(self, seat: Seat) -> Lends:
         job = seat.tenant.job
-        return lending(seat.demand or WHOLE_GPU, job, preloaded=job.job_id in self._preloaded)
+        preloaded = self.all_preloaded or job.job_id in self._preloaded
+        return lending(seat.demand or WHOLE_GPU, job, preloaded=preloaded)
 
     def _demand_of(self, seat: Seat, gpu_model: str) -> Demand:
         job, request, binding = seat.tenant.job, seat.tenant.request, seat.tenant.binding
