@@ -34,6 +34,16 @@ class Role(StrEnum):
     INFER = "infer"
 
 
+class Cause(StrEnum):
+    """Why a job was requeued."""
+
+    MEMORY = "memory"
+    SLOWDOWN = "slowdown"
+    SLO = "slo"
+    TIME_CREDIT = "time-credit"
+    LEASE = "lease"
+
+
 class Slo(Struct, frozen=True):
     """A latency objective. Without a percentile it is on the mean."""
 
@@ -82,6 +92,7 @@ class Options(Struct, frozen=True):
     metrics: Endpoint | None = None
     profile: str | None = None
     mps: bool = True
+    shares_server: bool = False  # of MPS, with its user's other jobs that ask for the same
     lease_s: int | None = None
     name: str | None = None  # of the service that it is a replica of
     preload: bool = True  # where the site has turned it on
@@ -120,6 +131,8 @@ class Sharing(Struct, frozen=True, kw_only=True):
     reserved_mib: int | None = None
     borrowed: bool = False
     requeued: str | None = None  # why sharing had it run again
+    cause: Cause | None = None  # of that
+    failed: bool = False  # for lack of the memory that it would have had without --colo
     resumes: bool = False  # then its work was kept, since it has a lease
     latencies: Annotated[list[Latency], Meta(max_length=MOST_LATENCIES)] = []
 

@@ -39,6 +39,7 @@ void filter_end(spank_t spank);
 
 /* step.c */
 void step_begin(spank_t spank, const char *run_dir);
+void step_note_script(void);
 void step_end(spank_t spank);
 FILE *step_open(const char *name, const char *mode);
 const char *step_turns(void);

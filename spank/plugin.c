@@ -79,6 +79,7 @@ int slurm_spank_task_init_privileged(spank_t spank, int argc, char **argv)
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
 	logs_begin(spank);
+	step_note_script();
 	task_prepare(spank, argument(argc, argv, "partition=", NULL));
 	return 0;
 }

@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "colo.h"
@@ -15,6 +16,7 @@
 
 static char job_dir[PATH_MAX];
 static char turns_path[PATH_MAX + 32];
+static FILE *script_file; /* opened as root, for the script's own process to fill in */
 static uint32_t step_id;
 static bool first_step; /* of a job's steps, only the first writes our lines to its log */
 
@@ -24,6 +26,16 @@ FILE *step_open(const char *name, const char *mode)
 
 	snprintf(path, sizeof(path), "%s/%s", job_dir, name);
 	return job_dir[0] ? fopen(path, mode) : NULL;
+}
+
+/* Before anything is written. Names and arguments are not for other users to read. */
+static FILE *keep_private(FILE *file)
+{
+	if (file && fchmod(fileno(file), 0600) != 0) {
+		fclose(file);
+		return NULL;
+	}
+	return file;
 }
 
 static void find_job_dir(spank_t spank, const char *run_dir)
@@ -100,12 +112,34 @@ void step_begin(spank_t spank, const char *run_dir)
 		fclose(file);
 		make_turns(spank);
 	}
+	if (step_is_batch())
+		script_file = keep_private(step_open("script", "we"));
 	if (!job_dir[0])
 		first_step = step_id == 0 || step_is_batch();
-	if ((file = step_open("arguments", "wxe"))) {
+	if ((file = keep_private(step_open("arguments", "wxe")))) {
 		first_step = true;
 		save_arguments(spank, file);
 	}
+}
+
+/* In the script's process. Slurm has opened its logs by now, so no name needs expanding. */
+void step_note_script(void)
+{
+	char link[32], path[PATH_MAX];
+	struct stat status;
+
+	if (!script_file)
+		return;
+	fprintf(script_file, "%d%c", (int)getpid(), '\0');
+	for (int fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++) {
+		ssize_t length;
+
+		snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
+		length = readlink(link, path, sizeof(path));
+		if (length > 0 && fstat(fd, &status) == 0)
+			fprintf(script_file, "%lld%c%.*s%c", (long long)status.st_size, '\0', (int)length, path, '\0');
+	}
+	fclose(script_file);
 }
 
 bool step_is_batch(void) { return step_id == BATCH_STEP; }

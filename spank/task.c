@@ -122,6 +122,16 @@ static uint64_t bound_gpus(spank_t spank, int count)
 	return mask ? mask : UINT64_MAX;
 }
 
+static void put_first_on_path(spank_t spank, const char *folder)
+{
+	static char path[1 << 16];
+	int length = snprintf(path, sizeof(path), "%s:", folder);
+
+	if (spank_getenv(spank, "PATH", path + length, sizeof(path) - length) == ESPANK_SUCCESS &&
+	    strncmp(path + length, path, length) != 0)
+		spank_setenv(spank, "PATH", path, 1);
+}
+
 /* Sets the watcher's variables, prints its notices and returns the job's GPUs. */
 static void read_task_file(spank_t spank, FILE *file, struct gpus *job)
 {
@@ -139,6 +149,8 @@ static void read_task_file(spank_t spank, FILE *file, struct gpus *job)
 			*value++ = '\0';
 			if (strcmp(line, "CUDA_VISIBLE_DEVICES") == 0)
 				split(&job->names, value);
+			else if (strcmp(line, "COLO_BIN") == 0)
+				put_first_on_path(spank, value);
 			else if (holds_shards || !strstr(line, "CUDA_"))
 				spank_setenv(spank, line, value, 1);
 		}

@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from slurm_colo.model import ColoError, ProfileKey
 from slurm_colo.slurm import accounting, hostlist, ordinary_jobs, records
@@ -194,14 +193,29 @@ class Cluster:
         to_whom = ["--batch"] * warning.shell_only
         run("scancel", "--quiet", f"--signal={warning.signal}", *to_whom, job.job_id)
 
-    def requeue(self, job: Job, comment: str, *, requeued: bool) -> None:
-        """Queue a job again, and park it at once: it must not start on its old GPU unasked."""
+    def notify(self, job: Job, text: str) -> None:
+        run("scontrol", "notify", str(job.raw_id), text)
+
+    def set_comment(self, job: Job, comment: str) -> None:
+        self._update(job.job_id, f"AdminComment={comment}")
+
+    def requeue(self, job: Job, *, ended: bool) -> bool:
+        """Queue a job again, and park it at once: it must not start on its old GPU unasked.
+
+        Unless it is known to have `ended`, Slurm is told to requeue it only if it still runs.
+        Returns whether it is queued, as it also is if it has requeued itself.
+        """
         with suppress(ColoError):  # for a job that has ended, Slurm takes it and yet complains
-            self._update(job.job_id, f"AdminComment={comment}")
-        if not requeued:
-            run("scontrol", "requeue", job.job_id)
-        with suppress(ColoError):  # then the dispatcher does
-            self.park(replace(job, comment=comment))
+            self._update(job.job_id, f"AdminComment={job.comment}", "Requeue=1")
+        before = self.job(job.raw_id)
+        run("scontrol", "requeue", *["Incomplete"] * (not ended), job.job_id)
+        try:
+            self.park(job)
+        except ColoError:
+            return False  # Slurm parks only a job that is pending
+        if before and before.state == "SUSPENDED" and before.held:  # by `scontrol suspend`
+            run("scontrol", "release", job.job_id)
+        return True
 
     def tell(self, tasks: Sequence[Job], reason: str) -> None:
         """Show why a job waits, or all the tasks in one record of an array, which stays one."""

@@ -21,9 +21,9 @@ _START_S = 10  # in which Slurm starts a job that has room
 JOB_FIELDS = (
     *("JobID", "JobArrayID", "ArrayJobID", "UserID", "UserName", "Name", "State"),
     *("Reason", "PriorityLong", "tres-alloc", "EligibleTime", "SubmitTime", "TimeLimit"),
-    *("Dependency", "Feature", "BatchFlag", "Command", "WorkDir", "StdErr", "admin_comment"),
+    *("Dependency", "Feature", "BatchFlag", "Command", "WorkDir", "admin_comment"),
     *("Account", "QOS", "Nice", "tres-per-node", "NodeList", "Reservation", "Licenses", "MinTime"),
-    *("Requeue", "StdOut"),
+    "Requeue",
 )
 NODE_FIELDS = ("NodeList", "StateLong", "CPUsState", "Memory", "AllocMem", "Features", "Gres")
 
@@ -54,7 +54,6 @@ class Job:
     batch: bool
     command: str
     work_dir: str
-    log_pattern: str
     comment: str
     account: str
     qos: str
@@ -65,7 +64,6 @@ class Job:
     licenses: str = ""
     time_min_min: int | None = None  # --time-min
     requeue: bool = False
-    output_pattern: str = ""
 
     @property
     def task(self) -> int | None:
@@ -83,7 +81,9 @@ class Job:
             request = read_request(self.comment) if self.batch and self.requeue else None
         except ColoError:
             return False
-        return request is not None and (request.consent or request.options.lease_s is not None)
+        if request is None or request.options.lease_s:
+            return request is not None
+        return request.consent and not request.options.shares_server  # its end could fail others
 
     @property
     def pinned_gpus(self) -> frozenset[int]:
@@ -118,28 +118,6 @@ class Job:
 
     def parked(self, now_s: float) -> bool:
         return self.pending and self.eligible_s > now_s + PARKED_S / 5
-
-    @property
-    def log_path(self) -> str:
-        """Where a batch job's stderr goes."""
-        return self._path(self.log_pattern)
-
-    @property
-    def output_path(self) -> str:
-        return self._path(self.output_pattern or self.log_pattern)
-
-    def _path(self, pattern: str) -> str:
-        """squeue leaves sbatch's % patterns as they are."""
-        task = "" if self.task is None else str(self.task)
-        values = {"j": self.raw_id, "A": self.array_id, "a": task, "u": self.user, "x": self.name}
-        if task and pattern in ("", f"{self.work_dir}/slurm-{self.raw_id}.out"):
-            pattern = "slurm-%A_%a.out"
-        path = re.sub(
-            r"%(\d?)([jAaux])",
-            lambda match: str(values[match[2]]).zfill(int(match[1] or 0)),
-            pattern or "slurm-%j.out",
-        )
-        return path if path.startswith("/") else f"{self.work_dir}/{path}"
 
 
 @dataclass(frozen=True)
@@ -218,7 +196,6 @@ def read_job(row: Mapping[str, str]) -> Job:
         batch=_whole(row["BatchFlag"]) > 0,
         command=row["Command"],
         work_dir=row["WorkDir"],
-        log_pattern=row["StdErr"] or row["StdOut"],
         comment=row["admin_comment"],
         account=row["Account"],
         qos=row["QOS"],
@@ -228,7 +205,6 @@ def read_job(row: Mapping[str, str]) -> Job:
         reservation=row["Reservation"],
         licenses=row["Licenses"],
         time_min_min=_minutes(row["MinTime"]) or None,
-        output_pattern=row["StdOut"],
         requeue=_whole(row["Requeue"]) > 0,
     )
 

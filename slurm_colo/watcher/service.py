@@ -1,4 +1,4 @@
-"""The watcher's timers and wiring: answer the hooks, sample the GPUs, report."""
+"""The watcher's timers and wiring: answer the hooks, run the cycle, report."""
 
 import asyncio
 import fcntl
@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 
 from slurm_colo.config import Settings
@@ -18,15 +17,13 @@ from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.rpc.messages import GpuStatus, NodeReport
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.watcher import exporter, status
-from slurm_colo.watcher.apply.evict import Evictions
-from slurm_colo.watcher.crowding import Crowding
-from slurm_colo.watcher.jobs import environment
+from slurm_colo.watcher.cycle import Cycle
+from slurm_colo.watcher.jobs import environment, retire
 from slurm_colo.watcher.jobs.disk import write_fault
+from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
 from slurm_colo.watcher.observe.endings import Endings
 from slurm_colo.watcher.observe.sampler import Sampler
-from slurm_colo.watcher.preload.room import make_room
-from slurm_colo.watcher.serving import LatencyLog
 from slurm_colo.watcher.sessions.manager import Sessions
 from slurm_colo.watcher.uplink import Uplink
 
@@ -35,44 +32,29 @@ log = logging.getLogger(__name__)
 _CHECK_S, _MEND_S = 20.0, 3.0
 _RUNNING_SAMPLES = 256
 _RETRY_S = 10.0
-_BLIND_S = 5.0  # how long holds outlast a sample that is overdue
 
 
 class Watcher:
     def __init__(self, settings: Settings, node: str) -> None:
         self._settings, self._node = settings.watcher, node
         nvml, cluster = Nvml(), Cluster()
-        self._roster = Jobs(settings, node, lambda: nvml.devices, self._changed, self._finished)
-        folder = self._roster.folder
-        self._keeper = Sessions(
+        self._jobs = Jobs(
+            settings, node, lambda: nvml.devices, self._changed, self._ended, self._finished
+        )
+        folder = self._jobs.folder
+        self._sessions = Sessions(
             settings.control,
-            self._roster,
+            self._jobs,
             folder.job_socket,
             preload_socket=folder.preload_socket if settings.watcher.preload else None,
         )
-        preloads = self._keeper.preloads
-        self._sampler = Sampler(nvml, self._roster, self._keeper.paused_s, preloads)
-        self._endings = Endings(self._roster, cluster)
-        self._services = LatencyLog(self._roster, self._sampler, self._keeper)
-        self._evictions = Evictions(self._roster, self._start)
-        self._crowding = None
-        if settings.slurm.lend:
-            self._crowding = Crowding(
-                settings,
-                self._roster,
-                self._sampler,
-                self._keeper,
-                self._services,
-                self._evictions,
-                self._start,
-            )
-            if preloads:
-                evict = self._evictions.begin
-                preloads.make_room = partial(make_room, self._roster, self._sampler, evict)
+        self._sampler = Sampler(nvml, self._jobs, self._sessions.paused_s, self._sessions.preloads)
+        self._endings = Endings(self._jobs, cluster)
+        self._cycle = Cycle(settings, self._jobs, self._sampler, self._sessions, self._start)
         self._problems = Problems()
         self._metrics = exporter.exporting(settings.export, node, self._gpus, cluster.hides_jobs)
         try:
-            self._roster.folder.create()
+            self._jobs.folder.create()
             spool = Path(settings.watcher.spool_dir, node)
             self._uplink = Uplink(Dispatcher(settings, 10), spool, self._problems)
         except OSError as error:
@@ -84,15 +66,15 @@ class Watcher:
         self._claim = ExitStack()  # the lock, and the hooks' socket
 
     async def run(self) -> None:
-        daemons = self._roster.daemons
+        daemons = self._jobs.daemons
         with self._claim:
             self._lock()
-            environment.share_client(self._roster.folder)
-            self._roster.adopt()
+            environment.share_client(self._jobs.folder)
+            self._jobs.adopt()
             await daemons.sweep()
             await self._listen()
-            log.info("watching %d GPUs on %s", len(self._roster.gpus()), self._node)
-            async with self._keeper, self._metrics, self._tasks as tasks:
+            log.info("watching %d GPUs on %s", len(self._jobs.gpus()), self._node)
+            async with self._sessions, self._metrics, self._tasks as tasks:
                 await self._sample()
                 tasks.create_task(_repeat(self._sample, self._settings.sample_s))
                 tasks.create_task(_repeat(self._report, self._settings.report_s, self._report_now))
@@ -100,14 +82,14 @@ class Watcher:
                 tasks.create_task(_repeat(lambda: daemons.check(only_broken=True), _MEND_S))
 
     def _lock(self) -> None:
-        lock = self._claim.enter_context(self._roster.folder.lock.open("w"))
+        lock = self._claim.enter_context(self._jobs.folder.lock.open("w"))
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise ColoError(f"a watcher for {self._node} runs already; stop it first") from error
 
     async def _listen(self) -> None:
-        path = self._roster.folder.hook_socket
+        path = self._jobs.folder.hook_socket
         path.unlink(missing_ok=True)
         self._claim.callback((await asyncio.start_unix_server(self._serve_hook, path)).close)
         path.chmod(0o600)
@@ -116,73 +98,74 @@ class Watcher:
         """After a tmp cleaner or an admin has deleted run_dir, or a part of it."""
         log.warning("files under %s were deleted; making them again", self._settings.run_dir)
         self._claim.close()
-        self._roster.folder.create()
+        self._jobs.folder.create()
         self._lock()
-        self._keeper.listen()
+        self._sessions.listen()
         await self._listen()
         self._start(self._check())
 
     def _changed(self) -> None:
-        self._keeper.sync(self._roster.tenants())
+        self._sessions.sync(self._jobs.tenants())
         self._report_now.set()
+
+    async def _ended(self, job: NodeJob) -> None:
+        await _guarded(self._cycle.job_ended(job))
+        await asyncio.to_thread(retire.explain_no_gpu, job)
 
     def _finished(self, run: Run) -> None:
         self._uplink.queue(run)
         self._report_now.set()
 
     async def _serve_hook(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """The prolog and epilog send a job's id; the plugin adds its step's pid and kind."""
+        """The prolog and epilog send a job's id. The plugin adds a step's pid, kind and status."""
         try:
             with suppress(ValueError, ConnectionError):
                 match (await reader.readline()).split():
                     case [raw_id]:
                         await self._settle(int(raw_id))
-                    case [raw_id, pid, kind]:
+                    case [raw_id, pid, kind, *status]:
                         batch = kind == b"batch"
+                        if batch and (job := self._jobs.jobs.get(int(raw_id))):
+                            await _guarded(
+                                self._cycle.script_ended(job, succeeded=status == [b"0"])
+                            )
                         await self._endings.step_ended(int(raw_id), int(pid), batch=batch)
+                        writer.write(b"\n")
         finally:
             writer.close()
 
     async def _settle(self, raw_id: int) -> None:
-        if not await _guarded(self._roster.settle(raw_id), f"job {raw_id}: "):
+        if not await _guarded(self._jobs.settle(raw_id), f"job {raw_id}: "):
             self._retry_s[raw_id] = time.monotonic() + _RETRY_S
 
     async def _sample(self) -> None:
-        preloads = self._keeper.preloads
-        if not self._roster.folder.intact() or (preloads and not preloads.intact()):
+        preloads = self._sessions.preloads
+        if not self._jobs.folder.intact() or (preloads and not preloads.intact()):
             await self._restore()
-        self._roster.restore()
-        for raw_id, job in self._roster.jobs.items():
-            job.busy_pct = self._keeper.take_busy_pct(raw_id)
-        await self._sampler.sample()
+        self._jobs.restore()
+        await self._cycle.step()
         now_s = time.monotonic()
         self._retry_s = {raw_id: at_s for raw_id, at_s in self._retry_s.items() if at_s > now_s}
-        for raw_id in self._roster.unsettled() - self._retry_s.keys():
+        for raw_id in self._jobs.unsettled() - self._retry_s.keys():
             self._tasks.create_task(self._settle(raw_id))
         for raw_id in self._endings.due():
             self._start(self._endings.follow(raw_id))
-        self._keeper.allow_holds_for(self._settings.sample_s + _BLIND_S)
-        self._keeper.sync(self._roster.tenants())
-        self._services.check()
-        self._evictions.resume()
-        if self._crowding:
-            self._crowding.check()
 
-    def _start(self, work: Awaitable[None]) -> None:
-        self._tasks.create_task(_guarded(work))
+    def _start(self, work: Awaitable[None]) -> Awaitable[bool]:
+        return self._tasks.create_task(_guarded(work))
 
     async def _check(self) -> None:
-        await self._roster.daemons.check(only_broken=False)
-        await self._roster.drop_departed()
+        await self._jobs.daemons.check(only_broken=False)
+        await self._jobs.refresh()
 
     async def _report(self) -> None:
-        fault = self._disk_fault = await asyncio.to_thread(write_fault, self._roster.folder.jobs)
+        fault = self._disk_fault = await asyncio.to_thread(write_fault, self._jobs.folder.jobs)
         self._problems.note("run_dir", fault and f"{fault}; no --colo job comes until it has room")
         self._problems.check_clock()
         hung = self._sampler.hangs()
         self._problems.note("NVML", "NVML hangs; check the driver" if hung else None)
         now_s = time.monotonic()
-        fresh = [job for job in self._roster.jobs.values() if job.unreported]
+        fresh = [job for job in self._jobs.jobs.values() if job.unreported]
         runs = [thin(run, _RUNNING_SAMPLES) for job in fresh if (run := job.run(self._node, now_s))]
         report = NodeReport(
             self._node, self._gpus(), runs, [], [*self._problems.current().values()]
@@ -190,10 +173,13 @@ class Watcher:
         if await asyncio.to_thread(self._uplink.send, report):
             for job in fresh:
                 job.unreported = False
-            self._evictions.recall(self._uplink.recalled)
+            for job in self._jobs.jobs.values():
+                # The dispatcher's word may be about the job's run before.
+                if job.lease_s and time.time() - job.record.started_s >= job.lease_s:
+                    job.recalled = self._uplink.recalled.get(job.record.slurm.job_id)
 
     def _gpus(self) -> list[GpuStatus]:
-        return status.gpus(self._roster, self._sampler, self._keeper, usable=not self._disk_fault)
+        return status.gpus(self._jobs, self._sampler, self._sessions, usable=not self._disk_fault)
 
 
 async def _guarded(work: Awaitable[None], subject: str = "") -> bool:

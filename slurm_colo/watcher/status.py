@@ -7,18 +7,18 @@ from slurm_colo.watcher.observe.sampler import Sampler
 from slurm_colo.watcher.sessions.manager import Sessions
 
 
-def gpus(roster: Jobs, sampler: Sampler, keeper: Sessions, *, usable: bool) -> list[GpuStatus]:
+def gpus(node_jobs: Jobs, sampler: Sampler, sessions: Sessions, *, usable: bool) -> list[GpuStatus]:
     """`usable`: nothing is wrong with the node as a whole."""
-    numbered, found = roster.gpus(), []
+    numbered, found = node_jobs.gpus(), []
     for number, gpu in numbered.items():
         if not (reading := sampler.readings.get(gpu.uuid)):
             continue
-        jobs = [job for job in roster.jobs.values() if gpu.uuid in job.uuids]
+        jobs = [job for job in node_jobs.jobs.values() if gpu.uuid in job.uuids]
         servers = {job.server for job in jobs}
-        problem = reading.problem or (gpu.unfit if roster.shares else None)
+        problem = reading.problem or (gpu.unfit if node_jobs.shares else None)
         found.append(
             GpuStatus(
-                node=roster.node,
+                node=node_jobs.node,
                 index=number,
                 uuid=gpu.uuid,
                 model=gpu.model,
@@ -27,16 +27,16 @@ def gpus(roster: Jobs, sampler: Sampler, keeper: Sessions, *, usable: bool) -> l
                 stray_mib=sampler.stray_mib.get(gpu.uuid, 0),
                 util_pct=reading.util_pct,
                 links=[other for other, peer in numbered.items() if peer.index in gpu.links],
-                usable=usable and not (problem or roster.daemons.broken(gpu.uuid)),
+                usable=usable and not (problem or node_jobs.daemons.broken(gpu.uuid)),
                 sharing=None if len(jobs) < 2 else "mps" if len(servers) == 1 else "time-sliced",
-                problem=problem or roster.daemons.problem(gpu.uuid),
-                jobs=[_job(job, keeper) for job in jobs],
+                problem=problem or node_jobs.daemons.problem(gpu.uuid),
+                jobs=[_job(job, sessions) for job in jobs],
             )
         )
     return found
 
 
-def _job(job: NodeJob, keeper: Sessions) -> JobStatus:
+def _job(job: NodeJob, sessions: Sessions) -> JobStatus:
     record, listed = job.record, job.record.slurm
     status = JobStatus(
         job_id=listed.job_id,
@@ -46,15 +46,16 @@ def _job(job: NodeJob, keeper: Sessions) -> JobStatus:
         role=record.request.options.role.value if record.request else "whole",
         threads_pct=record.threads_pct if record.mps else 100,
         mps=record.mps,
+        preload=job.waits,
         reserved_mib=job.reserved_mib,
         borrowed_mib=job.borrowed_mib,
         memory_mib=job.memory_mib,
         util_pct=job.util_pct,
-        paused_pct=round(keeper.paused_pct(listed.raw_id), 1),
-        slo=keeper.slo(listed.raw_id),
-        service=keeper.service(listed.raw_id),
+        paused_pct=round(sessions.paused_pct(listed.raw_id), 1),
+        slo=sessions.slo(listed.raw_id),
+        service=sessions.service(listed.raw_id),
         placement=listed.binding.why if listed.binding else None,
     )
     status.protected = job.protected
-    status.holdable = not (job.on_terminal and status.role == "train")
+    status.holdable = not (job.notices_stops and status.role == "train")
     return status

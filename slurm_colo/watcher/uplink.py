@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -16,7 +15,6 @@ from slurm_colo.watcher.jobs.disk import write_fault
 log = logging.getLogger(__name__)
 
 _RUNS_PER_REPORT = 50
-_REPLY: Any = Receipt | None  # None confirms every run
 
 
 class Uplink:
@@ -51,13 +49,13 @@ class Uplink:
                 log.error("setting aside %s: %s", file, error)
                 file.rename(file.with_suffix(".bad"))
         try:
-            receipt = self._dispatcher.call("report", report, _REPLY)
+            receipt = self._dispatcher.call("report", report, Receipt)
         except ColoError as error:
             self._link.note("the dispatcher", f"{error}; runs wait on this node meanwhile")
             return False
         self._link.note("the dispatcher", None)
-        self.recalled = receipt.recalled if receipt else {}
-        stored = set(receipt.stored) if receipt else {run.run_id for run in report.finished}
+        self.recalled = receipt.recalled
+        stored = set(receipt.stored)
         self._unsaved[: len(unsaved)] = [run for run in unsaved if run.run_id not in stored]
         for file, run_id in files.items():
             if run_id in stored:

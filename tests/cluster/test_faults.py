@@ -18,14 +18,15 @@ def test_a_job_is_told_when_mps_cannot_start(cluster):
 
 
 def test_a_restarted_watcher_adopts_jobs_and_mps(cluster):
-    staying, leaving = (cluster.submit(SMALL, TRAIN) for _ in range(2))
+    together = f"{SMALL} --colo-mps=shared"
+    staying, leaving = (cluster.submit(together, TRAIN) for _ in range(2))
     server = staying.wait_log(r"MPS server \d+")[0]
     leaving.wait_log(server)
     with cluster.without("watcher-n1"):
         leaving.cancel()
     cluster.wait(lambda: not leaving.status(), "the watcher to notice the end")
     cluster.wait(lambda: staying.status().get("memory_mib") == 4096, "the job to be adopted")
-    cluster.submit(SMALL, TRAIN).wait_log(server)
+    cluster.submit(together, TRAIN).wait_log(server)
 
 
 def test_a_job_is_told_when_the_watcher_is_away(cluster):

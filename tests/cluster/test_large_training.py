@@ -26,8 +26,8 @@ def test_a_job_of_two_nodes_shares_on_both(cluster):
         host.wait_log("training on")
     job = cluster.submit(f"{LIGHT} -N2 --gres=gpu:1", f"srun {TRAIN} 3")
     assert job.wait_ended() == "COMPLETED"
-    used = {re.search(r"GPU-[\w-]+\), attached to MPS server \d+", h.log())[0] for h in hosts}
-    assert set(re.findall(r"GPU-[\w-]+\), attached to MPS server \d+", job.log())) == used
+    used = {re.search(r"GPU-[\w-]+\), attached to MPS", h.log())[0] for h in hosts}
+    assert set(re.findall(r"GPU-[\w-]+\), attached to MPS", job.log())) == used
 
     def report():
         found = json.loads(cluster.out("colo", "report", job.id, "--json"))
@@ -65,12 +65,15 @@ def test_a_job_whose_lease_has_run_out_saves_its_work_and_gives_way(cluster):
     whole = "--colo --colo-mem=70G --colo-util=100 --gres=gpu:4 -w n1"
     long = cluster.submit(
         f"{whole} --colo-lease=3s --signal=B:USR1@30 --time=1-0",
-        "[ -e saved ] && exit; trap 'sleep 1; touch saved; exit 1' USR1; sleep 300 & wait",
+        "[ -e saved ] && exec touch resumed\n"
+        "trap 'sleep 1; touch saved; exit 0' USR1; sleep 300 & wait",
     ).wait_running()
+    after = cluster.submit(f"-d afterok:{long.id}", "test -e resumed")
     short = cluster.submit(f"{whole} --time=1", "test -e saved")
     assert short.wait_ended() == "COMPLETED"
     cluster.wait(lambda: long.field("JobState") == "COMPLETED", "it to resume")
-    assert "its lease has run out" in (cluster.work / f"slurm-{long.id}.out.1").read_text()
+    assert "its lease has run out" in long.log()
+    assert after.wait_ended() == "COMPLETED"
     assert "recalls=1" in long.show()
     assert "setbacks=0" in long.show()
 

@@ -42,11 +42,6 @@ def report(job):
     return json.loads(job.cluster.out("colo", "report", job.id, "--json"))
 
 
-def earlier_log(job):
-    path = job.cluster.work / f"slurm-{job.id}.out.1"
-    return job.cluster.wait(lambda: path.exists() and path.read_text(), "its earlier output")
-
-
 def test_a_job_that_uses_more_than_it_declared_is_held_and_then_evicted(cluster, site):
     site.steady.wait_log("training on")
     greedy = cluster.submit(
@@ -54,7 +49,7 @@ def test_a_job_that_uses_more_than_it_declared_is_held_and_then_evicted(cluster,
     )
     cluster.wait(lambda: greedy.status().get("paused_pct", 0) > 40, "it to be held")
     assert site.steady.status()["paused_pct"] < 40
-    assert "slowed each other for too long, so it is requeued" in earlier_log(greedy)
+    greedy.wait_log("slowed each other for too long, so it is requeued")
     greedy.wait_reason("counts as 100% busy")
     assert site.steady.field("Restarts") == "0"
     greedy.cancel()
@@ -71,10 +66,12 @@ def test_a_job_that_uses_more_than_it_declared_is_held_and_then_evicted(cluster,
 
 def test_a_borrower_is_warned_and_requeued_when_the_owner_wakes(cluster, site):
     unwilling = cluster.submit("--colo -w n1", "true")
+    step = cluster.script(f"trap 'echo saved; exit 0' USR1; {TRAIN.format(10, 40, 300)} & wait")
     borrower = cluster.submit(
-        "--colo --requeue --signal=B:USR1@2 -w n1",
-        f"trap 'echo saved' USR1; {TRAIN.format(10, 40, 300)} & wait; wait",
+        "--colo --requeue --signal=USR1@60 -w n1",
+        f'[ "$SLURM_RESTART_COUNT" ] && exit; srun sh {step}; touch ran-on',
     )
+    after = cluster.submit(f"-d afterany:{borrower.id}", "true")
     borrower.wait_log("training on")
     assert cluster.wait(lambda: borrower.status().get("borrowed_mib"), "its limit") > 75 * 1024
     assert re.search(r"iB reserved, .* GiB lent", cluster.out("colo-status"))
@@ -82,12 +79,15 @@ def test_a_borrower_is_warned_and_requeued_when_the_owner_wakes(cluster, site):
     unwilling.cancel()
     with cluster.without("dispatcher"):
         (cluster.work / "wake").touch()
-        assert re.search(r"saved\n.*the owner .* needs it", earlier_log(borrower), re.S)
+        borrower.wait_log(r"(?s)the owner .* needs it.*saved\n")
         borrower.wait_state("PENDING")
     borrower.wait_reason("starts on a GPU of its own")
     assert (site.sleeper.field("JobState"), site.sleeper.field("Restarts")) == ("RUNNING", "0")
+    assert after.field("JobState") == "PENDING"
     site.sleeper.cancel()
-    borrower.wait_log("its earlier output, which says why, is in")
+    borrower.wait_log(r"(?s)saved\n.*it starts again here")
+    assert after.wait_ended() == "COMPLETED"
+    assert not (cluster.work / "ran-on").exists()
 
 
 def test_a_loop_of_sbatch_learns_from_its_running_sibling(cluster, site):
@@ -102,9 +102,11 @@ def test_a_loop_of_sbatch_learns_from_its_running_sibling(cluster, site):
 
 
 def test_a_borrower_that_does_not_fit_runs_again_alone_and_nobody_sees_it_fail(cluster, site):
-    large = cluster.submit("--colo --requeue -w n2", TRAIN.format(10, 75, 1))
-    after = cluster.submit(f"-d afterok:{large.id} --kill-on-invalid-dep=yes", "true")
-    assert "ran out of GPU memory while sharing" in earlier_log(large)
+    large = cluster.submit("--colo --requeue -w n2", f"{TRAIN.format(10, 75, 1)} 2>&1 | cat")
+    after = cluster.submit(
+        f"-d afterok:{large.id} --kill-on-invalid-dep=yes", f"grep steps= *-{large.id}.out"
+    )
+    large.wait_log("ran out of GPU memory while sharing")
     large.wait_reason("starts on a GPU of its own")
     site.small.cancel()
     assert (large.wait_ended(), after.wait_ended()) == ("COMPLETED", "COMPLETED")
@@ -113,12 +115,40 @@ def test_a_borrower_that_does_not_fit_runs_again_alone_and_nobody_sees_it_fail(c
     assert (too_large.wait_ended(), too_large.field("Restarts")) == ("FAILED", "0")
 
 
-def test_memory_past_a_reservation_is_told_to_the_job_and_shown(cluster):
-    each = TRAIN.format(10, 3, 300)  # MPS limits each process, not their sum
-    job = cluster.submit("--colo --colo-mem=4G -w n3", f"{each} & {each}")
-    job.wait_log("more than the 4 GiB reserved for it")
+def test_a_job_past_its_own_limit_is_told_and_gives_way_once_a_neighbour_comes(cluster):
+    each = TRAIN.format(10, 20, 300)  # MPS limits each process, not their sum
+    job = cluster.submit("--colo --colo-mem=20G --colo-util=30 -w n3", f"{each} & {each} & wait")
+    job.wait_log("more than the 20 GiB of its --colo-mem")
     cluster.wait(lambda: "past its reservation" in cluster.out("colo-status"), "it to be shown")
     job.cancel()
+    waits = "until [ -e {} ]; do sleep 0.1; done".format
+    options = "--colo --colo-util=30 -w n3 --colo-mem="
+    modest = cluster.submit(f"{options}50G", f"{waits('go')}; {TRAIN.format(10, 49, 1)}")
+    modest.wait_running()
+    job = cluster.submit(f"{options}20G", f"{each} & {each} & wait")
+    assert (job.wait_ended(), job.field("Restarts")) == ("CANCELLED", "0")
+    assert "the rest is reserved for another job" in job.log()
+    (cluster.work / "go").touch()
+    assert modest.wait_ended() == "COMPLETED"
+
+
+def test_a_suspended_borrower_is_requeued_but_not_one_that_withdrew_its_consent(cluster):
+    cluster.drain()
+    wakes = f"until [ -e grow ]; do sleep 0.2; done; exec {TRAIN.format(5, 38, 300)}"
+    owner = cluster.submit("--colo --requeue -w n2", wakes)
+    options = "--colo --requeue --colo-mem=21G --colo-util=5 -w n2"
+    script = f'[ "$SLURM_RESTART_COUNT" ] || exec {TRAIN.format(5, 21, 300)}'
+    suspended, unwilling = (cluster.submit(options, script) for _ in range(2))
+    for job in suspended, unwilling:
+        job.wait_log("training on")
+    cluster.out("scontrol", "suspend", suspended.id)
+    cluster.out("scontrol", "update", f"JobId={unwilling.id}", "Requeue=0")
+    (cluster.work / "grow").touch()
+    suspended.wait_log("so it is requeued")
+    owner.cancel()
+    assert suspended.wait_ended() == "COMPLETED"
+    assert (unwilling.field("JobState"), unwilling.field("Restarts")) == ("RUNNING", "0")
+    unwilling.cancel()
 
 
 def test_a_restored_job_still_has_its_gpu_to_itself(cluster):

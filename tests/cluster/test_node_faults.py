@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 SMALL = "--colo --colo-mem=8G --colo-util=30 -w n1"
+TOGETHER = f"{SMALL} --colo-mps=shared"
 TRAIN = "colo emulate train --util 30 --mem 4G --seconds 300"
 TWICE = f"{TRAIN}; until [ -e again ]; do sleep 0.1; done; echo again; {TRAIN}"
 
@@ -47,11 +48,14 @@ def test_a_missing_mps_tool(cluster):
         hidden.rename(tool)
 
 
-def test_a_tenant_that_faults_the_server_gets_it_replaced_and_its_neighbour_told(cluster):
-    neighbour = cluster.submit(SMALL, TWICE)
-    # Its queue must outlast the pause in which the watcher measures the neighbour.
-    victim = cluster.submit(f"{SMALL} --colo-util=10", f"{TRAIN} --util 100 --queue-ms 10000")
+def test_a_fault_reaches_only_the_jobs_that_chose_one_server_and_it_is_replaced(cluster):
+    neighbour = cluster.submit(TOGETHER, TWICE)
+    apart = cluster.submit(f"{SMALL} --colo-util=10", TRAIN)
+    # Its queue must outlast any pause.
+    victim = cluster.submit(f"{TOGETHER} --colo-util=10", f"{TRAIN} --util 100 --queue-ms 10000")
     victim.wait_log(neighbour.wait_log(r"MPS server \d+")[0])
+    apart.wait_log("attached to MPS")
+    assert apart.gpu() == victim.gpu()
     cluster.wait(lambda: victim.status().get("memory_mib"), "work to be queued")
     with reported(cluster, "watcher-n1", "in FAULT"), cluster.fault("n1", "fault-on-kill"):
         victim.process().kill()
@@ -60,12 +64,13 @@ def test_a_tenant_that_faults_the_server_gets_it_replaced_and_its_neighbour_told
     wait_mended(cluster, "in FAULT")
     (cluster.work / "again").touch()
     neighbour.wait_log("again\n.*attached to MPS")
+    assert apart.field("JobState") == "RUNNING" and "FAULT" not in apart.log()
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["crashed", "hung"])
 def test_a_failed_daemon_is_replaced_once_nothing_runs_on_it(cluster, number):
-    job = cluster.submit(SMALL, f"echo begun; until [ -e again ]; do sleep 0.1; done; {TRAIN}")
-    leaving = cluster.submit(SMALL, "echo begun; sleep 300")
+    job = cluster.submit(TOGETHER, f"echo begun; until [ -e again ]; do sleep 0.1; done; {TRAIN}")
+    leaving = cluster.submit(TOGETHER, "echo begun; sleep 300")
     job.wait_log("begun")
     leaving.wait_log("begun")
     old = mps_daemon(cluster)

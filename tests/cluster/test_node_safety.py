@@ -13,6 +13,7 @@ from slurm_colo.sandbox.tools import build_library
 from slurm_colo.sandbox.traffic import Traffic, free_port
 
 SMALL = "--colo --colo-mem=8G --colo-util=10 -w n1"
+TOGETHER = f"{SMALL} --colo-mps=shared"
 TRAIN = "colo emulate train --util 10 --mem 4G --seconds 300"
 # Queues a long kernel, and does not mind SIGTERM.
 STUBBORN = """
@@ -36,11 +37,11 @@ def stopped(process):
 
 def test_slurm_kills_no_mps_client_that_has_work_queued(cluster):
     """One is left behind by its shell, and the other outstays KillWait."""
-    neighbour = cluster.submit(SMALL, TRAIN)
+    neighbour = cluster.submit(TOGETHER, TRAIN)
     jobs = []
     for trap, stay_s in ("", 0), ("trap '' TERM; ", 300):
         (cluster.work / f"{stay_s}.py").write_text(STUBBORN.format(stay_s=stay_s))
-        jobs.append(cluster.submit(SMALL, f"{trap}{cluster.python} {stay_s}.py & wait"))
+        jobs.append(cluster.submit(TOGETHER, f"{trap}{cluster.python} {stay_s}.py & wait"))
     for job in jobs:
         job.wait_log("queued")
         assert job.gpu() == neighbour.gpu()
@@ -81,14 +82,22 @@ def test_a_cancelled_job_runs_freely_though_only_its_shell_was_signalled(cluster
     assert job.wait_ended() == "CANCELLED"
 
 
+def test_a_script_may_start_and_stop_mps_as_it_does_without_colo(cluster):
+    tool, brief = "nvidia-cuda-mps-control", "colo emulate train --steps 1"
+    lines = "set -e", f"{tool} -d", brief, f"echo quit | {tool}", brief, f"echo ps | {tool}"
+    job = cluster.submit(SMALL, "\n".join(lines))
+    assert job.wait_ended() == "COMPLETED"
+    assert job.log().count("memory limit 8 GiB") == 2 and "PID ID SERVER" in job.log()
+
+
 def test_a_job_that_quits_mps_ends_and_harms_nobody(cluster):
-    neighbour = cluster.submit(SMALL, TRAIN)
+    neighbour = cluster.submit(TOGETHER, TRAIN)
     neighbour.wait_log("attached to MPS")
-    quitter = cluster.submit(SMALL, "echo quit | nvidia-cuda-mps-control; echo carried on")
+    quitter = cluster.submit(TOGETHER, "PATH=${PATH#*:}; echo quit | nvidia-cuda-mps-control; :")
     (directory,) = cluster.mps_directories()
     cluster.wait(lambda: "Cmd:quit" in (directory / "control.log").read_text(), "the quit")
     cluster.wait(lambda: quitter.status(), "the watcher to see the job")
-    later = cluster.submit(SMALL, "colo emulate train --steps 1")
+    later = cluster.submit(TOGETHER, "colo emulate train --steps 1")
     assert later.wait_ended() == "COMPLETED"
     assert "attached to MPS" in later.log()
     assert quitter.wait_ended() == "COMPLETED"
@@ -141,10 +150,12 @@ def test_on_a_mixed_node_a_number_that_leads_astray_is_caught_or_explained(clust
             settings.write_text(original)
 
 
-def test_a_trainer_on_a_terminal_is_not_for_pausing(cluster):
+def test_a_trainer_on_a_terminal_or_under_job_control_is_not_for_pausing(cluster):
     spawn = f"import pty; pty.spawn({TRAIN.split()})".replace("'", '"')
     job = cluster.submit(SMALL, f"{cluster.python} -c '{spawn}'")
-    plain = cluster.submit(SMALL, TRAIN)
+    controlled = cluster.submit(SMALL, f"bash -c 'set -m; {TRAIN}; echo over'")
+    plain = cluster.submit(SMALL, f"bash -c 'timeout 300 {TRAIN}; echo over'")
+    cluster.wait(lambda: controlled.status().get("holdable") is False, "set -m to be noticed")
     cluster.wait(lambda: job.status().get("holdable") is False, "the terminal to be noticed")
     cluster.wait(lambda: plain.status().get("memory_mib"), "a sample")
     assert plain.status()["holdable"]

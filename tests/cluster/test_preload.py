@@ -129,6 +129,5 @@ def test_an_owner_s_allocation_waits_for_the_borrower_to_leave(cluster, site):
     (cluster.work / "wake").touch()
     assert site.sleeper.wait_ended() == "COMPLETED"
     assert "steps=" in site.sleeper.log() and site.sleeper.field("Restarts") == "0"
-    earlier = cluster.work / f"slurm-{borrower.id}.out.1"
-    cluster.wait(lambda: earlier.exists() and "waiting for it" in earlier.read_text(), "the reason")
+    borrower.wait_log("that it borrowed needs it, so it is requeued")
     borrower.cancel()

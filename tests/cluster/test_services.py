@@ -81,7 +81,7 @@ def test_credit_is_remembered_across_a_requeue_and_its_end_moves_the_trainer(clu
     """Most of the credit is spent by editing its record, to spare the test a minute."""
     server = cluster.submit(f"{SERVER} --colo-slo=mean:1ms -w n1", PROXIED)
     train = "exec colo emulate train --util 30 --seconds 600"
-    trainer = cluster.submit("--colo --colo-mem=8G --colo-util=30 -t 1 -w n1", train)
+    trainer = cluster.submit("--colo --requeue --colo-mem=8G --colo-util=30 -t 1 -w n1", train)
     trainer.wait_log("training on")
     url = url_of(server)
     cluster.wait(lambda: ask(url) and trainer.field("TimeLimit") == "00:02:00", "a minute's credit")
@@ -90,9 +90,8 @@ def test_credit_is_remembered_across_a_requeue_and_its_end_moves_the_trainer(clu
     cluster.wait(lambda: '"credited_min":1' in record.read_text(), "it to be saved")
     with cluster.without("watcher-n1"):
         record.write_text(re.sub(r'"held_s":[^,]+', '"held_s":57', record.read_text()))
-    earlier = cluster.work / f"slurm-{trainer.id}.out.1"
-    cluster.wait(lambda: ask(url) and earlier.exists(), "the trainer to be evicted")
-    assert "paused for as long as its time limit can make up for" in earlier.read_text()
+    cluster.wait(lambda: ask(url) and "requeued" in trainer.log(), "the trainer to be evicted")
+    assert "paused for as long as its time limit can make up for" in trainer.log()
     trainer.wait_state("PENDING")
     assert "colo-credit/1?min=1" in trainer.show()
     assert trainer.field("TimeLimit") == "00:02:00"

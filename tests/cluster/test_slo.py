@@ -163,8 +163,9 @@ main(["emulate", "train", "--util", "100", "--seconds", "300", "--queue-ms", "10
 @pytest.mark.parametrize("launch", ["srun colo exec --", "exec colo exec --", "exec"])
 def test_colo_exec_spares_the_neighbours_on_scancel(cluster, launch):
     (cluster.work / "careless.py").write_text(CARELESS)
-    neighbour = cluster.submit(TRAINER, f"exec {TRAIN}")
-    job = cluster.submit(TRAINER, f"{launch} {sys.executable} careless.py")
+    together = f"{TRAINER} --colo-mps=shared"
+    neighbour = cluster.submit(together, f"exec {TRAIN}")
+    job = cluster.submit(together, f"{launch} {sys.executable} careless.py")
     assert job.gpu() == neighbour.gpu()
     neighbour.wait_log("training on")
     cluster.wait(lambda: job.status().get("memory_mib"), "the job to use its GPU")

@@ -57,7 +57,6 @@ def test_a_waiting_job(cluster, slurm):
     assert job.reason.startswith("JobHeld")
     assert (job.cpus, job.mem_mib, job.time_limit_min) == (3, 2048, 26 * 60 + 3)
     assert (job.command, job.work_dir) == (str(script), str(cluster.work))
-    assert job.log_path == f"{cluster.work}/err-{submitted.id}.txt"
     assert read_request(job.comment).options.mem_mib == 4096
     assert (job.dependency, job.constraint, job.binding) == ("", "", None)
 
@@ -76,10 +75,9 @@ def test_the_queue_agrees_with_a_job_read_alone(cluster, slurm):
     assert len(jobs) == 5
     for job in jobs:
         alone = Cluster().job(job.raw_id)
-        assert job.log_path == alone.log_path
         assert sorted(job.dependency.split("?")) == sorted(alone.dependency.split("?"))
         assert job.pinned_gpus == alone.pinned_gpus
-        worded = {name: getattr(alone, name) for name in ("log_pattern", "dependency", "gres")}
+        worded = {name: getattr(alone, name) for name in ("dependency", "gres")}
         assert replace(job, **worded) == alone
 
 

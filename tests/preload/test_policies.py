@@ -6,14 +6,13 @@ import pytest
 from colo_bench.preload.queueing import Bench
 from slurm_colo.config import ControlSettings
 from slurm_colo.guard.giving_way import Occupant
-from slurm_colo.guard.making_room import Holding, must_leave
 from slurm_colo.model import ColoError, Slo
 from slurm_colo.plan.crowding import for_memory
 from slurm_colo.sandbox.emulator.device import INFERENCE_WIDTH, Device
 from slurm_colo.sandbox.emulator.kernels import generated_step, read_steps, runs
 from slurm_colo.slo import Controller, Window
 from slurm_colo.watcher.jobs.environment import names_a_fraction
-from slurm_colo.watcher.preload.pace import Pace, Work
+from slurm_colo.watcher.observe.pace import Pace, Work
 
 
 def test_the_bound_leaves_milliseconds_queued_and_costs_little():
@@ -34,22 +33,6 @@ def test_load_and_loss_are_measured_against_the_job_s_own_pace():
     assert pace.measure(Work(0.6, 1), 1, 0, crowded=True) == pytest.approx((80, 0.25))
     assert pace.measure(Work(0.1, 0.12), 1, 0, crowded=True).lost_s == pytest.approx(0.02)
     assert pace.measure(Work(0.1, 0.1), 1, 0.9, crowded=False) == (None, 0)
-
-
-def test_who_leaves_for_an_allocation():
-    old, young = Holding(1, 0, 20, None, True), Holding(2, 5, 10, None, True)
-    others = [old, young, Holding(3, 9, 30, 25, True), Holding(4, 9, 9, 9, True)]
-    within, past = Holding(9, 0, 40, 40, True), Holding(9, 0, 41, 40, True)
-    assert [must_leave(within, others, mib) for mib in (5, 11, 31, 61)] == [
-        [2],
-        [2, 1],
-        [2, 1, 3],
-        [],
-    ]
-    assert [must_leave(past, others, mib) for mib in (30, 31)] == [[2, 1], []]
-    assert (
-        must_leave(young, [old], 1) == must_leave(within, [old._replace(evictable=False)], 1) == []
-    )
 
 
 def test_in_the_replay_an_owner_fails_only_without_the_preload():

@@ -19,7 +19,7 @@ from preload.rig import HERE
 from watcher.sessions.rig import until
 
 from slurm_colo.admin.setup.preload import SOURCES, build_preload
-from slurm_colo.watcher.preload.pace import Pace
+from slurm_colo.watcher.observe.pace import Pace
 from slurm_colo.watcher.sessions.page import PROTOCOL, Page, Slot
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="no compiler that can link programs")

@@ -3,13 +3,9 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import settings as examples
-from hypothesis import strategies as st
 from placement.placing import GIB, run
 from scheduler.queueing import NOW_S, Site, bound, gpu, job, node, restartable, running, settings
 
-from slurm_colo.guard.giving_way import Occupant, duties, short_of_memory, too_slow
 from slurm_colo.model import Options
 from slurm_colo.placement import Demand, build_profile
 from slurm_colo.rpc.messages import JobStatus
@@ -126,28 +122,3 @@ def test_a_job_that_was_set_back_never_borrows_again_and_at_last_runs_alone(setb
     site.states["n1"] = NodeState([gpu("n1", 0)], {"2": run([0] * 40, peak_mem_mib=0)})
     site.submit(restartable(3))
     assert bool(site.tick().placed) == lends
-
-
-def test_the_youngest_borrowers_leave_until_the_owner_has_headroom():
-    owner = Occupant(1, 0, False, True, memory_mib=40)
-    borrowers = [Occupant(n, n, True, True, memory_mib=mib) for n, mib in [(2, 30), (3, 9), (4, 0)]]
-    assert short_of_memory([owner, *borrowers], 80) == [3]
-    assert short_of_memory([owner, *borrowers], 82) == []
-    assert short_of_memory(borrowers, 39) == []
-
-
-def test_nobody_is_held_while_the_others_can_afford_a_burst():
-    owner = Occupant(1, 0, False, True, load=0.6, placed_load=0.6, done_s=1000)
-    borrower = Occupant(2, 5, True, True, load=1, done_s=1000)
-    assert duties([owner, borrower]) == {}
-    assert set(duties([owner._replace(lost_s=200), borrower])) == {2}
-    assert too_slow([owner, borrower._replace(lost_s=369)], 120) is None
-    assert too_slow([owner, borrower._replace(lost_s=371)], 120) == 2
-
-
-@examples(derandomize=True)
-@given(st.floats(0.05, 1), st.floats(0.2, 4), st.floats(1.1, 2))
-def test_holding_keeps_the_owner_within_the_slowdown_that_it_accepts(load, theirs, slowdown):
-    owner = Occupant(1, 0, False, True, load=load, placed_load=load, slowdown=slowdown)
-    duty = duties([owner, Occupant(2, 5, True, True, load=theirs)]).get(2, 1)
-    assert 1 - duty + duty / max(load + theirs, 1) >= 1 / slowdown - 1e-9

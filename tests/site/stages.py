@@ -213,7 +213,7 @@ def reboot(site):
     _wait_reporting(site)
     # The watcher started before slurmd had fetched slurm.conf, yet must know how GPUs are numbered.
     script = "echo $CUDA_VISIBLE_DEVICES $CUDA_MPS_PIPE_DIRECTORY; sleep 3000"
-    jobs = [Job(site, "alice", "--colo --gres=gpu:1", script) for _ in range(2)]
+    jobs = [Job(site, "alice", "--colo --colo-mps=shared -G 1", script) for _ in range(2)]
     seen = {job.wait_log(r"(\S*) /run/slurm-colo/gpu01/mps/(\d+)").groups() for job in jobs}
     assert seen == {("0", "0"), ("0", "1")}
     site.head.run("systemctl is-active colo-restore.timer")

@@ -43,18 +43,6 @@ def test_each_release_spells_gres_its_own_way(gres):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "path"),
-    [
-        ("/w/slurm-14.out", "/w/slurm-12_3.out"),
-        ("", "/w/slurm-12_3.out"),
-        ("logs/%x-%4j-%A_%a.err", "/w/logs/fit-0014-12_3.err"),
-    ],
-)
-def test_an_array_tasks_log(pattern, path):
-    assert job(JobArrayID="12_3", ArrayJobID="12", Name="fit", StdErr=pattern).log_path == path
-
-
-@pytest.mark.parametrize(
     ("state", "usable"),
     [("idle", True), ("mixed-", True), ("completing", True), ("idle*", False), ("draining", False)],
 )

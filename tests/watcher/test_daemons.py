@@ -45,9 +45,12 @@ class Node:
         """Returns the job's log."""
         log = self.folder / f"{len(self.jobs)}.out"
         log.touch()
-        listed = SimpleNamespace(raw_id=len(self.jobs), uid=os.geteuid(), batch=True, log_path=log)
+        listed = SimpleNamespace(raw_id=len(self.jobs), uid=os.geteuid())
         record = Record(listed, None, [GPU], time.time(), time.monotonic(), Recording(1))
-        self.jobs.append(NodeJob(self.folder, record))
+        folder = self.folder / f"job-{len(self.jobs)}"
+        folder.mkdir()
+        (folder / "script").write_text(f"1\0{0}\0{log}\0{0}\0{log}\0")
+        self.jobs.append(NodeJob(folder, record))
         asyncio.run(self.daemons.acquire(self.jobs[-1]))
         return log
 

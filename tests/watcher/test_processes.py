@@ -106,7 +106,7 @@ def test_cgroup_layouts(job):
 
 @pytest.mark.parametrize("named", [True, False])
 def test_mps_ends_a_client_that_is_younger_than_the_last_sample(tmp_path, step, named):
-    roster, ended = Jobs(Settings(), "n1", list, print, print), set()
+    roster, ended = Jobs(Settings(), "n1", list, print, print, print), set()
     roster.daemons.of = lambda _: SimpleNamespace(end_clients=ended.update)
     roster.jobs[5] = SimpleNamespace(folder=tmp_path, pids=set(), record=SimpleNamespace(mps=True))
     _, task = step("exec sleep 60")

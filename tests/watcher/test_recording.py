@@ -27,13 +27,19 @@ def test_a_long_run_stays_bounded_and_covers_its_time(elapsed_s):
 
 def test_only_what_can_be_told_apart_is_a_jobs_own():
     # 10 and 11 are MPS clients, 9 is their server, and 20 runs without MPS.
-    readings = [Reading(90, 7000, {9: 30, 10: 1000, 11: None, 20: 500}, {9: 60, 20: 25})]
-    assert attribution.utilization(readings, {10}, alone=True) == 90
-    assert attribution.utilization(readings, {10}, alone=False) is None
-    assert attribution.utilization(readings, {20}, alone=False) == 25
-    assert attribution.memory_mib(readings, {10, 20}, alone=False) == 1500
-    assert attribution.memory_mib(readings, {10, 11}, alone=False) is None
-    assert attribution.memory_mib(readings, {11}, alone=True) == 7000
+    reading = Reading(90, 7000, {9: 30, 10: 1000, 11: None, 20: 500}, {9: 60, 20: 25})
+    assert attribution.share_pct([reading], {10}, alone=True) == 90
+    assert attribution.share_pct([reading], {10, 9}, alone=False) == 60
+    assert attribution.share_pct([reading], {20}, alone=False) == 25
+    assert attribution.share_pct([Reading(90, 7000, {10: 1000}, {})], {10}, alone=False) is None
+    assert attribution.memory_mib(reading, {10, 20}, alone=False) == 1500
+    assert attribution.memory_mib(reading, {10, 11}, alone=False) is None
+    assert attribution.memory_mib(reading, {11}, alone=True) == 7000
+
+
+def test_managed_memory_is_a_lone_jobs_though_nvml_lists_it_for_no_process():
+    reading = Reading(90, 61000, {10: 500, 99: 1000}, {})
+    assert attribution.memory_mib(reading, {10}, alone=True) == 60000
 
 
 def test_a_clock_jump_is_logged_once(monkeypatch, caplog):

@@ -4,9 +4,11 @@ from types import SimpleNamespace as Fake
 
 import pytest
 
+from slurm_colo.guard import JobView
+from slurm_colo.guard.servers import part
 from slurm_colo.model import Latency, Slo, SloStatus
 from slurm_colo.slo.latency import Tally
-from slurm_colo.watcher import serving
+from slurm_colo.watcher.observe import latencies as serving
 
 SLO = Slo(100, 50)
 
@@ -15,13 +17,10 @@ def server(raw_id, slo=None, seen_pct=()):
     record = Fake(
         request=Fake(options=Fake(slo=slo)),
         recording=Fake(util_pct=seen_pct, interval_s=15),
-        slurm=Fake(binding=None),
         latencies=[],
-        began_s=raw_id,
-        evicted=None,
     )
     place = {"uuids": ("GPU",), "gpu": Fake(uuid="GPU"), "gpu_pids": {raw_id}, "placed_load": 0.02}
-    return Fake(raw_id=raw_id, record=record, serves=True, evictable=True, **place)
+    return Fake(raw_id=raw_id, record=record, serves=True, **place)
 
 
 class Node:
@@ -37,7 +36,11 @@ class Node:
         for _ in range(seconds):
             self.now_s += 1
             self.services.check()
-        return list(self.services.to_move(patience_s=20))
+        views = [
+            JobView(number, number, restartable=True, serves=True, slo=self.services.view(each))
+            for number, each in self.jobs.items()
+        ]
+        return [action.job_id for action in part(views, patience_s=20)]
 
     def take_latencies(self, job_id):
         tally = Tally(SLO)

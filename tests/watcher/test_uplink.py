@@ -10,7 +10,7 @@ from slurm_colo.watcher.uplink import Uplink
 
 @pytest.mark.parametrize("on_disk", [True, False])
 def test_a_run_is_sent_until_the_dispatcher_has_stored_it(tmp_path, on_disk):
-    sent, replies = [], [Receipt([]), Receipt(["a"]), None, None]
+    sent, replies = [], [Receipt([]), Receipt(["a"]), Receipt(["b"]), Receipt([])]
 
     def call(route, report, reply_type):
         sent.append([run.run_id for run in report.finished])

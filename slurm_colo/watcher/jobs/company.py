@@ -15,7 +15,6 @@ class SharingCost(Struct):
     shared_s: float = 0.0
     others_gpu_s: float = 0.0  # its neighbours' part of its GPUs' time
     slowed_s: float = 0.0
-    guessed_s: float = 0.0
 
     def add(self, tenants: Sequence[int], passed_s: float) -> None:
         """`tenants`: how many jobs each of its GPUs has, with this one."""

@@ -13,6 +13,7 @@ from slurm_colo.watcher.observe.processes import shm_identity
 
 WITHOUT_MPS = "so this job takes turns on its GPU, with no thread or memory limit; tell your admin"
 _PRIVATE_SHM = f"MPS cannot be reached from a private /dev/shm, {WITHOUT_MPS}"
+_BIN = Path(__file__).with_name("bin")  # the plugin puts it first on PATH
 _CLIENT = "slurm_colo/client"
 _MODULES = [*Path(client.__file__).parent.glob("*.py")]
 
@@ -27,7 +28,7 @@ def write(job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: Node
         plain = _task(job, options, None, folder, [*notices, _PRIVATE_SHM])
         job.write("task-without-mps", plain, 0o644)
         job.write("shm", shm_identity("self") or "", 0o644)
-        job.write("hook", str(folder.hook_socket))
+    job.write("hook", str(folder.hook_socket))
     job.write("task", _task(job, options, daemon, folder, notices), 0o644)
 
 
@@ -35,7 +36,7 @@ def files(job: NodeJob) -> list[str]:
     """The names that `write` puts into the job's folder."""
     if not job.record.request:
         return []
-    return ["task", "task-without-mps", "shm", "hook"] if job.record.mps else ["task"]
+    return ["task", "task-without-mps", "shm", "hook"] if job.record.mps else ["task", "hook"]
 
 
 def share_client(folder: NodeDir) -> None:
@@ -70,10 +71,6 @@ def _preload(job: NodeJob, library: str, cap_mib: int | None, folder: NodeDir) -
     variables = {"COLO_PRELOAD": library, "COLO_PRELOAD_SOCKET": str(folder.preload_socket)}
     if cap_mib:
         variables["COLO_MEM_CAP_MIB"] = str(cap_mib)
-    if cap_mib and job.record.shows_cap:
-        shown_mib = max(1, int(_usable_mib(cap_mib)))
-        variables["COLO_MEM_SHOWN_MIB"] = str(shown_mib)
-        variables["COLO_MEM_FRACTION"] = memory_fraction(cap_mib, shown_mib)
     return variables
 
 
@@ -97,12 +94,13 @@ def _task(
         variables |= daemon.client_environment(
             record.threads_pct, options.mem_mib or job.borrowed_mib
         )
+        variables["COLO_BIN"] = str(_BIN)
         variables["CUDA_MPS_CLIENT_PRIORITY"] = "1" if options.role is Role.TRAIN else "0"
     if names := record.naming.names(record.gpus, record.served if daemon else None):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)
     if record.pci_order:
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     lines = [f"{name}={value}" for name, value in variables.items()]
-    lines += [f"gpu {n} {uuid}" for n, uuid in zip(record.numbers, job.uuids, strict=False)]
+    lines += [f"gpu {n} {uuid}" for n, uuid in zip(record.numbers, job.uuids, strict=True)]
     lines += [f">{printable(notice)}" for notice in notices]
     return "".join(f"{line}\n" for line in lines)

@@ -1,7 +1,10 @@
 """A GPU job on this node."""
 
+import dataclasses
 import errno
 import logging
+import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +14,11 @@ from msgspec import Struct
 
 from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.nvml import Device
+from slurm_colo.guard import Phase, Starved
 from slurm_colo.model import (
     SLOWDOWN_BESIDE_INFERENCE,
     SLOWDOWN_BESIDE_TRAINING,
+    Cause,
     Latency,
     ProfileKey,
     Role,
@@ -25,14 +30,26 @@ from slurm_colo.slurm.request import Request
 from slurm_colo.watcher.apply.hold.holder import HeldTime
 from slurm_colo.watcher.jobs.company import SharingCost
 from slurm_colo.watcher.jobs.naming import Naming
+from slurm_colo.watcher.observe.pace import Pace
 from slurm_colo.watcher.observe.recording import Recording
-from slurm_colo.watcher.preload.pace import Pace
 from slurm_colo.watcher.site import Site
 from slurm_colo.watcher.tenant import Tenant
 
 log = logging.getLogger(__name__)
 
 _LIVE = "RUNNING", "CONFIGURING", "RESIZING", "SIGNALING"
+_REGISTERS_S = 5.0  # a process with the preload finds a new watcher within this time
+
+
+class Departure(Struct):
+    """A requeue that has been decided."""
+
+    cause: Cause | None  # None: the watcher of another of its nodes knows
+    why: str
+    comment: str  # its AdminComment from now on
+    resumes: bool  # it keeps its work, since it has a lease
+    until_s: float = 0.0  # it has this long to save that work, on the monotonic clock
+    done: bool = False
 
 
 class Record(Struct):
@@ -54,19 +71,18 @@ class Record(Struct):
     pci_order: bool = False  # the node's GPUs differ, so CUDA would count the fastest first
     mps: bool = False
     served: list[Device] = []  # the GPUs of its MPS daemon
+    own_server: bool = False  # no other job has that daemon
     generation: int = 0  # how many daemons it passed over
     threads_pct: int = 100
     time_held: HeldTime = msgspec.field(default_factory=HeldTime)
     notices: list[str] = []
-    lent: bool = False  # whether it ever shared a GPU on which a job borrowed
     lost_s: float = 0.0  # to its neighbours' load, as estimated
-    evicted: str | None = None  # why it is being made to leave
-    recalled: bool = False  # it leaves for its lease, which is no setback
-    requeued: str | None = None  # why it was
-    outgrown: bool = False  # it has been told that it is past its reservation
+    departure: Departure | None = None
+    cancelled: bool = False  # by us
+    out_of_memory_mib: int | None = None  # the room that it had when it ran out
+    starved: bool = False  # that was because it shared, and it has not recovered
     port: int | None = None
     preload: str | None = None  # the library's path, if it gets that
-    shows_cap: bool = False  # as the GPU's size
     most_credit_min: int | None = None
     latencies: list[Latency] = []
     company: SharingCost = msgspec.field(default_factory=SharingCost)
@@ -81,14 +97,20 @@ class NodeJob:
     state: str = "RUNNING"  # in Slurm, when last asked
     pids: set[int] = field(default_factory=set)
     gpu_pids: set[int] = field(default_factory=set)
-    on_terminal: bool = False  # then a shell would take a pause for Ctrl-Z
-    util_pct: float | None = None
-    memory_mib: int | None = None
+    notices_stops: bool = False  # a shell would take a pause for Ctrl-Z
+    util_pct: float | None = None  # its own load, if that is known
+    share_pct: float | None = None  # what it got of its GPUs' time
+    memory_by_gpu: dict[str, int | None] = field(default_factory=dict)
     busy_pct: float | None = None  # a protected trainer's, by its own word
     gated: bool = False  # all its GPU processes launch their work through the preload
     paced: bool = False  # and so its load and its slowdown are measured
     pace: Pace = field(default_factory=Pace)
-    leaving: bool = False  # this watcher is seeing its eviction through
+    bare_s: float = 0.0  # for how long it has had a GPU process without the preload
+    ran_out: bool = False  # a process died for lack of GPU memory, and the guard has yet to know
+    recalled: str | None = None  # why the dispatcher wants its GPU back
+    script_ended: bool = False
+    leaving: Awaitable[object] | None = None  # the task that sees it off
+    notices: list[Awaitable[object]] = field(default_factory=list)  # lines on their way to its log
     unreported: bool = True  # it has samples that the dispatcher lacks
 
     @classmethod
@@ -115,7 +137,8 @@ class NodeJob:
     def daemon_name(self) -> str:
         record = self.record
         generation = f".{record.generation}" if record.generation else ""
-        return f"{'_'.join(str(gpu.index) for gpu in record.gpus)}{generation}-{record.slurm.uid}"
+        gpus = "_".join(str(gpu.index) for gpu in record.gpus)
+        return f"{f'j{self.raw_id}' if record.own_server else gpus}{generation}-{record.slurm.uid}"
 
     @property
     def server(self) -> str:
@@ -123,12 +146,29 @@ class NodeJob:
         return self.daemon_name if self.record.mps else self.record.slurm.job_id
 
     @property
-    def suspended(self) -> bool:
-        return self.state in ("SUSPENDED", "STOPPED")
+    def phase(self) -> Phase:
+        suspended, departure = self.state in ("SUSPENDED", "STOPPED"), self.record.departure
+        if not suspended and self.state not in _LIVE:
+            return Phase.ENDING
+        if departure or self.record.cancelled:
+            return Phase.LEAVING
+        return Phase.SUSPENDED if suspended else Phase.RUNNING if self.gpu_pids else Phase.STARTING
 
     @property
-    def ending(self) -> bool:
-        return not self.suspended and self.state not in _LIVE
+    def memory_mib(self) -> int | None:
+        """The most that it holds on any one of its GPUs."""
+        return max((mib for mib in self.memory_by_gpu.values() if mib is not None), default=None)
+
+    @property
+    def limited(self) -> bool:
+        """Whether it can have had less memory than without --colo."""
+        request = self.record.request
+        return bool(request and (request.options.mem_mib or self.record.shared or self.borrows))
+
+    @property
+    def waits(self) -> bool:
+        """Whether its allocations wait for room, in the preload."""
+        return self.record.preload is not None and self.bare_s < _REGISTERS_S
 
     @property
     def reserved_mib(self) -> int | None:
@@ -167,14 +207,32 @@ class NodeJob:
         return bool(self.record.request and self.record.request.options.role is Role.INFER)
 
     @property
-    def evictable(self) -> bool:
-        listed = self.record.slurm
-        return listed.batch and listed.requeue and listed.binding is not None
+    def pausable(self) -> bool:
+        return not (self.serves or self._may_be_saving() or (self.notices_stops and not self.gated))
 
-    @property
-    def holdable(self) -> bool:
-        on_terminal = self.on_terminal and not self.gated
-        return not (on_terminal or self.ending or self.record.evicted or self.serves)
+    def _may_be_saving(self) -> bool:
+        """On its --signal, which Slurm sends up to a minute early. A pause could cost it that."""
+        request, limit_min = self.record.request, self.record.slurm.time_limit_min
+        if not (request and request.warning and limit_min):
+            return False
+        return self.ran_s(time.monotonic()) >= 60 * (limit_min - 1) - request.warning.lead_s
+
+    def update(self, listed: Job | None) -> None:
+        """Take in what can change while it runs. None: Slurm has forgotten it."""
+        self.state = listed.state if listed else "COMPLETED"
+        if listed:
+            self.record.slurm = dataclasses.replace(
+                self.record.slurm, requeue=listed.requeue, time_limit_min=listed.time_limit_min
+            )
+
+    def starve(self, starved: Starved) -> None:
+        self.record.out_of_memory_mib = starved.room_mib
+        self.record.starved |= starved.by_sharing
+        self.save()
+
+    def expose(self) -> None:
+        """From now on its script's end waits for a watcher, even for one that is restarting."""
+        self.write("exposed", "")
 
     def tenant(self, request: Request) -> Tenant:
         record = self.record
@@ -188,9 +246,9 @@ class NodeJob:
             gpu_pids=frozenset(self.gpu_pids),
             server=self.server,
             began_s=record.began_s,
-            holdable=self.holdable,
+            holdable=self.phase.holdable(pausable=self.pausable),
             gated=self.gated,
-            leaving=bool(self.ending or record.evicted),
+            leaving=self.phase.departs,
             port=record.port,
             most_credit_min=record.most_credit_min,
             nodes=request.node_count,
@@ -200,15 +258,17 @@ class NodeJob:
     def add_reading(self, now_s: float, passed_s: float, *, held: bool) -> None:
         """A job that is held or suspended does not show its own pace."""
         record = self.record
-        if self.suspended:
+        if record.starved and (self.memory_mib or 0) > (record.out_of_memory_mib or 0):
+            record.starved = False  # it has tried again, and got more
+        if self.phase is Phase.SUSPENDED:
             record.suspended_s += passed_s
         elif record.recording.add(
-            self._ran_s(now_s), None if held else self.util_pct, self.memory_mib
+            self.ran_s(now_s), None if held else self.util_pct, self.memory_mib
         ):
             self.unreported = True
             self.save()
 
-    def run(self, node: str, until_s: float, out_of_memory_mib: int | None = None) -> Run | None:
+    def run(self, node: str, until_s: float) -> Run | None:
         record = self.record
         if record.key is None:
             return None
@@ -216,40 +276,42 @@ class NodeJob:
             run_id=f"{node}-{record.slurm.raw_id}-{record.started_s:.0f}",
             key=record.key,
             started_s=record.started_s,
-            duration_s=self._ran_s(until_s),
+            duration_s=self.ran_s(until_s),
             interval_s=record.recording.interval_s,
             util_pct=list(record.recording.util_pct),
             peak_mem_mib=record.recording.peak_mem_mib,
             job_id=record.slurm.job_id,
             submitted_s=record.slurm.submit_s,
             gpus=len(record.gpus),
-            out_of_memory_mib=out_of_memory_mib,
-            sharing=self._sharing(record.request, self._ran_s(until_s)) if record.request else None,
+            out_of_memory_mib=record.out_of_memory_mib,
+            sharing=self._sharing(record.request, self.ran_s(until_s)) if record.request else None,
         )
 
     def _sharing(self, request: Request, ran_s: float) -> Sharing:
         record, company = self.record, self.record.company
+        left = record.departure if record.departure and record.departure.done else None
         # Beside an SLO a job accepts more unless it said otherwise, and a server has no pace.
         accepted = SLOWDOWN_BESIDE_INFERENCE if company.served else SLOWDOWN_BESIDE_TRAINING
         return Sharing(
             placed_s=binding.bound_s if (binding := record.slurm.binding) else 0,
-            resumes=bool(self.lease_s and record.evicted),
+            resumes=bool(left and left.resumes),
             neighbours=list(company.neighbours),
             shared_s=min(company.shared_s, ran_s),
             used_gpu_s=max(ran_s * len(record.gpus) - company.others_gpu_s, 0),
             paused_s=record.time_held.held_s,
             slowed_s=company.slowed_s,
-            guessed_s=company.guessed_s,
             slowdown=None if self.serves else request.options.slowdown or accepted,
             reserved_mib=self.borrowed_mib or self.reserved_mib,
             borrowed=self.borrows,
-            requeued=record.requeued or record.evicted,
+            requeued=left.why if left else None,
+            cause=left.cause if left else None,
+            failed=record.starved and not left,
             latencies=list(record.latencies),
         )
 
     def arguments(self) -> str | None:
         """The script's arguments, once its first step has begun."""
-        if self.record.request and self.record.slurm.batch:
+        if self.record.request and self.record.request.args:
             return self.record.request.args  # what the dispatcher keyed it by
         try:
             return (self.folder / "arguments").read_text(errors="replace")
@@ -268,5 +330,5 @@ class NodeJob:
             if error.errno != errno.ENOSPC:  # which is reported once, for the node
                 log.warning("cannot write %s: %s", self.folder / name, error.strerror)
 
-    def _ran_s(self, now_s: float) -> float:
+    def ran_s(self, now_s: float) -> float:
         return max(0.0, now_s - self.record.began_s - self.record.suspended_s)

@@ -8,6 +8,8 @@ Only root writes to them, and they outlive the watcher, so a new one carries on 
         task                   for the plugin: NAME=VALUE to set, >TEXT to print, and gpu N UUID
         task-without-mps, shm  the same for a task whose /dev/shm is not the one described
         hook                   for the plugin: the socket to call when a step ends
+        exposed                for the plugin: the script's end must wait for a watcher
+        script                 from the plugin: the script's pid, and its logs' sizes and paths
         turns                  the plugin's and the user's, on Slurm 22.05: never to be trusted
         summary                for the plugin: a line to print at the job's end
         record                 the watcher's own notes

@@ -1,50 +1,67 @@
-"""A batch job's own log. The user chose its path, so it is opened only as that user."""
+"""A job's own output. The user chose its paths, so they are opened only as that user."""
 
-import re
 import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from slurm_colo.gpu.mps import as_user
 from slurm_colo.model import ColoError, printable
-from slurm_colo.slurm.records import Job
-
-# NVML keeps no trace of a failed allocation. These are the words of PyTorch, CUDA, JAX and CuPy.
-OUT_OF_MEMORY = re.compile(
-    rb"CUDA (error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
-    rb"|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating|cupy\.cuda\.memory\.OutOfMemoryError"
-)
-NO_GPU = re.compile(
-    rb"No CUDA GPUs are available|no CUDA-capable device|CUDA_ERROR_NO_DEVICE|CUDA error 100\b"
-)
-_COPY = "-exec", "cp", "--backup=numbered", "--", "{}"
+from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.watcher.jobs.job import NodeJob
 
 
-def _run(job: Job, *command: str, text: bytes = b"") -> bytes:
+class Script(NamedTuple):
+    """A batch script as it began, by the plugin's word."""
+
+    pid: int
+    stdout: str
+    stderr: str
+    sizes: dict[str, int]  # of those two files: what came before is not this run's
+
+    @classmethod
+    def of(cls, job: NodeJob) -> "Script | None":
+        """None unless the job's script runs on this node."""
+        with suppress(OSError, ValueError):
+            text = Path(job.folder, "script").read_text(errors="surrogateescape")
+            pid, out_size, stdout, err_size, stderr, _ = text.split("\0")
+            return cls(int(pid), stdout, stderr, {stdout: int(out_size), stderr: int(err_size)})
+        return None
+
+
+def append(job: NodeJob, line: str) -> None:
+    """Slurm passes the line on if the log is not on this node, or the job has a terminal."""
+    text = f"colo: {printable(line)}"
+    if script := Script.of(job):
+        _dd(job, f"of={script.stderr}", "oflag=append,nonblock", "conv=notrunc,nocreat", text=text)
+    else:
+        with suppress(ColoError):
+            Cluster().notify(job.record.slurm, text)
+
+
+def read(job: NodeJob, path: str, offset: int, most_bytes: int) -> bytes:
+    """The first and the last bytes from the offset on."""
+    flags = "iflag=skip_bytes,count_bytes,nonblock"
+    text = _dd(job, f"if={path}", flags, "bs=64K", f"skip={offset}", f"count={most_bytes}")
+    if len(text) == most_bytes:
+        text += b"\n" + _run(job, "tail", "-c", str(most_bytes), "--", path)
+    return text
+
+
+def _dd(job: NodeJob, *operands: str, text: str = "") -> bytes:
+    return _run(job, "dd", *operands, text=text and f"{text}\n")
+
+
+def _run(job: NodeJob, *command: str, text: str = "") -> bytes:
     try:
         done: subprocess.CompletedProcess[bytes] = subprocess.run(
             command,
-            input=text,
+            input=text.encode(),
             capture_output=True,
-            timeout=2,
+            timeout=5,
             env={"PATH": "/usr/bin:/bin"},
-            **as_user(job.uid),
+            **as_user(job.record.slurm.uid),
         )
     except (OSError, subprocess.TimeoutExpired, ColoError):
         return b""
     return done.stdout
-
-
-def ends_with(job: Job, pattern: re.Pattern[bytes]) -> bool:
-    return job.batch and bool(pattern.search(_run(job, "tail", "-c", "16384", "--", job.log_path)))
-
-
-def append(job: Job, line: str) -> None:
-    if not job.batch:
-        return
-    text = f"colo: {printable(line)}\n".encode()
-    _run(job, "dd", f"of={job.log_path}", "oflag=append", "conv=notrunc,nocreat", text=text)
-
-
-def keep(job: Job, run_number: int) -> None:
-    """Slurm empties a requeued job's logs when it starts again, so each gets a numbered copy."""
-    for path in {job.log_path, job.output_path}:
-        _run(job, "find", path, "-maxdepth", "0", "-type", "f", *_COPY, f"{path}.{run_number}", ";")

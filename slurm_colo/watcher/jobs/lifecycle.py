@@ -1,11 +1,9 @@
 """The node's GPU jobs, from prolog to epilog. It is also the SLO control's Host."""
 
 import asyncio
-import dataclasses
 import logging
 import shutil
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -13,25 +11,18 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from slurm_colo.config import Settings
-from slurm_colo.gpu.mps import MpsError
 from slurm_colo.gpu.nvml import Device
-from slurm_colo.model import ColoError, Options, Run, format_size, printable
+from slurm_colo.model import ColoError, Run, printable
 from slurm_colo.slurm.cluster import Cluster
-from slurm_colo.slurm.commands import read_config
-from slurm_colo.slurm.credit import credited_min, with_credit
-from slurm_colo.slurm.records import Job
-from slurm_colo.slurm.request import read_request
 from slurm_colo.slurm.tickets import is_ticket
-from slurm_colo.watcher.apply import requeue
-from slurm_colo.watcher.jobs import environment, joblog, ports
-from slurm_colo.watcher.jobs.job import NodeJob, Record
+from slurm_colo.watcher.apply import time_credit
+from slurm_colo.watcher.jobs import environment
+from slurm_colo.watcher.jobs.admit import Admission
+from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.jobdir import NodeDir, holds
 from slurm_colo.watcher.jobs.mps_daemons import Daemons
-from slurm_colo.watcher.jobs.naming import Naming
 from slurm_colo.watcher.observe import gres
 from slurm_colo.watcher.observe.processes import Processes
-from slurm_colo.watcher.observe.recording import Recording
-from slurm_colo.watcher.site import Site
 from slurm_colo.watcher.tenant import Tenant
 
 log = logging.getLogger(__name__)
@@ -44,6 +35,7 @@ class Jobs:
         node: str,
         devices: Callable[[], Sequence[Device]],
         on_change: Callable[[], None],
+        on_end: Callable[[NodeJob], Awaitable[None]],
         on_run: Callable[[Run], None],
     ) -> None:
         self.jobs: dict[int, NodeJob] = {}
@@ -51,10 +43,10 @@ class Jobs:
         self.daemons = Daemons(settings.watcher.mps_control, self.folder.mps)
         self.processes = Processes()
         self.node, self.on_change = node, on_change
-        self.shares, self.lends = bool(settings.slurm.partition), settings.slurm.lend
-        self._settings, self._devices, self._on_run = settings, devices, on_run
+        self.shares = bool(settings.slurm.partition)
+        self._devices, self.on_end, self._on_run = devices, on_end, on_run
         self._cluster = Cluster()
-        self._ports: dict[int, int] = {}  # of the jobs that are being admitted
+        self._admission = Admission(settings, self.folder, self.daemons, devices)
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     def gpus(self) -> dict[int, Device]:
@@ -103,97 +95,28 @@ class Jobs:
             if job := self.jobs.get(raw_id):
                 await self._name(job, job.arguments())
 
-    async def drop_departed(self) -> None:
-        """End the jobs whose epilog never came, as when slurmd crashed."""
-        for raw_id in [raw_id for raw_id, job in self.jobs.items() if not job.pids]:
-            listed = await asyncio.to_thread(self._cluster.job, raw_id)
-            if not (listed and listed.holds_nodes):
-                self.folder.end(raw_id)
+    async def refresh(self) -> None:
+        """End the jobs whose epilog never came, and notice consent that has been withdrawn."""
+        lent = {uuid for job in self.jobs.values() if job.borrows for uuid in job.uuids}
+        for raw_id, job in list(self.jobs.items()):
+            if not job.pids or (job.record.slurm.restartable and lent.intersection(job.uuids)):
+                listed = await asyncio.to_thread(self._cluster.job, raw_id)
+                if listed and listed.requeue != job.record.slurm.requeue:
+                    job.update(listed)
+                if not (job.pids or (listed and listed.holds_nodes)):
+                    self.folder.end(raw_id)
 
     def tenants(self) -> list[Tenant]:
         return [job.tenant(job.record.request) for job in self.jobs.values() if job.record.request]
 
     async def _admit(self, raw_id: int) -> None:
-        told, began_s = self.folder.beginning(raw_id)
-        listed = await asyncio.to_thread(self._cluster.job, raw_id)
-        if listed and listed.pinned_gpus:  # Slurm 22.05 tells the prolog only one of them
-            told = [str(number) for number in listed.pinned_gpus]
-        own = {number: gpu for number, gpu in self.gpus().items() if str(number) in told}
-        if not (listed and own):
-            log.warning("ignoring job %d: it has ended, or NVML lacks its GPU %s", raw_id, told)
+        if not (job := await self._admission.admit(raw_id, self.gpus(), self.jobs)):
             self.folder.end(raw_id)
             return
-        request = read_request(listed.comment)
-        started_s = time.time() - (time.monotonic() - began_s)
-        recording = Recording(self._settings.history.interval_s)
-        record = Record(listed, request, [*own.values()], started_s, began_s, recording, [*own])
-        job = NodeJob(self.folder.job(raw_id), record)
-        if request:
-            await self._prepare_sharing(job, request.options)
         self.jobs[raw_id] = job
         self._write_task(job)
-        log.info("job %s starts on GPU %s", listed.job_id, ",".join(map(str, own)))
+        log.info("job %s starts on GPUs %s", job.record.slurm.job_id, job.record.numbers)
         self.on_change()
-
-    async def _prepare_sharing(self, job: NodeJob, options: Options) -> None:
-        record, settings, devices = job.record, self._settings, self._devices()
-        record.site = Site.read(await asyncio.to_thread(read_config))
-        record.naming = Naming.choose(
-            settings.watcher.device_names,
-            fenced=record.site.fences_gpus,
-            mixed=settings.slurm.mixed,
-        )
-        record.served = record.naming.served(record.gpus, devices)
-        models = {device.model for device in devices}
-        record.pci_order = record.naming is not Naming.UUIDS and len(models) > 1
-        record.threads_pct = options.threads_pct or 100
-        self._count_credit(record)
-        if job.serves:
-            self._give_port(job)
-        if settings.watcher.preload and options.preload:
-            await self._give_preload(job)
-        if (binding := record.slurm.binding) and (count := binding.restarts):
-            record.notices.append(
-                f"sharing had this job requeued; its earlier output, which says why, is in "
-                f"{record.slurm.log_path}.{count}"
-            )
-        try:
-            if options.mps:
-                await self.daemons.acquire(job)
-        except MpsError as error:
-            record.notices.append(f"MPS could not start ({error}), {environment.WITHOUT_MPS}")
-
-    async def _give_preload(self, job: NodeJob) -> None:
-        record, library = job.record, self._settings.setup.preload_path
-        if not library.exists():
-            record.notices.append(f"{library} is missing, so it runs without; tell your admin")
-            return
-        record.preload = str(library)
-        # If we cannot read what a job runs, it sees the whole GPU, as it would without the preload.
-        with suppress(ColoError):
-            if record.slurm.batch:
-                script = await asyncio.to_thread(self._cluster.script, record.slurm)
-                record.shows_cap = not environment.names_a_fraction(f"{script} {job.arguments()}")
-
-    def _give_port(self, job: NodeJob) -> None:
-        record = job.record
-        self._ports = {
-            raw_id: port for raw_id, port in self._ports.items() if raw_id in self._locks
-        }
-        given = {*self._ports.values(), *(each.record.port or 0 for each in self.jobs.values())}
-        if port := ports.free_port(*self._settings.watcher.ports, given):
-            record.port = self._ports[job.raw_id] = port
-        else:
-            record.notices.append("no port is free for COLO_PORT; ask your admin for watcher.ports")
-
-    def _count_credit(self, record: Record) -> None:
-        """What an earlier run was credited is still in the limit, and counts as paid ahead."""
-        limit_min = record.slurm.time_limit_min or 0
-        record.time_held.credited_min = credited = _credit_in_limit(record.slurm)
-        share = self._settings.control.max_credit_pct / 100
-        record.most_credit_min = (
-            int((limit_min - credited) * share) if limit_min and share else None
-        )
 
     async def _name(self, job: NodeJob, arguments: str | None) -> None:
         record = job.record
@@ -207,42 +130,21 @@ class Jobs:
 
     async def _retire(self, raw_id: int, folder: Path, ended_s: float) -> None:
         job = self.jobs.pop(raw_id, None) or NodeJob.load(folder)
-        self.on_change()
         if job:
             job.folder = folder
+            await self.on_end(job)
+            self.on_change()
             log.info("job %s has ended", job.record.slurm.job_id)
             try:
                 await self._name(job, job.arguments() or "")
             except ColoError as error:
                 log.warning("job %d goes unrecorded: %s", raw_id, error)
-            await asyncio.to_thread(_explain_no_gpu, job)
-            if (why := job.record.evicted) and not job.leaving:
-                await asyncio.to_thread(requeue.after_eviction, job, self._cluster, why)
-            room_mib = await asyncio.to_thread(self._room_run_out_of, job)
-            if not is_ticket(job.record.slurm) and (run := job.run(self.node, ended_s, room_mib)):
+            if not is_ticket(job.record.slurm) and (run := job.run(self.node, ended_s)):
                 self._on_run(run)
             if job.record.request and job.record.request.options.mps:
                 await self.daemons.release(job)
         with suppress(FileNotFoundError):
             shutil.rmtree(folder)
-
-    def _room_run_out_of(self, job: NodeJob) -> int | None:
-        """If sharing or its limit left the job short of memory, say so and return what it had."""
-        record, listed = job.record, job.record.slurm
-        declared_mib = record.request.options.mem_mib if record.request else None
-        limited = record.request and (declared_mib or record.shared or job.borrows)
-        if record.evicted or not (limited and joblog.ends_with(listed, joblog.OUT_OF_MEMORY)):
-            return None
-        peak_mib = record.recording.peak_mem_mib or 0
-        room_mib = declared_mib or job.borrowed_mib or max(job.reserved_mib or 0, peak_mib)
-        ours = record.lent or not declared_mib  # the guess was ours, or the room was lent
-        cause = "while sharing" if ours else "under its --colo-mem"
-        why = f"this job ran out of GPU memory {cause} ({format_size(room_mib)})"
-        again = self.lends and ours and listed.requeue and listed.binding
-        if not (again and requeue.after_failure(job, self._cluster, why)):
-            remedy = "raise --colo-mem" if declared_mib else "its next run gets more room"
-            joblog.append(listed, f"{why}; {remedy}")
-        return room_mib
 
     def _write_task(self, job: NodeJob) -> None:
         if request := job.record.request:
@@ -278,32 +180,13 @@ class Jobs:
         return await _succeeds(job_id, lambda: daemon.end_clients(chosen))
 
     async def extend_time_limit(self, job_id: int, minutes: int) -> bool:
-        job = self.jobs.get(job_id)
-        if not job:
+        if not (job := self.jobs.get(job_id)):
             return False
-        record = job.record
-        own_min, most_min = record.time_held.credited_min + minutes, record.most_credit_min or 0
-
-        def extend() -> bool:
-            # The watchers of its other nodes, or another tool, may have changed its comment.
-            listed = self._cluster.job(job_id)
-            if not listed or (all_min := _credit_in_limit(listed) + minutes) > most_min:
-                return False
-            comment = with_credit(listed.comment, max(own_min, all_min))
-            self._cluster.extend_time_limit(listed.job_id, minutes, comment)
-            record.slurm = dataclasses.replace(record.slurm, comment=comment)
-            return True
-
-        if own_min > most_min or not await _succeeds(job_id, extend):
-            return False
-        record.time_held.credited_min = own_min
+        done = await _succeeds(
+            job_id, lambda: time_credit.extend(job.record, minutes, self._cluster)
+        )
         job.save()
-        return True
-
-
-def _credit_in_limit(job: Job) -> int:
-    credited = credited_min(job.comment)
-    return credited if credited < (job.time_limit_min or 0) else 0
+        return done
 
 
 async def _succeeds(raw_id: int, action: Callable[[], bool | None]) -> bool:
@@ -312,15 +195,3 @@ async def _succeeds(raw_id: int, action: Callable[[], bool | None]) -> bool:
     except ColoError as error:
         log.warning("job %d: %s", raw_id, error)
         return False
-
-
-def _explain_no_gpu(job: NodeJob) -> None:
-    """A script may have named its GPU by the node's number, which its MPS daemon does not use."""
-    record = job.record
-    renumbered = record.mps and record.naming in (Naming.UUIDS, Naming.GUARDED)
-    if renumbered and joblog.ends_with(record.slurm, joblog.NO_GPU):
-        joblog.append(
-            record.slurm,
-            "under MPS this job's GPUs count from 0, so the numbers in SLURM_JOB_GPUS do not name "
-            "them; leave CUDA_VISIBLE_DEVICES as it is, or set it to $COLO_GPU_UUIDS",
-        )

@@ -1,4 +1,8 @@
-"""The node's MPS daemons: one for each user and set of GPUs, for as long as a job needs it."""
+"""The node's MPS daemons: one for each job, for as long as it runs.
+
+A client that crashes or is killed can fail every other client of its server. So only jobs that give
+--colo-mps=shared have one in common, for each user and set of GPUs.
+"""
 
 import asyncio
 import itertools
@@ -18,7 +22,7 @@ from slurm_colo.watcher.jobs import joblog
 from slurm_colo.watcher.jobs.job import NodeJob
 
 _HUNG_UP = (
-    "this job's nvidia-cuda-mps-control blocked an MPS daemon that other jobs use too, and was "
+    "this job's nvidia-cuda-mps-control blocked its MPS daemon, and was "
     "ended; --colo starts and stops MPS for you, so remove those lines, or add --colo-mps=no"
 )
 
@@ -44,7 +48,8 @@ class Daemons:
         self._problems = Problems()
 
     def of(self, job: NodeJob) -> MpsDaemon | None:
-        return self._entry(job).daemon if job.record.mps else None
+        entry = self._entries.get(job.daemon_name)
+        return entry.daemon if entry and job.record.mps else None
 
     def problem(self, gpu_uuid: str) -> str | None:
         return next((entry.problem for entry in self._on(gpu_uuid) if entry.problem), None)
@@ -55,6 +60,12 @@ class Daemons:
 
     def server_pids(self) -> set[int]:
         return {pid for entry in self._entries.values() for pid in entry.daemon.servers}
+
+    def own_server_pids(self, job: NodeJob) -> set[int]:
+        """NVML counts the work of a server's clients as the server's."""
+        entry = self._entries.get(job.daemon_name) if job.record.mps else None
+        others = entry and any(each.gpu_pids for each in entry.attached if each is not job)
+        return set(entry.daemon.servers) if entry and not others else set()
 
     def adopt(self, job: NodeJob) -> None:
         self._entry(job).jobs[job.record.slurm.raw_id] = job
@@ -92,6 +103,8 @@ class Daemons:
             if entry.fault or not entry.jobs:
                 entry.fault = None
                 self._note(entry, None)
+            if job.record.own_server:
+                del self._entries[entry.name]
 
     async def check(self, *, only_broken: bool) -> None:
         for entry in list(self._entries.values()):
@@ -127,7 +140,7 @@ class Daemons:
         if isinstance(fault, BusyError | HungError):
             blockers = [job for job, pids in callers if entry.daemon.hang_up_on(pids)]
             for job in blockers:
-                await asyncio.to_thread(joblog.append, job.record.slurm, _HUNG_UP)
+                await asyncio.to_thread(joblog.append, job, _HUNG_UP)
             if blockers:
                 fault = await asyncio.to_thread(entry.daemon.problem)
                 if isinstance(fault, HungError):
@@ -136,7 +149,7 @@ class Daemons:
             self._note(entry, str(fault))
             for job in () if isinstance(fault, BusyError) else entry.attached:
                 line = f"{fault}. GPU work of this job may have failed; if so, submit it again"
-                await asyncio.to_thread(joblog.append, job.record.slurm, line)
+                await asyncio.to_thread(joblog.append, job, line)
         entry.fault = fault and await self._mend(entry, fault)
         if not entry.fault:
             self._note(entry, None)

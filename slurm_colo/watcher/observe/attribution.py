@@ -9,35 +9,31 @@ from slurm_colo.model import QUIET_PCT
 _NOISE_MIB = 512  # MPS servers take some
 
 
-def utilization(readings: Sequence[Reading], pids: Collection[int], *, alone: bool) -> float | None:
-    """The mean over the job's GPUs. NVML counts all of an MPS server's clients as the server."""
+def share_pct(readings: Sequence[Reading], pids: Collection[int], *, alone: bool) -> float | None:
+    """What the job got of its GPUs' time. `pids` includes its MPS server, if it has its own."""
     if alone:
         return known_mean(reading.util_pct for reading in readings)
     own = [util for r in readings for pid, util in r.process_util_pct.items() if pid in pids]
     if own:
         return min(100.0, sum(own) / len(readings))
-    if memory_mib(readings, pids, alone=False) == 0:
+    if {memory_mib(reading, pids, alone=False) for reading in readings} == {0}:
         return 0.0
-    total = known_mean(reading.util_pct for reading in readings)
-    return total if total is not None and total <= QUIET_PCT else None
+    rest = known_mean(
+        None if r.util_pct is None else max(r.util_pct - sum(r.process_util_pct.values()), 0)
+        for r in readings
+    )
+    return rest if rest is not None and rest <= QUIET_PCT else None
 
 
-def memory_mib(readings: Sequence[Reading], pids: Collection[int], *, alone: bool) -> int | None:
-    """The most that the job holds on any one of its GPUs."""
-    sizes = []
-    for reading in readings:
-        own = [mib for pid, mib in reading.process_mib.items() if pid in pids]
-        if own and None not in own:
-            sizes.append(sum(mib or 0 for mib in own))
-        elif alone and reading.process_mib and reading.memory_mib is not None:
-            sizes.append(reading.memory_mib)  # such as a process that Slurm has lost sight of
-        elif (
-            not own
-            and reading.memory_mib is not None
-            and not stray_mib(reading, reading.process_mib)
-        ):
-            sizes.append(0)  # all that is in use is known to be others'
-    return max(sizes, default=None)
+def memory_mib(reading: Reading, pids: Collection[int], *, alone: bool) -> int | None:
+    own = [mib for pid, mib in reading.process_mib.items() if pid in pids]
+    unlisted_mib = stray_mib(reading, reading.process_mib)
+    if own and None not in own:
+        # A process's figure leaves out managed memory, which the GPU's figure includes.
+        return sum(mib or 0 for mib in own) + unlisted_mib * alone
+    if alone and reading.process_mib and reading.memory_mib is not None:
+        return reading.memory_mib  # such as a process that Slurm has lost sight of
+    return 0 if not (own or unlisted_mib or reading.memory_mib is None) else None
 
 
 def stray_mib(reading: Reading, pids: Collection[int]) -> int:

@@ -17,6 +17,7 @@ from typing import BinaryIO, NamedTuple
 import psutil
 
 _JOB_CGROUP = re.compile(r"^(.*?)/step_[^/]+(?:/|$)", re.MULTILINE)
+_SHELL = re.compile(r"(\w{0,4}sh\d*|busybox)( \(deleted\))?")
 
 
 def job_cgroups(listing: str) -> set[str]:
@@ -28,10 +29,15 @@ def _cgroups(pid: int | str) -> set[str]:
     return job_cgroups(Path(f"/proc/{pid}/cgroup").read_text(errors="replace"))
 
 
+def _stat(stat_file: Path) -> list[bytes]:
+    """The fields after the process's name."""
+    return stat_file.read_bytes().rpartition(b") ")[2].split()
+
+
 def _start_ticks(stat_file: Path) -> int:
     """When the process began. 0 if it is gone."""
     with suppress(OSError, IndexError):
-        return int(stat_file.read_bytes().rpartition(b") ")[2].split()[19])
+        return int(_stat(stat_file)[19])
     return 0
 
 
@@ -48,9 +54,14 @@ def _written(file: Path) -> bool:
     return False
 
 
-def has_terminal(pid: int) -> bool:
+def stop_is_noticed(pid: int) -> bool:
+    """Whether a shell would take its stop for Ctrl-Z: on a terminal, or under `set -m`."""
     with suppress(OSError, IndexError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[4] != b"0"
+        _, parent, group, session, terminal = _stat(Path(f"/proc/{pid}/stat"))[:5]
+        _, _, its_group, its_session = _stat(Path(f"/proc/{int(parent)}/stat"))[:4]
+        controlled = session == its_session and group != its_group
+        program = Path(f"/proc/{int(parent)}/exe")
+        return terminal != b"0" or (controlled and bool(_SHELL.fullmatch(program.readlink().name)))
     return False
 
 

@@ -11,20 +11,21 @@ import psutil
 
 from slurm_colo.daemon.problems import Problems
 from slurm_colo.gpu.nvml import Nvml, Reading
-from slurm_colo.model import SATURATED_PCT, format_size
+from slurm_colo.guard import Phase
+from slurm_colo.guard.loads import WINDOW_S, own_load_pct
+from slurm_colo.model import SATURATED_PCT
 from slurm_colo.watcher.jobs import joblog
 from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
 from slurm_colo.watcher.jobs.naming import Naming
 from slurm_colo.watcher.observe import attribution
-from slurm_colo.watcher.observe.processes import has_terminal, shm_identity
+from slurm_colo.watcher.observe.processes import shm_identity, stop_is_noticed
 from slurm_colo.watcher.sessions.registry import Registry
 
 log = logging.getLogger(__name__)
 
 _IDLE_S = 3.0  # between readings of a node with no job
 _HUNG_S = 30.0
-_NVML_WINDOW_S = 1.0  # how far back a utilization reading may reach
 _UNREAD = Reading(None, None, {}, {})
 _ASTRAY = (
     "a process of this job opened a GPU that is not the job's, and was killed; without MPS its "
@@ -36,7 +37,7 @@ class Sampler:
     def __init__(
         self,
         nvml: Nvml,
-        roster: Jobs,
+        node_jobs: Jobs,
         held_s: Callable[[int], float],
         preloads: Registry | None = None,
     ) -> None:
@@ -45,7 +46,7 @@ class Sampler:
         self.stray_mib: dict[str, int] = {}
         self._occupants: dict[str, tuple[set[int], float]] = {}  # who is on it, and since when
         self._held_s: dict[int, float] = {}  # at the sample before
-        self._nvml, self._roster, self._held_s_now = nvml, roster, held_s
+        self._nvml, self._jobs, self._held_s_now = nvml, node_jobs, held_s
         self.read_s = -math.inf
         self._reading_since_s = math.inf
         self._problems = Problems()
@@ -56,18 +57,19 @@ class Sampler:
         return hung
 
     async def sample(self) -> None:
-        jobs = self._roster.jobs
+        jobs = self._jobs.jobs
         if not jobs and time.monotonic() < self.read_s + _IDLE_S:
             return
         before = {raw_id: job.pids for raw_id, job in jobs.items()}
         self._reading_since_s = time.monotonic()
         try:
-            known, servers = set().union(*before.values()), self._roster.daemons.server_pids()
-            self.readings = await asyncio.to_thread(self._read, known, servers)
+            known, servers = set().union(*before.values()), self._jobs.daemons.server_pids()
+            places = [job.uuids for job in jobs.values()]
+            self.readings = await asyncio.to_thread(self._read, known, servers, places)
         finally:
             self._reading_since_s = math.inf
         passed_s, self.read_s = time.monotonic() - self.read_s, time.monotonic()
-        pids = self._roster.scan()
+        pids = self._jobs.scan()
         for uuid, reading in self.readings.items():
             present = {raw_id for raw_id, job in jobs.items() if uuid in job.uuids}
             if uuid not in self._occupants or self._occupants[uuid][0] != present:
@@ -81,25 +83,28 @@ class Sampler:
             held_s = self._held_s[raw_id] - held_before.get(raw_id, 0)
             if self._preloads:
                 self._measure_pace(self._preloads, job, passed_s, held_s)
-            if job.record.request and not job.suspended:
+            if job.record.request and job.phase is not Phase.SUSPENDED:
                 self._count_company(job, min(passed_s, max(self.read_s - job.record.began_s, 0)))
             job.add_reading(self.read_s, passed_s, held=bool(held_s) and not job.paced)
         for raw_id, job in list(jobs.items()):
             if job.record.mps and job.record.naming is Naming.GUARDED:
                 await self._end_trespassers(raw_id, job)
-            await _tell_if_outgrown(job)
 
-    def _read(self, pids: set[int], servers: set[int]) -> dict[str, Reading]:
+    def _read(
+        self, pids: set[int], servers: set[int], places: list[tuple[str, ...]]
+    ) -> dict[str, Reading]:
         """An open NVML blocks GPU resets and MIG changes, so an idle node closes it."""
         self._nvml.open()
         readings = {}
         for device in self._nvml.devices:
-            reading = readings[device.uuid] = self._nvml.read(device, pids)
+            crowded = sum(device.uuid in uuids for uuids in places) > 1
+            reading = self._nvml.read(device, pids | servers if crowded else set())
+            readings[device.uuid] = reading
             for pid in servers:
                 reading.process_mib.pop(pid, None)
             subject = f"GPU {device.index}"
             self._problems.note(subject, reading.problem and f"{subject}: {reading.problem}")
-        if not self._roster.jobs:
+        if not self._jobs.jobs:
             self._nvml.close()
         return readings
 
@@ -108,22 +113,31 @@ class Sampler:
         readings = [self.readings.get(uuid, _UNREAD) for uuid in job.uuids]
         on_gpu = {pid for reading in readings for pid in reading.process_mib} & job.pids
         if record.request and on_gpu != job.gpu_pids:
-            on_gpu -= {pid for pid in on_gpu - job.gpu_pids if self._roster.job_of(pid) != raw_id}
-            job.on_terminal = any(map(has_terminal, on_gpu))
+            on_gpu -= {pid for pid in on_gpu - job.gpu_pids if self._jobs.job_of(pid) != raw_id}
+            job.notices_stops = any(map(stop_is_noticed, on_gpu))
             seen = set(map(shm_identity, job.pids)) - {None}
             if record.mps and seen and shm_identity("self") not in seen:
                 record.mps = False  # as the plugin has found, and told the job
         job.gpu_pids = on_gpu
         occupants = [self._occupants.get(uuid, (set(), self.read_s)) for uuid in job.uuids]
-        record.shared |= any(len(present) > 1 for present, _ in occupants)
+        if not record.shared and any(len(present) > 1 for present, _ in occupants):
+            record.shared = True
+            if record.request and not record.request.options.mem_mib:
+                job.expose()
         alone = all(
-            present == {raw_id} and self.read_s - since_s >= _NVML_WINDOW_S
+            present == {raw_id} and self.read_s - since_s >= WINDOW_S
             for present, since_s in occupants
         )
-        job.util_pct = attribution.utilization(readings, job.pids, alone=alone)
+        counted = job.pids | self._jobs.daemons.own_server_pids(job)
+        job.share_pct = attribution.share_pct(readings, counted, alone=alone)
+        busiest_pct = max((r.util_pct for r in readings if r.util_pct is not None), default=None)
+        job.util_pct = own_load_pct(job.share_pct, busiest_pct, alone=alone)
         if job.busy_pct is not None:
             job.util_pct = job.busy_pct
-        job.memory_mib = attribution.memory_mib(readings, job.pids, alone=alone)
+        for uuid, reading in zip(job.uuids, readings, strict=True):
+            job.memory_by_gpu[uuid] = mib = attribution.memory_mib(reading, job.pids, alone=alone)
+            if alone and job.gpu_pids and mib and reading.memory_mib is not None:
+                self.stray_mib[uuid] = min(self.stray_mib[uuid], reading.memory_mib - mib)
 
     def _measure_pace(
         self, preloads: Registry, job: NodeJob, passed_s: float, held_s: float
@@ -131,10 +145,12 @@ class Sampler:
         """On a GPU that the job has alone, NVML's reading stands."""
         work, measured = preloads.take_work(job.raw_id), None
         job.gated = preloads.governs(job.raw_id, job.gpu_pids)
+        known = preloads.knows(job.raw_id, job.gpu_pids)
+        job.bare_s = 0 if known else job.bare_s + min(passed_s, WINDOW_S)
         shared = [uuid for uuid in job.uuids if len(self._occupants.get(uuid, [()])[0]) > 1]
         loads_pct = (self.readings.get(uuid, _UNREAD).util_pct or 0 for uuid in shared)
         crowded = max(loads_pct, default=0) >= SATURATED_PCT
-        if job.gated and not job.suspended and passed_s < math.inf:
+        if job.gated and job.phase is not Phase.SUSPENDED and passed_s < math.inf:
             measured = job.pace.measure(work, passed_s, held_s, crowded=crowded)
         job.paced = measured is not None and bool(shared)
         if measured and shared:
@@ -143,9 +159,11 @@ class Sampler:
                 job.util_pct = measured.util_pct
 
     def _count_company(self, job: NodeJob, passed_s: float) -> None:
-        record, jobs = job.record, self._roster.jobs.values()
+        record, jobs = job.record, self._jobs.jobs.values()
         mates = {
-            uuid: [each for each in jobs if uuid in each.uuids and not each.suspended]
+            uuid: [
+                each for each in jobs if uuid in each.uuids and each.phase is not Phase.SUSPENDED
+            ]
             for uuid in job.uuids
         }
         record.company.add([len(each) for each in mates.values()], passed_s)
@@ -155,35 +173,13 @@ class Sampler:
             record.company.served |= bool(request and request.options.slo) or other.protected
             if listed.uid == record.slurm.uid or not record.site.hides_jobs:
                 record.company.meet(listed.job_id)
-        if (
-            job.gpu_pids
-            and not job.paced
-            and not self._roster.lends
-            and not any(e.serves or e.protected for e in (job, *others))
-        ):
-            for uuid, each in mates.items():  # nobody measures their loads
-                if (self.readings.get(uuid, _UNREAD).util_pct or 0) >= SATURATED_PCT:
-                    busy = sum(bool(mate.gpu_pids) for mate in each)
-                    record.company.guessed_s += passed_s * (1 - 1 / busy) / len(mates)
 
     async def _end_trespassers(self, raw_id: int, job: NodeJob) -> None:
         others = [reading for uuid, reading in self.readings.items() if uuid not in job.uuids]
         for pid in job.pids & {pid for reading in others for pid in reading.process_mib}:
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
-                if self._roster.job_of(pid) == raw_id:
+                if self._jobs.job_of(pid) == raw_id:
                     log.warning("job %d: killing process %d, which is on another GPU", raw_id, pid)
                     process.kill()
-                    await asyncio.to_thread(joblog.append, job.record.slurm, _ASTRAY)
-
-
-async def _tell_if_outgrown(job: NodeJob) -> None:
-    room_mib, used_mib = job.borrowed_mib or job.reserved_mib, job.memory_mib or 0
-    if room_mib and used_mib > room_mib and not job.record.outgrown:
-        job.record.outgrown = True
-        line = (
-            f"this job uses {format_size(used_mib)} of GPU memory, more than the "
-            f"{format_size(room_mib)} reserved for it, so it or a neighbour may run out; "
-            "next time ask for enough with --colo-mem"
-        )
-        await asyncio.to_thread(joblog.append, job.record.slurm, line)
+                    await asyncio.to_thread(joblog.append, job, _ASTRAY)

@@ -18,6 +18,7 @@ class GpuLoop:
         self.controller = controller
         self.trainers: dict[int, Callable[[], None]] = {}  # by job: called after each decision
         self.slo_servers: dict[int, str] = {}  # by job: its MPS server
+        self.slo_users: dict[int, int] = {}  # by job: its uid
         self.closed_by: set[int] = set()  # protected trainers that are not in a bubble
         self.paused = False
         self.threads_pct: int | None = None  # the controller's advice
@@ -50,6 +51,7 @@ class GpuLoop:
         self.controller.remove(job_id, time.monotonic())
         self.trainers.pop(job_id, None)
         self.slo_servers.pop(job_id, None)
+        self.slo_users.pop(job_id, None)
 
     def log_changes(self) -> None:
         """Of a setting that keeps moving, only the latest change is logged, every ten seconds."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from slurm_colo.model import Role
 from slurm_colo.watcher.apply.hold.gate import Gate
-from slurm_colo.watcher.preload.pace import Work
+from slurm_colo.watcher.observe.pace import Work
 from slurm_colo.watcher.sessions.job_socket import Inbox, JobSocket, Peer
 from slurm_colo.watcher.sessions.page import GPUS, PROTOCOL, SLOTS, Page, Slot, make_page
 from slurm_colo.watcher.sessions.pipeline import Pipeline
@@ -205,6 +205,11 @@ class Registry:
     def governs(self, job_id: int, pids: frozenset[int] | set[int]) -> bool:
         """Whether these, which must be some, all launch their work through the preload."""
         return bool(pids) and all(self._slot(job_id, pid) is not None for pid in pids)
+
+    def knows(self, job_id: int, pids: set[int]) -> bool:
+        """Whether all of these have the preload."""
+        job = self._jobs.get(job_id)
+        return pids <= {peer.pid for peer in (job.processes if job else ())}
 
     def take_work(self, job_id: int) -> Work:
         """Since the last call."""

@@ -53,6 +53,7 @@ class Server(Inference):
         self._logged_s = self._busy_s = -math.inf
         for gpu in gpus:
             gpu.slo_servers[self.job_id] = tenant.server
+            gpu.slo_users[self.job_id] = tenant.uid
             gpu.controller.add_slo(self.job_id, slo, time.monotonic())
         if metrics := tenant.options.metrics:
             self.start(self._scrape(replace(metrics, port=metrics.port or tenant.port or 0)))
@@ -61,6 +62,7 @@ class Server(Inference):
         super().update(tenant)
         for gpu in self.gpus:
             gpu.slo_servers[self.job_id] = tenant.server
+            gpu.slo_users[self.job_id] = tenant.uid
         if self._sources and self._times_gaps:
             self._send_gaps()  # even none, which says that the server is idle and not lost
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from slurm_colo.model import SLOWDOWN_BESIDE_INFERENCE
 from slurm_colo.watcher.apply.hold.holder import Holder
 from slurm_colo.watcher.sessions.gpu_loop import GpuLoop
 from slurm_colo.watcher.sessions.job_socket import Peer
@@ -18,7 +19,8 @@ log = logging.getLogger(__name__)
 _UNCREDITED_S = 2.0  # beyond this a whole minute is credited ahead, as Slurm counts in minutes
 _CREDIT_RETRY_S = 30.0
 _MOST_OWED_S = 60.0  # while Slurm does not take the credit
-_SPARED_S = 10.0
+_SPARED_S, _SPARED_A_MOMENT_S = 10.0, 1.0
+_FIRST_BURST_S = 10.0  # of being held, which a job that has only just started cannot have earned
 
 
 class _Supervised(NamedTuple):
@@ -60,7 +62,18 @@ class Trainer(Session):
             self.start(self._credit_a_minute())
         if self.out_of_credit or (self.tenant.most_credit_min and owed_s > _MOST_OWED_S):
             self.holder.spare(_SPARED_S)  # being held must never make it time out
+        elif self._has_paid_enough():
+            self.holder.spare(_SPARED_A_MOMENT_S)
         super().report()
+
+    def _has_paid_enough(self) -> bool:
+        """Another user's SLO may cost it only the slowdown that it accepts."""
+        tenant = self.tenant
+        if all(uid == tenant.uid for gpu in self.gpus for uid in gpu.slo_users.values()):
+            return False
+        slowdown = tenant.options.slowdown or SLOWDOWN_BESIDE_INFERENCE
+        ran_s = time.monotonic() - tenant.began_s - self.holder.held_s
+        return self.holder.held_s > (slowdown - 1) * ran_s + _FIRST_BURST_S
 
     @property
     def out_of_credit(self) -> bool:

@@ -27,7 +27,7 @@ class Host:
 async def main():
     keeper.Controller, holder.HUNG_S = Scripted, float(sys.argv[3])
     pids = frozenset({int(sys.argv[1])})
-    async with SloKeeper(ControlSettings(), Host(), pathlib.Path(sys.argv[2])) as held:
+    async with Sessions(ControlSettings(), Host(), pathlib.Path(sys.argv[2])) as held:
         while line := await asyncio.to_thread(sys.stdin.readline):
             Scripted.paused = line == "pause\\n"
             held.sync([Tenant(job_id=2, uid=0, gpu_uuids=("GPU-0",), options=Options(),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from slurm_colo.watcher.apply.hold.base import Hold
 from slurm_colo.watcher.apply.hold.signals import Signals
-from slurm_colo.watcher.observe.processes import has_terminal
+from slurm_colo.watcher.observe.processes import stop_is_noticed
 from slurm_colo.watcher.sessions.page import Slot
 
 _closings = itertools.count()
@@ -35,7 +35,7 @@ class Gate:
         self._closed = self._renew()
         if self._closed:
             return Hold.KEPT
-        return Hold.LOST if has_terminal(self._signals.pid) else self._signals.engage()
+        return Hold.LOST if stop_is_noticed(self._signals.pid) else self._signals.engage()
 
     def check(self) -> Hold:
         return self.engage() if self._closed else self._signals.check()

@@ -53,7 +53,7 @@ class Signals:
             stack.callback(os.close, self._status_fd)
             self._lifeline = Lifeline(pid)
             stack.callback(self._lifeline.close)
-            self._send(0)  # it still lives, so the lifeline is tied to the same process
+            self.send(0)  # it still lives, so the lifeline is tied to the same process
             self._resources = stack.pop_all()
 
     @property
@@ -69,7 +69,7 @@ class Signals:
         self._lifeline.arm()
         self.held = True
         with suppress(ProcessLookupError, PermissionError):
-            self._send(signal.SIGSTOP)
+            self.send(signal.SIGSTOP)
         return Hold.KEPT
 
     def check(self) -> Hold:
@@ -85,9 +85,9 @@ class Signals:
         hold = self._hold(status)
         if status and hold is not Hold.LOST:
             with suppress(ProcessLookupError, PermissionError):
-                self._send(signal.SIGCONT)
+                self.send(signal.SIGCONT)
                 if status.pending(signal.SIGTSTP):  # SIGCONT has just discarded it
-                    self._send(signal.SIGTSTP)
+                    self.send(signal.SIGTSTP)
         self._let_go()
         return hold
 
@@ -129,6 +129,6 @@ class Signals:
         state, pending = _STATE.search(text), _PENDING.search(text)
         return _Status(state[1], int(pending[1], 16) if pending else 0) if state else None
 
-    def _send(self, signum: int) -> None:
+    def send(self, signum: int) -> None:
         if _syscall(_PIDFD_SEND_SIGNAL, self._pidfd, signum, 0, 0):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

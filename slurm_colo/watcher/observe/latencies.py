@@ -1,13 +1,13 @@
-"""Learns each service's latency by the company it is in, and parts servers that harm an SLO."""
+"""Learns each service's latency by the company it is in."""
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain, dropwhile
+from itertools import dropwhile
 from statistics import fmean
 
-from slurm_colo.guard.giving_way import Serving, server_to_move
+from slurm_colo.guard import SloView
 from slurm_colo.model import MOST_LATENCIES, Latency, Slo
 from slurm_colo.slo.latency import Tally
 from slurm_colo.watcher.jobs.job import NodeJob
@@ -35,94 +35,80 @@ class _Period:
 
 
 class LatencyLog:
-    def __init__(self, roster: Jobs, sampler: Sampler, keeper: Sessions) -> None:
-        self._roster, self._sampler, self._keeper = roster, sampler, keeper
-        self._spells: dict[int, _Period] = {}
+    def __init__(self, node_jobs: Jobs, sampler: Sampler, sessions: Sessions) -> None:
+        self._jobs, self._sampler, self._sessions = node_jobs, sampler, sessions
+        self._periods: dict[int, _Period] = {}
         self._checked_s = self._noted_s = time.monotonic()
 
     def check(self) -> None:
         """Call it after each sample."""
-        now_s, jobs = time.monotonic(), self._roster.jobs
+        now_s, jobs = time.monotonic(), self._jobs.jobs
         passed_s, self._checked_s = now_s - self._checked_s, now_s
         if due := now_s >= self._noted_s + _NOTE_S:
             self._noted_s = now_s
-        self._spells = {raw_id: each for raw_id, each in self._spells.items() if raw_id in jobs}
+        self._periods = {raw_id: each for raw_id, each in self._periods.items() if raw_id in jobs}
         for job in jobs.values():
-            if (slo := _slo(job)) and (fresh := self._keeper.take_latencies(job.raw_id)):
+            if (slo := _slo(job)) and (fresh := self._sessions.take_latencies(job.raw_id)):
                 self._follow(job, slo, fresh, passed_s)
                 if due:
                     self._note(job, slo)
 
-    def to_move(self, patience_s: float) -> Iterator[int]:
-        suffering = [raw_id for raw_id, each in self._spells.items() if each.missed_s >= patience_s]
-        jobs = self._roster.jobs
-        for uuid in set(chain.from_iterable(jobs[each].uuids for each in suffering)):
-            servers = [job for job in jobs.values() if uuid in job.uuids and job.serves]
-            if not any(job.record.evicted for job in servers):
-                raw_id = server_to_move([self._serving(job) for job in servers], patience_s)
-                if raw_id is not None:
-                    yield raw_id
-
     def _follow(self, job: NodeJob, slo: Slo, fresh: Tally, passed_s: float) -> None:
         mates = [each for each in self._mates(job) if each.gpu_pids]
         servers = frozenset(each.raw_id for each in mates if each.serves)
-        trained, spell = len(servers) < len(mates), self._spells.get(job.raw_id)
-        if not spell or (spell.servers, spell.trained) != (servers, trained):
-            self._spells[job.raw_id] = _Period(servers, trained, Tally(slo))
+        trained, period = len(servers) < len(mates), self._periods.get(job.raw_id)
+        if not period or (period.servers, period.trained) != (servers, trained):
+            self._periods[job.raw_id] = _Period(servers, trained, Tally(slo))
             return  # these requests may have met either company
-        spell.tally.merge(fresh)
+        period.tally.merge(fresh)
         reading = self._sampler.readings.get(job.gpu.uuid)
         if reading and reading.util_pct is not None:
-            spell.gpu_pct.append(reading.util_pct)
+            period.gpu_pct.append(reading.util_pct)
         # Unattainable: holding back training, if there is any, has not been enough.
-        status = self._keeper.slo(job.raw_id) if servers else None
-        late = status and status.state == "unattainable" and spell.tally.met() is False
+        status = self._sessions.slo(job.raw_id) if servers else None
+        late = status and status.state == "unattainable" and period.tally.met() is False
         missed = late and status and (status.latency_ms or 0) > slo.target_ms
-        spell.missed_s = spell.missed_s + passed_s if missed else 0.0
+        period.missed_s = period.missed_s + passed_s if missed else 0.0
 
     def _note(self, job: NodeJob, slo: Slo) -> None:
-        spell, latencies = self._spells[job.raw_id], job.record.latencies
-        tally, jobs = spell.tally, self._roster.jobs
+        period, latencies = self._periods[job.raw_id], job.record.latencies
+        tally, jobs = period.tally, self._jobs.jobs
         plainly_missed = tally.late >= _FEWEST
         if (tally.count < tally.enough and not plainly_missed) or tally.met() is None:
             return
         own_pct, others_pct = _load_pct(job), 0.0
-        if spell.servers:
-            if spell.gpu_pct and not spell.trained:  # a neighbour may differ from what it said
-                others_pct = min(fmean(spell.gpu_pct), 99) - own_pct
+        if period.servers:
+            if period.gpu_pct and not period.trained:  # a neighbour may differ from what it said
+                others_pct = min(fmean(period.gpu_pct), 99) - own_pct
             else:
-                others_pct = sum(_load_pct(jobs[each]) for each in spell.servers if each in jobs)
+                others_pct = sum(_load_pct(jobs[each]) for each in period.servers if each in jobs)
             others_pct = max(others_pct, _LEAST_PCT)  # none would mean that it was alone
             if own_pct + others_pct >= 100:  # a load is not known
                 return
         latency_ms = tally.statistic_ms() or 0.0
-        seen = Latency(slo.statistic, latency_ms, own_pct, others_pct, spell.trained)
-        if spell.place is None:
+        seen = Latency(slo.statistic, latency_ms, own_pct, others_pct, period.trained)
+        if period.place is None:
             del latencies[
                 1 : max(1, len(latencies) - MOST_LATENCIES + 2)
             ]  # the first is often alone
-            spell.place = len(latencies)
-        latencies[spell.place : spell.place + 1] = [seen]
+            period.place = len(latencies)
+        latencies[period.place : period.place + 1] = [seen]
 
     def _mates(self, job: NodeJob) -> Sequence[NodeJob]:
-        jobs = self._roster.jobs.values()
+        jobs = self._jobs.jobs.values()
         return [each for each in jobs if each is not job and set(each.uuids) & set(job.uuids)]
 
-    def _serving(self, job: NodeJob) -> Serving:
-        record, spell, slo = job.record, self._spells.get(job.raw_id), _slo(job)
-        listed, meets_alone = record.slurm, None
-        for each in record.latencies if slo else ():
-            met = slo is not None and each.latency_ms <= slo.target_ms
+    def view(self, job: NodeJob) -> SloView | None:
+        if not (slo := _slo(job)):
+            return None
+        period, meets_alone = self._periods.get(job.raw_id), None
+        for each in job.record.latencies:
+            met = each.latency_ms <= slo.target_ms
             if not each.others_pct and (met or not each.beside_training):
                 meets_alone = met
-        return Serving(
-            job.raw_id,
-            record.began_s,
-            evictable=job.evictable,
-            setbacks=listed.binding.setbacks if listed.binding else 0,
-            missed_s=spell.missed_s if spell else 0.0,
-            meets_alone=meets_alone,
-            ever_on_time=self._keeper.ever_on_time(job.raw_id),
+        missed_s = period.missed_s if period else 0.0
+        return SloView(
+            missed_s, meets_alone, missed_s > 0 and self._sessions.ever_on_time(job.raw_id)
         )
 
 

@@ -1,0 +1,98 @@
+"""The watcher's loop: observe the node, ask the guard, and apply what it says."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from slurm_colo.config import Settings
+from slurm_colo.guard import Evict, Guard, NodeSnapshot, Starved, memory
+from slurm_colo.watcher.apply.actions import Applier
+from slurm_colo.watcher.jobs.job import NodeJob
+from slurm_colo.watcher.jobs.lifecycle import Jobs
+from slurm_colo.watcher.observe import snapshot
+from slurm_colo.watcher.observe.latencies import LatencyLog
+from slurm_colo.watcher.observe.sampler import Sampler
+from slurm_colo.watcher.observe.shortfalls import Shortfalls
+from slurm_colo.watcher.sessions.manager import Sessions
+from slurm_colo.watcher.sessions.registry import Shortage
+
+_BLIND_S = 5.0  # how long holds outlast a sample that is overdue
+
+
+class Cycle:
+    def __init__(
+        self,
+        settings: Settings,
+        jobs: Jobs,
+        sampler: Sampler,
+        sessions: Sessions,
+        start: Callable[[Awaitable[None]], Awaitable[object]],
+    ) -> None:
+        self._jobs, self._sampler, self._sessions, self._start = jobs, sampler, sessions, start
+        self._sample_s = settings.watcher.sample_s
+        self._latencies = LatencyLog(jobs, sampler, sessions)
+        self._shortfalls = Shortfalls(jobs, sessions.preloads)
+        self._guard = Guard(settings.control.evict_after_s)
+        self._applier = Applier(jobs, sessions, start, self._sample_s)
+        self._stepping = asyncio.Lock()
+        if sessions.preloads:
+            sessions.preloads.make_room = self._make_room
+
+    async def step(self) -> None:
+        async with self._stepping:
+            await self._observe()
+            actions = self._guard.step(self._snapshot())
+            for job in self._jobs.jobs.values():
+                job.ran_out, job.recalled = False, None
+            self._applier.step(actions)
+            self._start(self._shortfalls.look())
+
+    async def script_ended(self, job: NodeJob, *, succeeded: bool) -> None:
+        """Slurm learns of it only once this returns."""
+        if not job.phase.departs:
+            await self._shortfalls.last_look(job)
+            if job.ran_out:
+                await self.step()
+        await asyncio.gather(*job.notices)
+        await self._applier.evictions.script_ended(job, succeeded=succeeded)
+
+    async def job_ended(self, job: NodeJob) -> None:
+        """For the end of a job without a script, or one that came while no watcher was there."""
+        record, eviction = job.record, None
+        if not (record.request and record.slurm.binding):
+            return
+        if not (job.script_ended or record.departure or record.cancelled):
+            await self._shortfalls.last_look(job)
+        if job.ran_out and not record.departure:
+            seen, total_mib = snapshot.view(job, time.monotonic(), None, False), job.gpu.total_mib
+            others_mib = max(total_mib - seen.reserved_mib, 1) * record.shared
+            for action in memory.ran_out(seen, total_mib, others_mib):
+                if isinstance(action, Starved):
+                    job.starve(action)
+                elif isinstance(action, Evict):
+                    eviction = action
+        self._start(self._applier.evictions.after_its_end(job, eviction))
+
+    async def _observe(self) -> None:
+        for raw_id, job in self._jobs.jobs.items():
+            job.busy_pct = self._sessions.take_busy_pct(raw_id)
+        await self._sampler.sample()
+        self._sessions.allow_holds_for(self._sample_s + _BLIND_S)
+        self._sessions.sync(self._jobs.tenants())
+        self._latencies.check()
+
+    def _make_room(self, shortage: Shortage) -> bool:
+        """The job says only how much it wants. Whether the GPU is full is for NVML to say."""
+        reading = self._sampler.readings.get(shortage.gpu_uuid)
+        gpu = next((gpu for gpu in self._snapshot().gpus if gpu.uuid == shortage.gpu_uuid), None)
+        if not (gpu and reading and reading.memory_mib is not None and len(gpu.jobs) > 1):
+            return False
+        if self._sampler.read_s < shortage.since_s:  # the reading is from before the GPU was full
+            return True
+        free_mib = gpu.total_mib - reading.memory_mib
+        actions = memory.make_room(gpu, shortage.job_id, shortage.wanted_mib, free_mib)
+        self._applier.apply(actions or [])
+        return actions is not None
+
+    def _snapshot(self) -> NodeSnapshot:
+        return snapshot.snapshot(self._jobs, self._sampler, self._sessions, self._latencies)
