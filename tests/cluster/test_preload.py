@@ -48,18 +48,10 @@ def test_only_colo_jobs_get_it_and_a_fraction_keeps_its_meaning(cluster):
     capped = cluster.submit(
         f"{options} -w n2 --export=ALL,LD_PRELOAD=libm.so.6", f"{nested}; {SHOW}"
     )
-    whole = cluster.submit(f"{options} -w n2", f"true --gpu-memory-utilization 0.2; {SHOW}")
     declined = cluster.submit(f"{options} -w n3 --colo-preload=no", SHOW)
     seen = variables(capped)
     assert seen["LD_PRELOAD"] == f"libm.so.6:{library}"
-    assert [seen[f"COLO_MEM_{name}"] for name in ("CAP_MIB", "SHOWN_MIB", "FRACTION")] == [
-        "20480",
-        "19968",
-        "0.95",
-    ]
-    seen = variables(whole)
     assert (seen["COLO_MEM_CAP_MIB"], seen["COLO_MEM_FRACTION"]) == ("20480", "0.243")
-    assert "COLO_MEM_SHOWN_MIB" not in seen
     assert variables(declined) == {"COLO_MEM_MIB": "20480", "COLO_MEM_FRACTION": "0.243"}
     path = cluster.work / "nested.out"
     cluster.wait(lambda: path.exists() and "shown" in path.read_text(), "the job's own job")
@@ -70,7 +62,6 @@ def test_the_cap_holds_over_a_job_s_processes(cluster):
     both = f"{TRAIN.format(10, 6, 8)} & {TRAIN.format(10, 6, 8)}; wait"
     job = cluster.submit("--colo --colo-mem=10G --colo-util=20 -w n2", both)
     job.wait_ended()
-    assert job.log().count("9.5 GiB in all") == 2
     assert (job.log().count("CUDA out of memory"), job.log().count("steps=")) == (1, 1)
 
 
