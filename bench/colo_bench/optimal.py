@@ -9,7 +9,7 @@ from slurm_colo.config import PlacementSettings
 from slurm_colo.model import ColoError
 from slurm_colo.placement.candidates import Candidates
 from slurm_colo.placement.demand import Demand
-from slurm_colo.placement.tenants import Tenants
+from slurm_colo.placement.load_table import LoadTable
 
 _TIME_LIMIT_S = 60
 _STRICTLY = 1 - 1e-5  # "under q", by more than the solver's tolerance
@@ -58,7 +58,7 @@ def fewest_gpus(
 
 def _conflicts(demands: Sequence[Demand], alpha: float) -> list[list[bool]]:
     """For each pair that may not share, a row that marks the two."""
-    count, tenants = len(demands), Tenants(min_run_s=0)
+    count, tenants = len(demands), LoadTable(min_run_s=0)
     for gpu, demand in enumerate(demands):
         tenants.add(gpu, demand)
     alone = Candidates.of(tenants, np.ones(count, bool), np.zeros(count))

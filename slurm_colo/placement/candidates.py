@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from slurm_colo.placement.arrays import Floats, Ints, Mask
+from slurm_colo.placement.load_table import LoadTable
 from slurm_colo.placement.profile import POINTS, Load
-from slurm_colo.placement.tenants import Tenants
 
 _LEAST_OVERLAP = 4  # points; any two are perfectly correlated
 _LEAST_VARIANCE = 1e-8
@@ -20,12 +20,13 @@ class Verdict(NamedTuple):
     admitted: Mask
     cost: Floats
     explain: Callable[[int], str]
+    last_resort: Mask | bool = False  # an empty GPU is better
 
 
 class Candidates:
     """GPUs in use that have the memory for a job. Results hold one value for each, in order."""
 
-    def __init__(self, tenants: Tenants, gpus: Ints, spare: Floats, rows: Ints, at: Ints) -> None:
+    def __init__(self, tenants: LoadTable, gpus: Ints, spare: Floats, rows: Ints, at: Ints) -> None:
         self.tenants = tenants
         self.gpus = gpus
         self.spare = spare  # the share of its memory that would be left
@@ -33,7 +34,7 @@ class Candidates:
         self._at = at  # where each row's GPU stands in `gpus`
 
     @classmethod
-    def of(cls, tenants: Tenants, wanted: Mask, spare: Floats) -> Self:
+    def of(cls, tenants: LoadTable, wanted: Mask, spare: Floats) -> Self:
         gpus = wanted.nonzero()[0]
         place = np.full(wanted.size + 1, -1)  # free rows, with GPU -1, land on the extra one
         place[gpus] = np.arange(gpus.size)

@@ -44,6 +44,7 @@ class Demand:
     warning: str | None = None  # why its history asks for more than usual
     may_borrow: bool = False  # it can be run again if it must give way
     may_lend: bool = False  # once it runs, so it leaves shards for borrowers
+    set_back: bool = False  # sharing has gone wrong for it before
     holdable: bool = True  # it may be paused for an SLO
     ranks: int = 1  # the GPUs it runs on, in step
     headroom: Headroom = _UNLEARNED  # of its SLO

@@ -17,9 +17,9 @@ from slurm_colo.placement.group import Links, pick_group
 from slurm_colo.placement.headroom import Headroom
 from slurm_colo.placement.joint import joint
 from slurm_colo.placement.ledger import CLAIMED, RESERVED, USED, Ledger
+from slurm_colo.placement.load_table import LoadTable
 from slurm_colo.placement.profile import samples_of
 from slurm_colo.placement.span import Span, pick_span
-from slurm_colo.placement.tenants import Tenants
 
 Policy = Callable[[Candidates, Demand, PlacementSettings], Verdict]
 Eligible = Collection[int] | Mask | None
@@ -48,7 +48,7 @@ class Action(StrEnum):
 
     JOIN = "join"
     OPEN = "open"
-    BORROW = "borrow"
+    BORROW = "borrow"  # or join on a guess
     WAIT = "wait"
 
 
@@ -102,7 +102,7 @@ class Fleet:
         self._empty, self._closed = np.zeros((2, 0), bool)
         self._jobs: list[dict[str, tuple[int, int]]] = []  # each tenant's row and shards
         self._rows: dict[str, set[int]] = {}  # by job
-        self._tenants = Tenants(min_run_s)
+        self._tenants = LoadTable(min_run_s)
         self.ledger = Ledger(min_run_s)
         self.extend(memory_mib)
 
@@ -165,6 +165,11 @@ class Fleet:
 
     def elapsed_s(self, handle: int) -> float:
         return float(self._tenants.elapsed_s[handle])
+
+    def set_present(self, job: str, gpu: int, memory_mib: int | None) -> None:
+        """What a tenant holds now."""
+        if held := self._jobs[gpu].get(job):
+            self.ledger.present_mib[held[0]] = np.nan if memory_mib is None else memory_mib
 
     def set_headroom(self, handle: int, headroom: Headroom) -> None:
         self._tenants.headroom[handle] = headroom
@@ -325,6 +330,7 @@ class Fleet:
         for judge, group, extra_cost in rounds:
             if group.gpus.size:
                 verdict = judge(group, demand, self._settings)
+                offer.last_resort[group.gpus] |= verdict.last_resort
                 extra = extra_cost + self._last_resort_cost * offer.last_resort[group.gpus]
                 offer.cost[group.gpus] = np.where(verdict.admitted, verdict.cost + extra, np.inf)
                 offer.verdicts.append((group, verdict))
@@ -333,7 +339,13 @@ class Fleet:
             return _refusal(demand, verdicts[-1])
         if (offer.cost < _OPENING_COST / 4)[gpus.gpus].any():
             return "too few GPUs to share lie together on one node"
-        return unknown if demand.memory_mib is None else "it would have to borrow its memory"
+        if demand.memory_mib is None:
+            return unknown
+        return (
+            "it would have to borrow its memory"
+            if demand.may_borrow
+            else "a server's load is not known yet"
+        )
 
     def _decision(self, gpu: int, demand: Demand, offer: _Offer) -> Decision:
         memory_mib, limit_mib = int(offer.memory_mib[gpu]), 0
@@ -366,5 +378,5 @@ def _refusal(demand: Demand, verdict: Verdict) -> str:
     reason = verdict.explain(int(verdict.cost.argmin()))
     if demand.load_known:
         return reason
-    guess = "its load is a guess" if demand.has_slo else "it counts as 100% busy"
+    guess = "its load is a guess" if demand.inference else "it counts as 100% busy"
     return f"{reason} (with no history or --colo-util {guess})"

@@ -13,6 +13,8 @@ from slurm_colo.placement.headroom import most_load
 # Counting a server as fully busy until it has been observed would keep all training from it. The
 # controller protects the SLO whatever we guess, so a wrong guess costs only the trainer's time.
 _UNKNOWN_SERVER_LOAD = 0.5
+# Beside other servers nothing makes up for a wrong guess, so this one serves only to spare a wait.
+_NEW_SERVER_LOAD = 0.25
 _UNPROVEN_LOAD_PCT = 40.0  # of servers together, while any one's headroom is unknown
 _ROUNDING = 1e-9
 
@@ -31,6 +33,9 @@ def judge(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
     second_server = (gpus.total(serving) > 0) & serves
     served = gpus.total(tenants.mean * serving) + load.mean * serves
     swing = gpus.total((tenants.variance + tenants.doubt) * serving) + load.variance + load.doubt
+    new = gpus.total(tenants.guessed * serving) + (serves and not (demand.load_known or demand.set_back))
+    hoped = new * (1 - _NEW_SERVER_LOAD) * second_server
+    served = served - hoped
     burst = served + np.sqrt(np.maximum(swing + 2 * gpus.daily_covariance(load), 0))
     unproven = (gpus.total(serving & np.isnan(tenants.headroom[:, 0])) > 0) | (
         serves and math.isnan(demand.headroom.pressure)
@@ -50,7 +55,7 @@ def judge(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
     guessed = gpus.total(tenants.guessed * tenants.has_slo) + (
         demand.has_slo and not demand.load_known
     )
-    left = 1 - served + guessed * (1 - _UNKNOWN_SERVER_LOAD)
+    left = 1 - served + guessed * (1 - _UNKNOWN_SERVER_LOAD) * ~second_server
     slowdown = np.maximum(trained / np.maximum(left, 0.01), 1)
     budget = _tightest(gpus, training, tenants.slowdown_beside_inference)
     if trains:
@@ -98,7 +103,7 @@ def judge(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
         )
 
     refused = crowded | pressed | disturbed | starved | rivals | exposed | unpausable
-    return Verdict(~refused, slowdown + served, explain)
+    return Verdict(~refused, slowdown + served, explain, last_resort=hoped > 0)
 
 
 def _bearable(gpus: Candidates, demand: Demand, column: int) -> Floats:

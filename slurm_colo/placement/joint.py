@@ -6,7 +6,7 @@ from slurm_colo.config import PlacementSettings
 from slurm_colo.placement.arrays import Floats
 from slurm_colo.placement.candidates import Candidates, Verdict
 from slurm_colo.placement.demand import Demand
-from slurm_colo.placement.tenants import typical_durations_s
+from slurm_colo.placement.load_table import typical_durations_s
 
 # Chosen on drawn mixes (replay/mixes.py), where GPU-hours are flat over a wide range around them.
 _DOUBT_MARGIN = 0.2

@@ -1,4 +1,4 @@
-"""The account of each GPU's memory. A row is one job on one GPU, as in `Tenants`.
+"""The account of each GPU's memory. A row is one job on one GPU, as in `LoadTable`.
 
 A job counts at three sizes, each at most the one before:
 
@@ -30,6 +30,7 @@ class Ledger:
         # For each row: its three sizes until it is observed, and the least that each shrinks to.
         self._first_mib, self._least_mib, self._sizes_mib = np.zeros((3, 3, 0))
         self._peak_mib, self._elapsed_s = np.zeros((2, 0))  # a peak of NaN is unknown
+        self.present_mib = np.zeros(0)  # by row, what it holds now, which may be less, or NaN
         self._stale = False
 
     @property
@@ -76,6 +77,7 @@ class Ledger:
         self._least_mib[:, row] = kept if borrowed_mib else claim, kept, unlent
         self._gpu[row], self._elapsed_s[row] = gpu, elapsed_s
         self._peak_mib[row] = np.nan if peak_mib is None else peak_mib
+        self.present_mib[row] = np.nan
         if not self._stale:
             unseen = peak_mib is None
             self._sizes_mib[:, row] = (
@@ -90,6 +92,7 @@ class Ledger:
 
     def advance(self, rows: Ints, memory_mib: Floats, interval_s: float) -> None:
         self._peak_mib[rows] = np.fmax(self._peak_mib[rows], memory_mib)
+        self.present_mib[rows] = memory_mib
         self._elapsed_s[rows] += interval_s
         self._stale = True
 
@@ -114,6 +117,13 @@ class Ledger:
     def _grow(self, row: int) -> None:
         more = max(row + 1 - self._gpu.size, self._gpu.size // 4, 16)
         self._gpu = np.append(self._gpu, np.full(more, -1))
-        for name in "_first_mib", "_least_mib", "_sizes_mib", "_peak_mib", "_elapsed_s":
+        for name in (
+            "_first_mib",
+            "_least_mib",
+            "_sizes_mib",
+            "_peak_mib",
+            "_elapsed_s",
+            "present_mib",
+        ):
             column = getattr(self, name)
             setattr(self, name, np.append(column, np.zeros((*column.shape[:-1], more)), axis=-1))

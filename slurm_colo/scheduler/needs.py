@@ -67,7 +67,7 @@ def _adapted(
         holdable=batch and not set_back,
     )
     if set_back:  # what was known or said of it has proved wrong
-        demand = replace(demand, load=WHOLE_GPU.load, load_known=False)
+        demand = replace(demand, load=WHOLE_GPU.load, load_known=False, set_back=True)
     if demand.memory_declared:
         return demand
     if set_back:

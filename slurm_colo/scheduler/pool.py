@@ -100,6 +100,9 @@ class Pool:
                 self._enter(seat)
             self.seat(seat.tenant)
             self._review_headroom(seat)
+        for slot, gpu in enumerate(self.gpus):
+            for status in gpu.jobs:
+                self.fleet.set_present(status.job_id, slot, status.memory_mib)
 
     def seat(self, tenant: PoolJob, demand: Demand | None = None) -> None:
         """Book a job on its GPUs, or bring its booking up to date."""

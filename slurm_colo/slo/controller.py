@@ -9,8 +9,8 @@ from slurm_colo.slo.auto.law import Auto
 from slurm_colo.slo.gpucolo import GpuColo
 from slurm_colo.slo.latency import Tally
 from slurm_colo.slo.law import Law, Training
-from slurm_colo.slo.pause_budget import Limits
-from slurm_colo.slo.tracker import Service
+from slurm_colo.slo.pause_budget import PauseBudget
+from slurm_colo.slo.tracker import SloTracker
 from slurm_colo.slo.types import Attainment, Change, Decision, Window
 
 MakeLaw = Callable[[int, Slo, Training], Law]
@@ -24,14 +24,14 @@ class Controller:
         """`law` replaces the one in the settings, for benchmarks of fixed settings."""
         self._settings = settings
         self._make_law = law or _LAWS[settings.controller]
-        self._training = Training(Limits(settings))
-        self._services: dict[int, Service] = {}
+        self._training = Training(PauseBudget(settings))
+        self._services: dict[int, SloTracker] = {}
         self._trainers: dict[int, tuple[int, bool, bool, bool]] = {}
         self._now_s = -math.inf
 
     def add_slo(self, job_id: int, slo: Slo, now_s: float) -> None:
         law = self._make_law(job_id, slo, self._training)
-        self._services[job_id] = Service(law, self._settings)
+        self._services[job_id] = SloTracker(law, self._settings)
 
     def set_trainer(
         self,

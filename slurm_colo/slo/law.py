@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from slurm_colo.model import Slo
-from slurm_colo.slo.pause_budget import Limits
+from slurm_colo.slo.pause_budget import PauseBudget
 from slurm_colo.slo.types import Change
 
 
@@ -14,7 +14,7 @@ from slurm_colo.slo.types import Change
 class Training:
     """A GPU's trainers, taken together."""
 
-    limits: Limits
+    limits: PauseBudget
     threads_pct: int | None = None  # the largest in force; None without trainers
     can_restart: bool = False
     takes_turns: bool = False  # under another MPS server, where fewer threads free nothing

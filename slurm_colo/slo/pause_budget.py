@@ -8,7 +8,7 @@ BREATH_S = 0.1  # enough for a process to send its heartbeats
 _LOAN = 0.2  # of a window's share, what a burst may borrow
 
 
-class Limits:
+class PauseBudget:
     """Enforces the longest pause and the least share.
 
     Training is owed time at a rate a little above its share, and may be owed at most the

@@ -25,7 +25,7 @@ VERDICT_S = 30.0  # missed for so long with nothing left to try: unattainable
 _PARDON_S = 60.0  # and met for so long: attainable again
 
 
-class Service:
+class SloTracker:
     def __init__(self, law: Law, settings: ControlSettings) -> None:
         self.law = law
         self._slo = law.slo

@@ -37,6 +37,13 @@ def test_servers_share_only_when_their_load_is_known_to_be_safe(policy):
     assert not joins(recorded([100, 0, 0] * 30, role=Role.INFER), server(5), policy=policy)
 
 
+def test_a_new_server_joins_idle_ones_rather_than_wait(policy):
+    assert fleet_of(server(2), server(2), policy=policy, gpus=1).decide(server()).gpu == 0
+    assert fleet_of(server(2), server(2), policy=policy).decide(server()).gpu == 1
+    for tenant in server(30), server():
+        assert fleet_of(tenant, policy=policy, gpus=1).decide(server()).action == "wait"
+
+
 def test_two_trainers_beside_a_server_still_answer_to_each_other(policy):
     assert joins(declared(40), server(0), declared(40), policy=policy)
     assert not joins(declared(100), server(0), declared(100), policy=policy)

@@ -10,7 +10,7 @@ from slurm_colo.config import ControlSettings
 from slurm_colo.model import Slo
 from slurm_colo.slo import Controller, Window
 from slurm_colo.slo.latency import latencies
-from slurm_colo.slo.pause_budget import Limits
+from slurm_colo.slo.pause_budget import PauseBudget
 from slurm_colo.slo.tracker import MOST_IN_FLIGHT
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None)
@@ -261,7 +261,7 @@ def test_guessed_latencies_keep_the_count_and_the_sum(values):
 )
 def test_limits_hold_whatever_is_wished(wishes, max_pause_s, share_pct):
     window_s = 30
-    limits = Limits(
+    limits = PauseBudget(
         ControlSettings(max_pause_s=max_pause_s, min_share_pct=share_pct, min_share_window_s=30)
     )
     now_s, pause_s, marks = 0.0, 0.0, [(0.0, 0.0)]
@@ -283,7 +283,7 @@ def test_limits_hold_whatever_is_wished(wishes, max_pause_s, share_pct):
 
 
 def test_a_burst_may_borrow_and_a_blink_does_not_end_a_pause():
-    limits, breaths = Limits(ControlSettings()), []
+    limits, breaths = PauseBudget(ControlSettings()), []
     for tick in range(9000):
         limits.apply(True, tick / 100)
         if not limits.paused:

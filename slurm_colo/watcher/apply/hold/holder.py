@@ -10,7 +10,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from slurm_colo.config.control import ControlSettings
-from slurm_colo.slo.pause_budget import Limits
+from slurm_colo.slo.pause_budget import PauseBudget
 from slurm_colo.watcher.alarm import Alarm
 from slurm_colo.watcher.apply.hold.base import Hold, Method
 from slurm_colo.watcher.apply.hold.failsafe import Watchdog
@@ -77,7 +77,7 @@ class Holder:
     ) -> None:
         self._job_id, self._job_of = job_id, job_of
         self._time_held, self._patrol, self._method = time_held, patrol, method
-        self._budget = Limits(settings)
+        self._budget = PauseBudget(settings)
         self._alarm = Alarm(self._act)
         self._reasons: set[str] = set()
         self._processes: dict[int, Method] = {}

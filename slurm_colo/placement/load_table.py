@@ -22,7 +22,7 @@ def typical_durations_s(demand: Demand) -> Floats:
     return np.sort(demand.durations_s)[(_RANKS * demand.durations_s.size).astype(np.intp)]
 
 
-class Tenants:
+class LoadTable:
     """The public columns are estimates: a job's profile at first, then more and more itself."""
 
     gpu: Ints  # -1 in a free row
