@@ -33,7 +33,9 @@ def judge(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
     second_server = (gpus.total(serving) > 0) & serves
     served = gpus.total(tenants.mean * serving) + load.mean * serves
     swing = gpus.total((tenants.variance + tenants.doubt) * serving) + load.variance + load.doubt
-    new = gpus.total(tenants.guessed * serving) + (serves and not (demand.load_known or demand.set_back))
+    new = gpus.total(tenants.guessed * serving) + (
+        serves and not (demand.load_known or demand.set_back)
+    )
     hoped = new * (1 - _NEW_SERVER_LOAD) * second_server
     served = served - hoped
     burst = served + np.sqrt(np.maximum(swing + 2 * gpus.daily_covariance(load), 0))

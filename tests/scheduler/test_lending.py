@@ -82,7 +82,7 @@ def test_the_ledger_knows_what_a_job_holds_now_as_well_as_its_peak():
     now = JobStatus(job_id="1", uid=1000, memory_mib=GIB)
     so_far = {"1": run([0] * 40, peak_mem_mib=10 * GIB)}
     site.states["n1"] = NodeState([gpu("n1", 0, jobs=[now])], so_far)
-    site.tick()
+    site.run(6)
     pool = site._scheduler.pool
     assert pool.fleet.ledger.present_mib[pool.seats["1"].handles].tolist() == [GIB]
     assert pool.reserved_mib() == {"1": 12 * GIB}
