@@ -3,12 +3,11 @@
 import random
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
 
 from colo_bench.chaos import jobs as chaos_jobs
 from colo_bench.chaos.checks import Checks, Result
-from colo_bench.chaos.faults import Faults, Poll, processes
+from colo_bench.chaos.faults import Faults, processes
+from colo_bench.chaos.injector import Injector
 from colo_bench.chaos.jobs import Order
 from colo_bench.chaos.promise import Clock
 from colo_bench.chaos.queue import Queue
@@ -23,29 +22,18 @@ _STRANDED_S = 150.0  # longer than a bound job can take to be parked again and r
 _PROGRESS = 25  # faults between two lines of progress
 
 
-@dataclass(eq=False)
-class _Standing:
-    """A fault that is in force."""
-
-    name: str
-    claim: tuple[str | None, str]  # its part and its target
-    until_s: float
-    undo: ExitStack
-    poll: Poll | None
-
-
 class Chaos:
     def __init__(self, cluster: Cluster, seed: int, say: Callable[[str], None]) -> None:
         """`say` is told of progress, and of each violation as it is found."""
         self._cluster, self._rng, self._say = cluster, random.Random(seed), say
-        self._draws = random.Random(seed)  # of faults alone, since timing sways the other draws
         self._clock = Clock()
         self._checks = Checks(cluster, self._clock, say)
         self._queue = Queue(
             cluster, self._rng, lambda why: self._checks.note("refused jobs", [why])
         )
         self._faults = Faults(cluster, self._queue, self._clock, self._rng)
-        self._standing: list[_Standing] = []
+        self._injector = Injector(self._faults.kinds, seed, cluster.record)
+        self._checks.result.faults = self._injector.counts
         self._looked_s = 0.0
 
     def run(self, jobs: int, faults: int) -> Result:
@@ -60,7 +48,7 @@ class Chaos:
         with Traffic(port, rate_hz=5):
             wait_for(self._checks.stopped, "training to be paused")
             for done in range(1, faults + 1):
-                self._inject()
+                self._injector.inject()
                 while submitted < done * jobs // faults and len(self._queue.orders) < _QUEUE:
                     self._submit()
                     submitted += 1
@@ -73,7 +61,7 @@ class Chaos:
                         f"{sum(map(len, result.violations.values()))} violations, "
                         f"longest wait beside room {result.longest_wait_s:.0f} s"
                     )
-            self._undo(list(self._standing))
+            self._injector.undo(everything=True)
         self._finish(server, trainer)
         result.interrupted = self._faults.interrupted
         result.stopped_s = self._clock.stopped_s
@@ -90,33 +78,7 @@ class Chaos:
     def _submit(self) -> None:
         uid = self._rng.choice(self._cluster.uids)
         kind, order = chaos_jobs.draw(self._rng, uid, preempts=self._cluster.preempts)
-        self._record(f"job {self._queue.submit(order)}: {kind}")
-
-    def _inject(self) -> None:
-        taken = {each.claim for each in self._standing if each.claim[0]}
-        free = {
-            (name, target): kind.weight / len(kind.targets)
-            for name, kind in self._faults.kinds.items()
-            for target in kind.targets
-            if (kind.part, target) not in taken
-        }
-        name, target = self._draws.choices(list(free), list(free.values()))[0]
-        kind, undo = self._faults.kinds[name], ExitStack()
-        self._record(f"{name} {target}")
-        poll = undo.enter_context(kind.inject(target))
-        until_s = time.monotonic() + kind.hold_s(self._draws)
-        self._standing.append(_Standing(name, (kind.part, target), until_s, undo, poll))
-        self._checks.result.faults[name] += 1
-
-    def _undo(self, faults: list[_Standing]) -> None:
-        for fault in faults:
-            self._standing.remove(fault)
-            fault.undo.close()
-            self._record(f"undone: {fault.name} {fault.claim[1]}")
-
-    def _record(self, line: str) -> None:
-        with (self._cluster.sandbox.folder / "log/chaos.log").open("a") as log:
-            print(time.strftime("%H:%M:%S"), line.rstrip(), file=log)
+        self._cluster.record(f"job {self._queue.submit(order)}: {kind}")
 
     def _step(self) -> None:
         time.sleep(max(0, self._looked_s + _STEP_S - time.monotonic()))
@@ -125,9 +87,7 @@ class Chaos:
             self._checks.note("crashed daemons", (f"{n} at {time.strftime('%T')}" for n in crashed))
             self._faults.revive()
             wait_for(lambda: not self._checks.crashed(), "the daemons to come back")
-        self._undo(
-            [e for e in self._standing if (e.poll and e.poll()) or e.until_s <= self._looked_s]
-        )
+        self._injector.undo()
         self._checks.look(self._queue.orders)
 
     def _finish(self, server: str, trainer: str) -> None:

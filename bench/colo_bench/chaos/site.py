@@ -4,6 +4,7 @@ import os
 import pwd
 import re
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -104,6 +105,10 @@ class Cluster:
             fault = (done.stderr or done.stdout).strip()
             raise ColoError(f"{argv[0]} failed ({fault}); see {self.sandbox.folder}/log")
         return done.stdout
+
+    def record(self, line: str) -> None:
+        with (self.sandbox.folder / "log/chaos.log").open("a") as log:
+            print(time.strftime("%H:%M:%S"), line.rstrip(), file=log)
 
     def _open_accounts(self) -> None:
         users = ",".join(pwd.getpwuid(uid).pw_name for uid in self.uids)

@@ -4,7 +4,7 @@ import click
 
 from slurm_colo.cli.common import LazyGroup
 
-_NAMES = "placement slo preload emulator overhead stack wrapper dispatch cluster chaos day"
+_NAMES = "placement slo preload emulator overhead stack wrapper dispatch cluster chaos results day"
 
 
 @click.group(

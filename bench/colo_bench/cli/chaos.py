@@ -10,11 +10,11 @@ from colo_bench.chaos.site import chaos_cluster
 from slurm_colo.model import ColoError
 
 
-def _tally(counts: Counter[str]) -> str:
+def tally(counts: Counter[str]) -> str:
     return f"{counts.total()} ({', '.join(f'{name} {n}' for name, n in counts.most_common())})"
 
 
-def _say(line: str) -> None:
+def say(line: str) -> None:
     click.echo(f"{time.strftime('%H:%M:%S')} {line}", err=True)
 
 
@@ -32,9 +32,9 @@ def command(jobs: int | None, faults: int, seed: int, slurm: str | None) -> None
             click.echo("One user only: two need root, and a `colo` that other users can run.")
         if not cluster.preempts:
             click.echo("No preemption: that needs Debian's packages of slurmdbd and MariaDB.")
-        result = Chaos(cluster, seed, _say).run(jobs or faults // 2, faults)
-        click.echo(f"Faults: {_tally(result.faults)}\nJobs: {_tally(result.endings)}")
-        click.echo(f"Services killed while a job gave way: {_tally(result.interrupted)}")
+        result = Chaos(cluster, seed, say).run(jobs or faults // 2, faults)
+        click.echo(f"Faults: {tally(result.faults)}\nJobs: {tally(result.endings)}")
+        click.echo(f"Services killed while a job gave way: {tally(result.interrupted)}")
         click.echo(f"Looks that found training paused: {result.pauses_seen}")
         click.echo(f"Longest wait of a job that had room: {result.longest_wait_s:.0f} s")
         click.echo(f"Not counted, with the dispatcher or slurmctld away: {result.stopped_s:.0f} s")
