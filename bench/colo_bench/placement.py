@@ -64,8 +64,6 @@ def guards(workload: Workload) -> Iterator[Row]:
     for name, case, cluster in [
         ("history by name only", _by_name_only(workload), _CLUSTER),
         ("no history at first", replace(workload, history=[]), _CLUSTER),
-        ("blind while sharing", workload, replace(_CLUSTER, blind_while_sharing=True)),
-        ("not lending", workload, replace(_CLUSTER, lend=False)),
     ]:
         for policy in "corrgpu", "joint":
             yield {"guard": name, "policy": policy} | _score(case, _SETTINGS[policy], cluster)

@@ -24,10 +24,8 @@ from slurm_colo.history.remote import PAGE_RUNS, Page, Selection, Summary, Uploa
 from slurm_colo.history.savings import TOTAL_SQL, Savings
 from slurm_colo.history.series import thin
 from slurm_colo.model import ColoError, ProfileKey, Run, Sharing, printable
-from slurm_colo.placement.profile import mean_load_pct
+from slurm_colo.placement.profile import mean_load_pct, runs_that_count
 
-RECENT_RUNS = 20
-MEASURED_RUNS = 5
 _PACKED = "key", "util_pct", "sharing"
 _KEY_COLUMNS = ProfileKey.__struct_fields__
 _RUN_COLUMNS = tuple(name for name in Run.__struct_fields__ if name not in _PACKED)
@@ -91,28 +89,20 @@ class Store:
         return added
 
     def lookup(self, key: ProfileKey, min_run_s: float) -> tuple[list[Run], bool]:
-        """Recent runs, newest last, and whether they all had the same arguments.
+        """The runs that count, newest last, and whether they all had the same arguments."""
 
-        The load of a job that shares is often unknown. So that sharing doesn't wear its profile
-        away, the latest runs with a known load are always among them.
-        """
-        values = {**asdict(key), "min_run_s": min_run_s}
-        same_script = (
-            "uid = :uid AND script = :script AND gpu_model IN (:gpu_model, '') AND "
-            "(duration_s >= :min_run_s OR source = 'import' OR out_of_memory_mib IS NOT NULL)"
-        )
-        tiers = (f"{same_script} AND arguments = :arguments", same_script)
-
-        def newest(condition: str, count: int) -> list[Run]:
-            found = (self._newest(f"{tier} AND {condition}", values, count) for tier in tiers)
-            return next(filter(None, found), [])
+        def newest(same_arguments: bool, measured: bool, count: int) -> list[Run]:
+            where = (
+                "uid = :uid AND script = :script AND gpu_model IN (:gpu_model, '') AND "
+                "(duration_s >= :min_run_s OR source = 'import' OR out_of_memory_mib IS NOT NULL)"
+                + " AND arguments = :arguments" * same_arguments
+                + " AND mean_util_pct IS NOT NULL" * measured
+            )
+            return self._newest(where, {**asdict(key), "min_run_s": min_run_s}, count)
 
         with self._guard():
-            recent = newest("1", RECENT_RUNS)
-            measured = newest("mean_util_pct IS NOT NULL", MEASURED_RUNS)
-        ids = {run.run_id for run in recent}
-        older = [run for run in measured if run.run_id not in ids]
-        runs = sorted(older + recent, key=lambda run: run.started_s)
+            found = {run.run_id: run for run in runs_that_count(newest)}
+        runs = sorted(found.values(), key=lambda run: run.started_s)
         return runs, {run.key.arguments for run in runs} == {key.arguments}
 
     def summaries(self, selection: Selection) -> list[Summary]:

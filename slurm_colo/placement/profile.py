@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from slurm_colo.model import QUIET_PCT, Run, format_size
 from slurm_colo.placement.arrays import Floats, Ints
 
 MAX_RUNS = 32
+RECENT_RUNS, MEASURED_RUNS = 20, 5
 POINTS = 64
 DAY_BINS = 48
 WARMUP_S = 300.0
@@ -23,7 +24,7 @@ _DAY_S = 86400
 _FEW_UNKNOWN = 0.2
 _LONG_STRETCH = 20  # samples
 _MOST_OF_A_RUN = 0.75
-_LONG_RUN_S = 6 * 3600  # anything shorter says nothing about the time of day
+LONG_RUN_S = 6 * 3600  # anything shorter says nothing about the time of day
 _MEMORY_MARGIN = 1.1
 _SIMILAR_MEMORY_MARGIN = 1.3
 _SIMILAR_LOAD_MARGIN = 1.2
@@ -32,6 +33,8 @@ _SAFE_SIMILAR_MARGIN = 1.5
 _SAFE_SIMILAR_RUNS = 2
 _OUT_OF_MEMORY_GROWTH = 1.5
 LEAST_MARGIN_MIB = 256  # a margin in percent is too thin for a small job
+
+_Run = TypeVar("_Run")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -62,6 +65,7 @@ class Digest:
     load: Load | None
     peak_mem_mib: int | None
     out_of_memory_mib: int | None
+    started_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -75,6 +79,19 @@ class Profile:
     safe_memory_mib: int | None = None  # what to reserve for a job that cannot be run again
 
 
+def runs_that_count(newest: Callable[[bool, bool, int], Sequence[_Run]]) -> list[_Run]:
+    """Of a program's runs. `newest(same_arguments, measured, count)` finds so many of a kind.
+
+    The load of a job that shares is often unknown. So that sharing doesn't wear its profile away,
+    the latest runs with a known load always count. A run may come twice.
+    """
+    return [
+        run
+        for measured, count in ((True, MEASURED_RUNS), (False, RECENT_RUNS))
+        for run in newest(True, measured, count) or newest(False, measured, count)
+    ]
+
+
 def build_profile(runs: Iterable[Run], *, similar: bool = False) -> Profile | None:
     """Sum up runs, given in any order. `similar`: their arguments differ, so widen the margins."""
     newest = sorted(runs, key=lambda run: run.started_s, reverse=True)[:MAX_RUNS]
@@ -84,14 +101,16 @@ def build_profile(runs: Iterable[Run], *, similar: bool = False) -> Profile | No
             summarize(own_samples(run), run.interval_s, run.started_s),
             run.peak_mem_mib,
             run.out_of_memory_mib,
+            run.started_s,
         )
         for run in newest
     ]
     return combine(digests, similar=similar) if digests else None
 
 
-def combine(digests: Sequence[Digest], *, similar: bool = False) -> Profile:
-    """Make a profile of one or more runs, newest first."""
+def combine(runs: Iterable[Digest], *, similar: bool = False) -> Profile:
+    """Make a profile of one or more runs, given in any order."""
+    digests = sorted(runs, key=_age, reverse=True)[:MAX_RUNS]
     loads = [each.load for each in digests if each.load]
     load = _blend(loads, _SIMILAR_LOAD_MARGIN if similar else 1.0) if loads else None
     durations_s = np.array([each.duration_s for each in digests])
@@ -106,6 +125,11 @@ def combine(digests: Sequence[Digest], *, similar: bool = False) -> Profile:
         note = f"an earlier run ran out of GPU memory with {format_size(lacked_mib)} while sharing"
     safe_mib = _safe_mib([each for _, each in sized], similar)
     return Profile(durations_s, load, run.peak_mem_mib, memory_mib, note, not similar, safe_mib)
+
+
+def _age(run: Digest) -> tuple[float, ...]:
+    """Of the tasks of an array that started together, the most demanding counts as the newest."""
+    return run.started_s, run.peak_mem_mib or 0, run.duration_s, run.load.mean if run.load else 0
 
 
 def _safe_mib(runs: Sequence[Digest], similar: bool) -> int | None:
@@ -202,7 +226,7 @@ def summarize(samples: Floats, interval_s: float, started_s: float) -> Load | No
     steady = samples[at] if at.size else known
     stride = math.ceil(samples.size / POINTS)
     daily = None
-    if at.size * interval_s >= _LONG_RUN_S:
+    if at.size * interval_s >= LONG_RUN_S:
         bins = ((started_s + at * interval_s) * DAY_BINS // _DAY_S % DAY_BINS).astype(np.intp)
         swing = _bin_means(bins, steady - steady.mean(), DAY_BINS)
         daily = np.nan_to_num(swing) / math.sqrt(np.count_nonzero(~np.isnan(swing)))

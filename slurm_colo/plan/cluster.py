@@ -30,7 +30,7 @@ _SHARDS_MARGIN, _SHARDS_A_GPU = 1.25, 8  # what users of Slurm's own shards are 
 
 @dataclass(frozen=True, slots=True)
 class Cluster:
-    """The last three fields test our assumptions."""
+    """The last two fields test our assumptions."""
 
     gpu_mem_mib: int
     gpus: int | None = None  # None: as many as it takes
@@ -47,15 +47,10 @@ class Cluster:
     requeue_delay_s: float = 120  # Slurm waits for the job's credential to expire
     speed: interference.Speed = interference.proportional
     shift_seed: int | None = None  # show policies every earlier run rotated at random
-    blind_while_sharing: bool = False  # as when memory is learned
 
     @property
     def learns_memory(self) -> bool:
         return self.memory == "learned"
-
-    @property
-    def hides_load(self) -> bool:
-        return self.learns_memory or self.blind_while_sharing
 
     def check(self, workload: Workload) -> None:
         widest = max((job.request for job in workload.jobs), key=lambda request: request.gpus)

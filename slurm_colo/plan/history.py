@@ -4,18 +4,17 @@ from bisect import insort
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
-from slurm_colo.history.store import MEASURED_RUNS, RECENT_RUNS
 from slurm_colo.model import Latency, Slo
 from slurm_colo.placement import Profile
 from slurm_colo.placement.headroom import Headroom, learn
-from slurm_colo.placement.profile import Digest, best_profile, combine
+from slurm_colo.placement.profile import RECENT_RUNS, Digest, best_profile, combine, runs_that_count
 from slurm_colo.plan.workload import Program
 
 _Entry = tuple[float, int, Program, Digest]  # when it started, and its place among those stored
 
 
 class History:
-    """It picks runs as `Store.lookup` does. `running` gives those of a program's name so far."""
+    """`running` gives the runs of a program's name so far."""
 
     def __init__(self, running: Callable[[str], Sequence[tuple[Program, Digest]]]) -> None:
         self._running = running
@@ -30,15 +29,15 @@ class History:
         )
         self._headrooms: dict[Program, dict[Slo, Headroom]] = defaultdict(dict)
 
-    def record(self, program: Program, started_s: float, digest: Digest) -> None:
+    def record(self, program: Program, digest: Digest) -> None:
         self._count += 1
-        entry = started_s, self._count, program, digest
+        entry = digest.started_s, self._count, program, digest
         for key in program, program.name:
             insort(self._recent[key], entry)
             del self._recent[key][:-RECENT_RUNS]
             if digest.load:
                 insort(self._measured[key], entry)
-                del self._measured[key][:-MEASURED_RUNS]
+                del self._measured[key][:-RECENT_RUNS]
         self._profiles.pop(program.name, None)
 
     def profile(self, program: Program) -> Profile | None:
@@ -71,12 +70,12 @@ class History:
         return known[slo]
 
     def _stored(self, program: Program) -> Profile | None:
-        tiers = (
-            runs.get(program) or runs.get(program.name, [])
-            for runs in (self._recent, self._measured)
-        )
-        unique = {entry[1]: entry for tier in tiers for entry in tier}
-        entries = sorted(unique.values(), key=lambda entry: (-entry[0], entry[1]))
+        def newest(same_arguments: bool, measured: bool, count: int) -> list[_Entry]:
+            runs = self._measured if measured else self._recent
+            return runs.get(program if same_arguments else program.name, [])[-count:]
+
+        unique = {entry[1]: entry for entry in runs_that_count(newest)}
+        entries = unique.values()
         if not entries:
             return None
         similar = any(entry[2] != program for entry in entries)

@@ -1,6 +1,6 @@
 """The replay's books on inference: who shares with a server, and whose SLO that breaks.
 
-It also stands in for the watchers, which measure each service's latency and move servers.
+It also stands in for the watchers, which measure each service's latency.
 """
 
 import math
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slurm_colo.guard import giving_way
-from slurm_colo.model import Latency
+from slurm_colo.guard import Evict, SloView
+from slurm_colo.model import Cause, Latency
 from slurm_colo.placement.arrays import Floats, Ints
 from slurm_colo.plan import pairings
 from slurm_colo.plan.cluster import Cluster
@@ -61,49 +61,34 @@ class Inference:
             self._tenants[gpu] ^= {number}
             self._changed.add(gpu)
 
-    def step(self, number: Ints, gpu: Ints, speed: Floats, now_s: float) -> Floats:
-        """Count a step, and return each row's speed with the emulator's in place of the model's."""
+    def leave(self, number: int, gpus: Sequence[int], now_s: float, eviction: Evict | None) -> None:
+        if eviction and eviction.cause is Cause.SLO:
+            self._moves[number] += 1
+            for gpu in gpus:
+                self._tell(gpu, now_s)
+        self.move(number, gpus, now_s)
+
+    def look(self, now_s: float) -> dict[int, SloView]:
+        """Count the step that ends now. Returns how each server fares whose SLO is being missed."""
         while self._changed:
             self._judge(self._changed.pop(), now_s - self._step_s)
-        self._violated_steps[
-            [
-                server
-                for each in self._violated.values()
-                for server, violated in zip(each.servers, each.result.violated, strict=True)
-                if violated
-            ]
-        ] += 1
-        for each, company in list(self._unreported.items()):
+        views = {}
+        for company in self._violated.values():
+            result, missed_s = company.result, now_s - company.since_s - VERDICT_S
+            each = zip(company.servers, result.violated, result.ever_on_time, strict=True)
+            for number, violated, on_time in each:
+                if violated:
+                    views[number] = SloView(missed_s, self._meets_alone.get(number), on_time)
+        self._violated_steps[list(views)] += 1
+        for gpu, company in list(self._unreported.items()):
             if now_s >= company.since_s + company.result.duration_s:
-                self._tell(each, now_s)
+                self._tell(gpu, now_s)
+        return views
+
+    def speeds(self, number: Ints, gpu: Ints, speed: Floats) -> Floats:
+        """Each row's, with the emulator's in place of the model's."""
         emulated = np.array([self._speeds.get(each, np.nan) for each in gpu.tolist()])
         return np.where(self._serves[number], 1.0, np.where(np.isnan(emulated), speed, emulated))
-
-    def to_move(self, now_s: float) -> list[int]:
-        """The servers that the watchers would evict now."""
-        leaving = []
-        for gpu, company in self._violated.items():
-            result = company.result
-            servers = [
-                giving_way.Serving(
-                    number,
-                    self._began_s[number],
-                    evictable=not self._jobs[number].request.interactive,
-                    setbacks=int(self._moves[number]),
-                    missed_s=(now_s - company.since_s - VERDICT_S) * violated,
-                    meets_alone=self._meets_alone.get(number),
-                    ever_on_time=on_time,
-                )
-                for number, violated, on_time in zip(
-                    company.servers, result.violated, result.ever_on_time, strict=True
-                )
-            ]
-            number = giving_way.server_to_move(servers, self._settings.evict_after_s)
-            if number is not None:
-                self._tell(gpu, now_s)
-                self._moves[number] += 1
-                leaving.append(number)
-        return leaving
 
     def outcome(self, away_steps: Floats) -> Serving:
         """`away_steps`: each job's time in the queue after a move, in which it answers nobody."""
@@ -128,6 +113,7 @@ class Inference:
         trainers = [jobs[n] for n in present if not jobs[n].service]
         pairing = pairings.pairing_of([jobs[n] for n in servers], trainers)
         result = pairings.run(pairing, self._settings)
+        result = pairings.within_slowdowns(result, [jobs[n] for n in servers], trainers)
         self._unreported[gpu] = company = _Company(servers, bool(trainers), result, now_s)
         self._speeds[gpu] = result.training_speed
         if any(result.violated):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from slurm_colo.admin.selftest.load import poisson
 from slurm_colo.config import ControlSettings
-from slurm_colo.model import Slo
+from slurm_colo.model import SLOWDOWN_BESIDE_INFERENCE, Slo
 from slurm_colo.plan.serving import Server, Trainer, simulate
 from slurm_colo.plan.serving.arrivals import window
 from slurm_colo.plan.workload import Job, Service
@@ -21,7 +21,6 @@ class Pairing(NamedTuple):
 
     servers: tuple[tuple[Service, Slo | None], ...]
     trainers_pct: tuple[int, ...]
-    one_user: bool  # otherwise each takes turns with the others
 
 
 class Result(NamedTuple):
@@ -38,8 +37,24 @@ def pairing_of(servers: list[Job], trainers: list[Job]) -> Pairing:
     return Pairing(
         tuple((job.service, job.request.options.slo) for job in servers if job.service),
         tuple(sorted(_UTIL_STEP_PCT * max(1, step) for step in steps)),
-        len({job.request.user for job in (*servers, *trainers)}) == 1,
     )
+
+
+def within_slowdowns(result: Result, servers: list[Job], trainers: list[Job]) -> Result:
+    """Another user's SLO may cost a trainer only what it accepts, and past that it is missed."""
+    users = {job.request.user for job in servers if job.request.options.slo}
+    slowdowns = [
+        job.request.options.slowdown or SLOWDOWN_BESIDE_INFERENCE
+        for job in trainers
+        if users - {job.request.user}
+    ]
+    if result.training_speed >= (least := 1 / min(slowdowns, default=math.inf)):
+        return result
+    violated = tuple(
+        bool(job.service and (slo := job.request.options.slo) and meets_alone(job.service, slo))
+        for job in servers
+    )
+    return result._replace(violated=violated, training_speed=least)
 
 
 def _duration_s(service: Service) -> float:
@@ -64,13 +79,13 @@ def meets_alone(service: Service, slo: Slo, place: int = 0, duration_s: float = 
 @lru_cache(maxsize=65536)
 def run(pairing: Pairing, settings: ControlSettings) -> Result:
     duration_s = max(_duration_s(service) for service, _ in pairing.servers)
-    apart = not pairing.one_user
+    # Each job has an MPS server of its own, and so takes turns as another user's would.
     servers = [
-        _server(service, slo, place, duration_s, place * apart)
+        _server(service, slo, place, duration_s, place)
         for place, (service, slo) in enumerate(pairing.servers)
     ]
     trainers = [
-        Trainer(util_pct, user=place * apart)
+        Trainer(util_pct, user=place)
         for place, util_pct in enumerate(pairing.trainers_pct, len(servers))
     ]
     outcomes = simulate(servers, trainers, duration_s, settings)

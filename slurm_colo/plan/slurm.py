@@ -1,4 +1,4 @@
-"""The replay's stand-in for Slurm and the watchers. It feeds the dispatcher's own scheduler.
+"""The replay's stand-in for Slurm. It feeds the dispatcher's own scheduler.
 
 It is told of a job only what the dispatcher would be, and never sees what the job will do.
 """
@@ -24,7 +24,6 @@ from slurm_colo.slurm import request as colo
 from slurm_colo.slurm.records import PARKED_S, Job, Node
 
 TRY_S = 0.01  # what the scheduler is told that a try costs, so that a replay repeats exactly
-_CONSENT = "colo/1?role=train&consent=1"
 _PLENTY = 2**40
 _HOPELESS = [JobStatus(job_id="", uid=0, slo=SloStatus("", 0, "unattainable"))]
 _demand = lru_cache(maxsize=256)(Demand.of)
@@ -44,15 +43,17 @@ class Slurm:
         self._history, self._gpu_mem_mib = history, gpu_mem_mib
         self._node_gpus, self._elastic = node_gpus, gpus is None
         self.scheduler = Scheduler(settings, crowded=self._elastic)
+        self.scheduler.pool.all_preloaded = settings.watcher.preload
         self._jobs: dict[str, PoolJob] = {}
-        self._requests: dict[int, Request] = {}
+        self.requests: dict[int, Request] = {}
+        self._looked_up: dict[int, object] = {}  # as the dispatcher, it knows a script once it asks
         self._uids: dict[str, int] = {}
         self._gpus: list[GpuStatus] = []
         self._nodes: list[Node] = []
         self._states: dict[str, NodeState] = {}
         self._spans_share = str(settings.placement.policy) != SHARDS
         self.waiting = 0
-        self.recalled: set[int] = set()  # the numbers of the jobs that must leave for their lease
+        self.recalled: dict[int, str] = {}  # the jobs that must leave for their lease, and why
         self._add_gpus(gpus or 0)
 
     def submit(
@@ -71,21 +72,26 @@ class Slurm:
             submit_s=int(request.submit_s),
             eligible_s=int(request.submit_s) + PARKED_S,
             batch=not request.interactive,
-            requeue=request.restartable,
-            comment=_CONSENT,
+            requeue=not request.interactive,
+            comment=f"colo/1?role=train&consent={request.restartable:d}",
         )
         options = request.options
         if nodes > 1 and not self._spans_share:  # after two setbacks a job runs alone
             options, last = Options(), colo.Binding("", (), 0, 0, "", setbacks=colo.ALONE_AFTER)
         count = math.ceil(request.gpus / nodes)
-        asked = colo.Request(options, count, begin=int(begin_s), node_count=nodes)
-        self._requests[number] = request
+        asked = colo.Request(
+            options, count, begin=int(begin_s), node_count=nodes, consent=request.restartable
+        )
+        self.requests[number] = request
+        if last and not request.interactive:
+            self._looked_up[number] = request.program
         self._jobs[job.job_id] = PoolJob(job, asked, last)
         self.waiting += 1
 
     def finish(self, number: int, job_id: str) -> None:
-        self._history.close_latencies(self._requests.pop(number).program, number)
-        self.recalled.discard(number)
+        self._history.close_latencies(self.requests.pop(number).program, number)
+        self.recalled.pop(number, None)
+        self._looked_up.pop(number, None)
         del self._jobs[job_id]
 
     def start_jobs(self, now_s: float) -> Iterator[tuple[Bind, list[int]]]:
@@ -98,7 +104,7 @@ class Slurm:
                 if isinstance(action, Bind):
                     yield action, self._start(action)
                 elif isinstance(action, Recall) and not self._elastic:  # which would rather grow
-                    self.recalled.add(action.job.array_id)
+                    self.recalled[action.job.array_id] = action.why
             if not self._elastic and not self.scheduler.unfinished:
                 return
             if self._elastic:
@@ -118,14 +124,15 @@ class Slurm:
 
     def measured(self, number: int, latency: Latency) -> None:
         """As a watcher would, with the job's run so far."""
-        self._history.add_latency(self._requests[number].program, number, latency)
+        self._history.add_latency(self.requests[number].program, number, latency)
         self._states = dict(self._states)
 
     def knows(self, job: Job, request: colo.Request) -> bool:
-        return True
+        return job.array_id in self._looked_up or not job.batch
 
     def of(self, job: Job, request: colo.Request, gpu_model: str) -> Demand:
-        program = self._requests[job.array_id].program if job.batch else None
+        program = self.requests[job.array_id].program if job.batch else None
+        self._looked_up[job.array_id] = program or job.array_id
         profile = self._history.profile(program) if program else None
         demand = _demand(request.options, profile)
         if program and (slo := request.options.slo):
@@ -133,7 +140,7 @@ class Slurm:
         return demand
 
     def kind(self, job: Job) -> object:
-        return self._requests[job.array_id].program
+        return self._looked_up.get(job.array_id, job.array_id)
 
     def _start(self, bind: Bind) -> list[int]:
         job, binding = bind.job, bind.binding

@@ -137,7 +137,8 @@ class Placing:
             return last._replace(job=job) if last else Wait(job, Cause.NO_ROOM, "others come first")
         # Jobs at a limit count as alike, or many of them would use up the search.
         program = bar or self.demands.kind(job)
-        kind = program, request.options, waiter.terms, job.gres, waiter.setbacks
+        consent = request.consent, request.by_default
+        kind = program, request.options, waiter.terms, job.gres, waiter.setbacks, consent
         if not won and (refusal := self._alike.get(kind)):
             self.search.note(waiter, refusal := refusal._replace(job=job))
             return refusal

@@ -11,8 +11,9 @@ from slurm_colo.config import HistorySettings
 from slurm_colo.history import schema
 from slurm_colo.history.remote import Selection, Upload
 from slurm_colo.history.savings import Savings, total
-from slurm_colo.history.store import RECENT_RUNS, Store
+from slurm_colo.history.store import Store
 from slurm_colo.model import ColoError, ProfileKey, Run, Sharing
+from slurm_colo.placement.profile import RECENT_RUNS
 
 KEY = ProfileKey(1000, "/home/a/train.sh", "--lr 1", "A100")
 EVERYONE = Selection(all_users=True)

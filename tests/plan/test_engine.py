@@ -80,7 +80,8 @@ def test_no_policy_looks_ahead(policy):
 
 
 def test_the_loop_agrees_with_a_plain_simulation_of_its_placements():
-    outcome = replay(SYNTHETIC, PlacementSettings(), Cluster(80 * GIB))
+    """Under shards, where nobody is held."""
+    outcome = replay(SYNTHETIC, PlacementSettings("shards"), Cluster(80 * GIB))
     position, gpu_steps, step = dict.fromkeys(range(len(SYNTHETIC.jobs)), 0.0), 0, 0
     while position:
         on_gpu = {}
@@ -113,10 +114,27 @@ def test_shifting_changes_only_the_policies_that_use_correlation():
     assert placed("corrgpu") != placed("corrgpu", shift_seed=1)
 
 
-def test_nothing_is_learned_while_sharing_when_blind():
+@pytest.mark.parametrize(("preload", "later"), [(False, [[0], [0]]), (True, [[0], [1]])])
+def test_only_the_preload_learns_loads_on_a_saturated_gpu(preload, later):
     jobs = [job(1), job(1), job(1, submit_s=1e5), job(1, submit_s=1e5)]
-    assert play(jobs, known={"a": 0.1}).gpus[2:] == [[0], [1]]
-    assert play(jobs, known={"a": 0.1}, blind_while_sharing=True).gpus[2:] == [[0], [0]]
+    assert play(jobs, known={"a": 0.1}, preload=preload).gpus[2:] == later
+
+
+@pytest.mark.parametrize(("preload", "restarted"), [(False, [True, False]), (True, [False, True])])
+def test_an_owner_loses_the_race_for_its_memory_only_without_the_preload(preload, restarted):
+    owner, borrower = job(0.1, 100, mem_gib=70), job(0.1, 100, 600, name="b", mem_gib=20)
+    sizes_mib = np.where(np.arange(100) < 60, GIB, 70.0 * GIB)
+    jobs = [Job(owner.request, Trace(owner.trace.load, sizes_mib)), borrower]
+    outcome = play(jobs, memory="learned", requeue_pct=100, preload=preload)
+    assert outcome.restarted.tolist() == restarted
+
+
+def test_a_job_that_fails_of_a_guess_gets_a_whole_gpu_the_next_time():
+    small, large = (job(0.1, submit_s=at, mem_gib=gib) for at, gib in ((0, 10), (1000, 75)))
+    later = [job(0.1, submit_s=5000, mem_gib=gib) for gib in (75, 10)]
+    outcome = play([small, job(0.1, submit_s=1000, mem_gib=10), large, *later], memory="learned")
+    assert outcome.failed.tolist() == [False, False, True, False, False]
+    assert not outcome.shared[3:].any() and not outcome.restarted.any()
 
 
 def test_recorded_runs_become_jobs():

@@ -1,13 +1,10 @@
 """What the watcher makes of the preload's counters and signals, and the benchmark of the bound."""
 
-import numpy as np
 import pytest
 
 from colo_bench.preload.queueing import Bench
 from slurm_colo.config import ControlSettings
-from slurm_colo.guard.giving_way import Occupant
 from slurm_colo.model import ColoError, Slo
-from slurm_colo.plan.crowding import for_memory
 from slurm_colo.sandbox.emulator.device import INFERENCE_WIDTH, Device
 from slurm_colo.sandbox.emulator.kernels import generated_step, read_steps, runs
 from slurm_colo.slo import Controller, Window
@@ -33,13 +30,6 @@ def test_load_and_loss_are_measured_against_the_job_s_own_pace():
     assert pace.measure(Work(0.6, 1), 1, 0, crowded=True) == pytest.approx((80, 0.25))
     assert pace.measure(Work(0.1, 0.12), 1, 0, crowded=True).lost_s == pytest.approx(0.02)
     assert pace.measure(Work(0.1, 0.1), 1, 0.9, crowded=False) == (None, 0)
-
-
-def test_in_the_replay_an_owner_fails_only_without_the_preload():
-    jobs = [Occupant(0, 0, False, True, memory_mib=70), Occupant(1, 9, True, True, memory_mib=20)]
-    step = np.array([0, 0]), np.array([70.0, 20]), np.array([60.0, 0]), 80, jobs.__getitem__, ()
-    assert for_memory(*step) == {0: True}
-    assert for_memory(*step, lambda _: 80) == {1: False}
 
 
 def test_a_busy_signal_holds_training_but_is_no_latency():

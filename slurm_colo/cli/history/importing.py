@@ -26,8 +26,8 @@ from slurm_colo.history.importers.runs import choose, import_id, to_runs
 from slurm_colo.history.importers.source import Source
 from slurm_colo.history.remote import upload_runs
 from slurm_colo.history.series import known_mean
-from slurm_colo.history.store import RECENT_RUNS
 from slurm_colo.model import ColoError, ProfileKey, Run, printable
+from slurm_colo.placement.profile import RECENT_RUNS
 from slurm_colo.slurm import sacct_rows
 from slurm_colo.slurm.identity import INTERACTIVE
 

@@ -1,0 +1,91 @@
+"""The jobs that run in a replay, with a row for each on each of its GPUs."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from slurm_colo.placement.arrays import Floats, Ints
+from slurm_colo.plan.workload import Request
+from slurm_colo.slurm.request import Binding
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One run of a job."""
+
+    job_id: str
+    request: Request
+    gpus: list[int]
+    binding: Binding
+    first_step: int
+    first_position: float  # of its checkpoint
+    reserved_mib: int  # for a borrower, its limit
+    slowdown: float  # that it accepts on each node
+
+
+class Row(NamedTuple):
+    number: int  # the job's, in the workload
+    gpu: int
+    handle: int  # in the fleet
+    offset: int  # of its samples in `Traces`
+    stride: int
+    length: int
+    seen_at: int  # where `Traces` keeps what is seen of it, less its first step
+    seen_end: int
+    limit_mib: int
+    reserved_mib: int
+    slowdown: float
+    first_step: int
+    first_position: float
+
+
+class Running:
+    """It has an array for each of `Row`'s fields. A job's rows lie together."""
+
+    def __init__(self) -> None:
+        self.attempts: dict[int, Attempt] = {}  # by number
+        self.position: Floats = np.zeros(0)  # in samples
+        self.sampled, self.memory_mib = np.zeros((2, 0))  # its position and size in the last step
+        self._set(np.zeros((len(Row._fields), 0)))
+
+    def add(self, rows: list[Row]) -> None:
+        added = np.array(rows, float).T
+        self.position = np.concatenate([self.position, added[-1]])
+        self.sampled = np.concatenate([self.sampled, added[-1]])
+        self.memory_mib = np.concatenate([self.memory_mib, np.zeros(len(rows))])
+        self._set(np.concatenate([self._table, added], axis=1))
+
+    def keep(self, rows: Ints) -> None:
+        self.position, self.memory_mib = self.position[rows], self.memory_mib[rows]
+        self.sampled = self.sampled[rows]
+        self._set(self._table.take(rows, axis=1))
+
+    def of_gpu(self, values: Floats) -> Floats:
+        """For each row, the sum over its GPU's rows."""
+        sums: Floats = np.bincount(self.gpu, values)[self.gpu].astype(float, copy=False)
+        return sums
+
+    def of_job(self, operation: np.ufunc, values: Floats) -> Floats:
+        """For each row, the least, the most or the sum over its job's rows."""
+        if self.firsts.size == values.size:
+            return values
+        folded: Floats = operation.reduceat(values, self.firsts)[self._job_of]
+        return folded
+
+    def _set(self, table: Floats) -> None:
+        self._table, whole = table, table[:8].astype(np.intp)
+        self.number, self.gpu, self.handle, self.offset, self.stride, self.length = whole[:6]
+        self.seen_at, self.seen_end = whole[6:]
+        self.limit_mib, self.reserved_mib, self.slowdown, *firsts = table[8:]
+        self.first_step, self.first_position = firsts
+        begins = np.ones(self.number.size, bool)
+        np.not_equal(self.number[1:], self.number[:-1], out=begins[1:])
+        self.firsts, self._job_of = begins.nonzero()[0], begins.cumsum() - 1  # each job's first row
+        self.shared = np.bincount(self.gpu)[self.gpu] > 1
+        self.width = np.bincount(self._job_of)[self._job_of]  # its job's GPUs
+        self.alone = (
+            ~self.shared
+            if self.firsts.size == begins.size
+            else (self.of_job(np.add, self.shared.astype(float)) == 0)
+        )
