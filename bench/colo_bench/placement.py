@@ -97,7 +97,7 @@ def optimum(workload: Workload) -> Iterator[Row]:
 
 
 def decisions(workload: Workload, gpus: int = 6500, count: int = 1000) -> Iterator[Row]:
-    """LoadTable are dealt at random, which leaves more GPUs to weigh than a policy would.
+    """Tenants are dealt at random, which leaves more GPUs to weigh than a policy would.
 
     New samples arrive before every decision, so that nothing is cached.
     """

@@ -113,6 +113,7 @@ class Fleet:
         """Add empty GPUs."""
         offered = np.full(len(memory_mib), self._shards or np.inf)
         self.ledger.extend(np.array(memory_mib, float))
+        self._largest_mib = int(self.ledger.size_mib.max(initial=0))
         self._free_shards = np.append(self._free_shards, offered)
         self._empty = np.append(self._empty, np.ones(offered.size, bool))
         self._closed = np.append(self._closed, np.zeros(offered.size, bool))
@@ -186,9 +187,9 @@ class Fleet:
 
     def decide(self, demand: Demand, eligible: Eligible = None) -> Decision:
         offer = self._offer(demand, eligible)
-        if not np.isfinite(offer.cost).any():
+        if not (len(self) and offer.cost[best := int(offer.cost.argmin())] < np.inf):
             return Decision(Action.WAIT, offer.why_wait)
-        return self._decision(int(offer.cost.argmin()), demand, offer)
+        return self._decision(best, demand, offer)
 
     def decide_group(
         self,
@@ -227,7 +228,7 @@ class Fleet:
             _TRIAL_ROOM * self.ledger.size_mib if demand.may_borrow else np.inf
         )
         roomy = self._empty | (self.ledger.free_mib[USED] >= need_mib)
-        return int((np.bincount(node_of[roomy]) >= count).sum())
+        return int(np.count_nonzero(np.bincount(node_of[roomy]) >= count))
 
     def _shards_of(self, memory_mib: float, gpu: int) -> int:
         share = min(memory_mib / self.ledger.size_mib[gpu], 1)
@@ -254,20 +255,20 @@ class Fleet:
         wanted_mib = np.minimum(demand.memory_mib or size_mib, size_mib)
         offer = _Offer(wanted_mib, np.full(len(self), np.inf), *np.zeros((3, len(self)), bool))
         allowed = self._mask(eligible)
-        if not allowed.any():
+        if not np.count_nonzero(allowed):
             offer.why_wait = "no GPU is available to this job"
             return offer
         # A learned size may come from a larger GPU than any here. The largest is the best we have.
         least_mib = demand.least_memory_mib
         if not demand.memory_declared:
-            least_mib = min(least_mib, int(size_mib.max()))
+            least_mib = min(least_mib, self._largest_mib)
         allowed &= size_mib >= least_mib
-        if not allowed.any():
+        if not np.count_nonzero(allowed):
             offer.why_wait = f"no GPU available to it has {format_size(least_mib)}"
             return offer
 
         vacant = allowed & self._empty
-        if soiled := stray_mib.any():
+        if soiled := np.count_nonzero(stray_mib):
             vacant &= (
                 (stray_mib == 0) | self.holds_alone(None) | self.holds_alone(demand.memory_mib)
             )
@@ -305,7 +306,7 @@ class Fleet:
             return "the site's policy is exclusive"
         roomy = in_use & self._room_for(demand, offer)
         unknown = "its memory use is not known yet, and it has no --colo-mem"
-        if not roomy.any():
+        if not np.count_nonzero(roomy):
             if demand.memory_mib is None:
                 return demand.note or unknown
             if not in_use.any():
@@ -313,7 +314,7 @@ class Fleet:
             return f"no GPU in use has {format_size(demand.memory_mib)} free"
         if not demand.inference:
             roomy &= ~self._closed
-            if not roomy.any():
+            if not np.count_nonzero(roomy):
                 return "the GPUs with room cannot hold their SLO beside training"
 
         self._tenants.refresh()
@@ -321,7 +322,8 @@ class Fleet:
         gpus = Candidates.of(self._tenants, roomy, np.maximum(spare, 0))
         policy = _SHARING_POLICIES[self._settings.policy]
         rounds = [(policy, gpus, 0.0)]
-        if (serving := inference.involved(gpus, demand)).any() and policy is not published.shards:
+        serving = inference.involved(gpus, demand)
+        if np.count_nonzero(serving) and policy is not published.shards:
             offer.serving[gpus.gpus] = serving
             rounds = [
                 (policy, gpus.only(~serving), 0.0),
@@ -335,9 +337,9 @@ class Fleet:
                 offer.cost[group.gpus] = np.where(verdict.admitted, verdict.cost + extra, np.inf)
                 offer.verdicts.append((group, verdict))
         verdicts = [verdict for _, verdict in offer.verdicts]
-        if not any(verdict.admitted.any() for verdict in verdicts):
+        if not any(np.count_nonzero(verdict.admitted) for verdict in verdicts):
             return _refusal(demand, verdicts[-1])
-        if (offer.cost < _OPENING_COST / 4)[gpus.gpus].any():
+        if np.count_nonzero(offer.cost[gpus.gpus] < _OPENING_COST / 4):
             return "too few GPUs to share lie together on one node"
         if demand.memory_mib is None:
             return unknown
@@ -355,8 +357,10 @@ class Fleet:
             memory_mib = min(memory_mib, room_mib)
         shards = self._shards_to_hold(demand, memory_mib, gpu)
         for group, verdict in offer.verdicts:
-            if (chosen := group.gpus == gpu).any():
-                correlation = float(group.only(chosen).correlation(demand.load)[0])
+            if np.count_nonzero(chosen := group.gpus == gpu):
+                correlation = math.nan
+                if demand.load.shape is not None:
+                    correlation = float(group.only(chosen).correlation(demand.load)[0])
                 return Decision(
                     Action.BORROW if offer.last_resort[gpu] else Action.JOIN,
                     verdict.explain(int(chosen.argmax())),

@@ -1,5 +1,7 @@
 """The running jobs, a row for each on each of its GPUs, in columns that numpy can sum."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from slurm_colo.model import QUIET_PCT
@@ -11,14 +13,15 @@ QUANTILES = 8
 
 _PRIOR_SAMPLES = 20  # a profile weighs as much as this many of the job's own samples
 _GUESS_SAMPLES = 8  # with no profile, this many replace the guess entirely
-_UNKNOWN_DURATION_S = 3600.0
 _RANKS = (np.arange(QUANTILES) + 0.5) / QUANTILES
+_UNKNOWN_DURATIONS_S = -3600 * np.log1p(-_RANKS)  # of an hour on average
 
 
+@lru_cache(maxsize=1024)
 def typical_durations_s(demand: Demand) -> Floats:
     """QUANTILES equally likely durations, shortest first."""
     if demand.durations_s is None:
-        return -_UNKNOWN_DURATION_S * np.log1p(-_RANKS)
+        return _UNKNOWN_DURATIONS_S
     return np.sort(demand.durations_s)[(_RANKS * demand.durations_s.size).astype(np.intp)]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from slurm_colo.config import PlacementSettings, Settings, SlurmSettings, WatcherSettings
+from slurm_colo.guard.loads import OVERUSE
 from slurm_colo.guard.setbacks import after_requeue
 from slurm_colo.guard.snapshot import share_of_slowdown
 from slurm_colo.model import SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING
@@ -141,11 +142,24 @@ class _Replay:
         if self._inference:
             self._inference.move(number, gpus, step * self._step_s)
         offset, stride, length, seen_at, seen_end = self._traces.span(number)
-        span = offset, stride, length, seen_at - step, seen_end
-        terms = binding.limit_mib or size_mib, reserved_mib, slowdown, step, saved
         for gpu, handle in zip(gpus, self._pool.seats[bind.job.job_id].handles, strict=True):
             self._tenants[gpu] += 1
-            yield Row(number, gpu, handle, *span, *terms)
+            yield Row(
+                number=number,
+                gpu=gpu,
+                handle=handle,
+                offset=offset,
+                stride=stride,
+                length=length,
+                seen_at=seen_at - step,
+                seen_end=seen_end,
+                limit_mib=binding.limit_mib or size_mib,
+                reserved_mib=reserved_mib,
+                fair_load=-1 if binding.limit_mib else binding.util_pct / 100 + OVERUSE,
+                slowdown=slowdown,
+                first_step=step,
+                first_position=saved,
+            )
 
     def _advance(self) -> tuple[bool, int]:
         """Run every job for one step. Returns whether any left its GPUs, and how many for good."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slurm_colo.placement.arrays import Floats, Ints
+from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.plan.workload import Request
 from slurm_colo.slurm.request import Binding
 
@@ -35,6 +35,7 @@ class Row(NamedTuple):
     seen_end: int
     limit_mib: int
     reserved_mib: int
+    fair_load: float  # up to which the guard does not blame it; below 0 for a borrower
     slowdown: float
     first_step: int
     first_position: float
@@ -61,7 +62,7 @@ class Running:
         self.sampled = self.sampled[rows]
         self._set(self._table.take(rows, axis=1))
 
-    def of_gpu(self, values: Floats) -> Floats:
+    def of_gpu(self, values: Floats | Mask) -> Floats:
         """For each row, the sum over its GPU's rows."""
         sums: Floats = np.bincount(self.gpu, values)[self.gpu].astype(float, copy=False)
         return sums
@@ -77,7 +78,7 @@ class Running:
         self._table, whole = table, table[:8].astype(np.intp)
         self.number, self.gpu, self.handle, self.offset, self.stride, self.length = whole[:6]
         self.seen_at, self.seen_end = whole[6:]
-        self.limit_mib, self.reserved_mib, self.slowdown, *firsts = table[8:]
+        self.limit_mib, self.reserved_mib, self.fair_load, self.slowdown, *firsts = table[8:]
         self.first_step, self.first_position = firsts
         begins = np.ones(self.number.size, bool)
         np.not_equal(self.number[1:], self.number[:-1], out=begins[1:])

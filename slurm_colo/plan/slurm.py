@@ -26,7 +26,14 @@ from slurm_colo.slurm.records import PARKED_S, Job, Node
 TRY_S = 0.01  # what the scheduler is told that a try costs, so that a replay repeats exactly
 _PLENTY = 2**40
 _HOPELESS = [JobStatus(job_id="", uid=0, slo=SloStatus("", 0, "unattainable"))]
-_demand = lru_cache(maxsize=256)(Demand.of)
+_demand = lru_cache(maxsize=1024)(Demand.of)
+
+
+def _changed(job: Job, **fields: object) -> Job:
+    """As `replace`, which takes ten times as long for a class of so many fields."""
+    changed = object.__new__(Job)
+    vars(changed).update(vars(job), **fields)
+    return changed
 
 
 class Slurm:
@@ -61,7 +68,7 @@ class Slurm:
     ) -> None:
         """`last`: as the watcher leaves it in a job that it requeues."""
         nodes = math.ceil(request.gpus / (self._node_gpus or request.gpus))
-        job = replace(
+        job = _changed(
             records.BLANK_JOB,
             job_id=f"{number}_0" if "_" in request.job_id else str(number),
             time_limit_min=request.time_limit_min,
@@ -144,7 +151,7 @@ class Slurm:
 
     def _start(self, bind: Bind) -> list[int]:
         job, binding = bind.job, bind.binding
-        running = replace(job, state="RUNNING", eligible_s=binding.bound_s)
+        running = _changed(job, state="RUNNING", eligible_s=binding.bound_s)
         self._jobs[job.job_id] = PoolJob(running, bind.request, binding)
         self.waiting -= 1
         return [int(node) * (self._node_gpus or 0) + index for node, index in binding.places]

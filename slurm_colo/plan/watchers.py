@@ -30,8 +30,8 @@ from slurm_colo.placement.arrays import Floats, Mask
 from slurm_colo.plan.cluster import Cluster
 from slurm_colo.plan.running import Running
 
-# The guard is asked only about GPUs on which it could act: those that are this full, or whose jobs
-# have lost this part of the time that they accept to lose.
+# The guard is asked only about GPUs on which it could act: those that are this full, or on which
+# one job may be to blame and one has lost this part of the time that it accepts to lose.
 _NEARLY_FULL, _WELL_SPENT = 0.9, 0.6
 
 
@@ -94,8 +94,10 @@ class Watchers:
         done = running.position - running.first_position
         lost = step - running.first_step - done
         if self._guarded:
-            saturated = running.shared & (100 * total >= SATURATED_PCT)
-            wanted |= saturated & (lost >= _WELL_SPENT * (running.slowdown - 1) * done)
+            blamed = running.shared & (100 * total >= SATURATED_PCT) & (load > running.fair_load)
+            if np.count_nonzero(blamed):
+                pressed = lost >= _WELL_SPENT * (running.slowdown - 1) * done
+                wanted |= blamed & (running.of_gpu(pressed) > 0)
             if slos or recalled:
                 wanted |= np.isin(running.number, [*slos, *recalled])
         if not np.count_nonzero(wanted):
