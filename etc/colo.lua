@@ -434,11 +434,14 @@ local function modify(pool, partitions, change, job)
     return slurm.SUCCESS
 end
 
+local function from_submitit(job)
+    return (job.script or ""):find(" -m submitit.core._submit ", 1, true)
+end
+
 -- Whether the job may be run again from its start. Slurm's own default, JobRequeue=1, leaves the
 -- field unset. submitit's jobs are written to be requeued.
 local function consents(job)
-    return job.requeue == 1
-        or job.requeue ~= 0 and (job.script or ""):find(" -m submitit.core._submit ", 1, true)
+    return job.requeue == 1 or job.requeue ~= 0 and from_submitit(job)
 end
 
 -- pool: {
@@ -467,7 +470,7 @@ return function(pool)
             if refusal or not options.role then
                 return refusal or keep_out(pool, job, refuse)
             end
-            options.consent = consent
+            options.consent, options.submitit = consent, from_submitit(job) and "1" or nil
             -- After an uncaught error, Slurm would accept the job half rewritten.
             local ok, result = pcall(submit, pool, partitions, job, options, masked)
             if ok then

@@ -83,11 +83,12 @@ def ran_out(job: JobView, total_mib: float, others_mib: float) -> Iterator[Actio
         room_mib = min(left_mib, job.reserved_mib) if job.borrows else left_mib
         yield Starved(job.job_id, int(max(room_mib, job.memory_mib)), by_sharing=True)
         why = f"this job ran out of GPU memory while sharing (it had {format_size(room_mib)})"
-        if job.evictable:
+        if job.evictable and job.retries:
             yield Evict(job.job_id, Cause.MEMORY, why, warn=False)
         else:
             remedy = "its neighbours were to blame" if job.declared else "its next run gets more"
-            yield Notify(job.job_id, f"{why}; {remedy}. With --requeue it would have run again")
+            hint = "" if job.restartable else ". With --requeue it would have run again"
+            yield Notify(job.job_id, f"{why}; {remedy}{hint}")
 
 
 def _restore_reservations(staying: Sequence[JobView], short_mib: float) -> Iterator[Action]:
@@ -128,7 +129,7 @@ def _promised_mib(job: JobView) -> float:
 
 
 def _lends(job: JobView) -> bool:
-    return job.waits or (job.restartable and not job.declared)
+    return job.waits or (job.restartable and job.retries and not job.declared)
 
 
 def _youngest_first(jobs: Sequence[JobView]) -> list[JobView]:

@@ -37,6 +37,7 @@ class JobView(NamedTuple):
     began_s: float
     phase: Phase = Phase.RUNNING
     restartable: bool = False  # its user has agreed to a requeue
+    retries: bool = True  # if restartable: a run that fails for lack of memory may be tried again
     pausable: bool = True  # a pause would cost it only time
     setbacks: int = 0
 

@@ -26,15 +26,18 @@ def adapted(
     if setbacks >= ALONE_AFTER:
         return replace(WHOLE_GPU, note="sharing has set it back twice, so it runs alone")
     lend, options = settings.slurm.lend, request.options
+    # submitit's caller would get the error of a failed allocation, though the job ran again.
+    retries = job.restartable and not request.submitit
+    borrows = retries or (job.restartable and options.mem_mib is not None)
     return _adapted(
         demand,
         batch=job.batch,
-        restartable=job.restartable,
+        restartable=retries,
         by_default=request.by_default,
         set_back=setbacks > 0,
         # Only MPS keeps a borrower to its limit.
-        may_borrow=lend and options.mps and job.restartable,
-        may_lend=lend and (job.restartable or (settings.watcher.preload and options.preload)),
+        may_borrow=lend and options.mps and borrows,
+        may_lend=lend and (retries or (settings.watcher.preload and options.preload)),
     )
 
 

@@ -59,6 +59,7 @@ class Request(Struct, frozen=True):
     signal: str = ""  # as given to --signal
     node_count: Annotated[int, Meta(ge=1)] = 1
     consent: bool = False  # to being requeued: by --requeue, submitit or the site's preemption
+    submitit: bool = False  # which takes any exception in the job for its result
     by_default: bool = False  # its user did not write --colo
 
     @property

@@ -100,8 +100,14 @@ class Evictions:
                 await asyncio.to_thread(joblog.append, job, action.why)
             return None
         await self._announce(job, listed, action)
-        warning = job.record.request and job.record.request.warning
-        if not (action.warn and warning and listed.state == "RUNNING" and not job.script_ended):
+        request, credited_min = job.record.request, job.record.time_held.credited_min
+        assert request
+        limit_min = listed.time_limit_min and listed.time_limit_min - credited_min
+        warning, ran_s = request.warning, time.monotonic() - job.record.began_s
+        running = listed.state == "RUNNING" and not job.script_ended
+        if not (
+            warning and action.warn and running and setbacks.is_warned(request, limit_min, ran_s)
+        ):
             return await self._finish(job)
         script = joblog.Script.of(job)
         # A signal for its steps alone is no news to the script, which would go on to its next line.

@@ -37,6 +37,7 @@ def view(job: NodeJob, now_s: float, slo: SloView | None, out_of_credit: bool) -
         record.began_s,
         job.phase,
         restartable=record.slurm.restartable,
+        retries=not request.submitit,
         pausable=job.pausable,
         setbacks=binding.setbacks,
         reserved_mib=options.mem_mib or job.borrowed_mib or job.reserved_mib or 0,

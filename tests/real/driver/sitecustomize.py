@@ -14,7 +14,7 @@ def _open_gpu():
     from slurm_colo.sandbox.emulator.cuda import Context
 
     context = Context()
-    context.allocate(1024)
+    context.allocate(1024 * int(os.environ.get("EMULATED_GIB", 1)))
     os.write(2, f"opened {context}\n".encode())
     return context
 
