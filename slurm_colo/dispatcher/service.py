@@ -116,16 +116,13 @@ class DispatcherService:
         if time.monotonic() > self._ticked_s + self._settings.dispatcher.tick_s + _STALLED_S:
             raise ColoError("the dispatcher has stopped placing jobs; restart it")
 
-    async def _report(self, caller: Caller, report: NodeReport) -> Receipt | None:
-        """No receipt confirms every finished run."""
+    async def _report(self, caller: Caller, report: NodeReport) -> Receipt:
         if not caller.is_admin:
             raise ColoError("only a node's watcher may report; it runs as root")
         if self._reports.take(report) and self._outcome.waiting:
             self._wake.set()
         stored = not report.finished or await self.history.add(report.finished)
         recalled = {e.job.job_id: e.why for e in self._outcome.recalls if e.node == report.node}
-        if stored and not recalled:
-            return None
         return Receipt([run.run_id for run in report.finished if stored], recalled)
 
     async def _decide(self, caller: Caller, request: Decide) -> str:
