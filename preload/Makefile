@@ -4,9 +4,9 @@ OUT ?= colo-preload.so
 CFLAGS ?= -O2 -fstack-protector-strong
 LDFLAGS ?= -Wl,-z,relro
 WARNINGS = -Wall -Wextra -Werror
-SOURCES = lookup.c watcher.c launch.c queue.c bubbles.c memory.c
+SOURCES = $(wildcard *.c)
 
-$(OUT): $(SOURCES) preload.h driver.h page.h exports.map
+$(OUT): $(SOURCES) $(wildcard *.h) exports.map
 	$(CC) -shared -fPIC $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $(SOURCES) \
 		-Wl,--version-script=exports.map,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0
 

@@ -10,54 +10,14 @@
 #include <dlfcn.h>
 #include <string.h>
 
-FIRST_VERSION(dlopen);
-FIRST_VERSION(dlvsym);
-FIRST_VERSION(dlerror);
-#pragma weak dlvsym /* musl has none, and must still be able to load us */
-
-#define NAME(name, ...) #name,
 #define ADDRESS(name, ...) name,
-static const char *const names[] = { HOOKED(NAME) CALLED(NAME) };
 static void *const hooks[] = { HOOKED(ADDRESS) };
 #define HOOKS (int)(sizeof(hooks) / sizeof(*hooks))
-
-static void *_Atomic functions[FUNCTIONS];
-static atomic_bool found_driver;
-
-/* Sanitizers call dlsym before they are ready for any instrumented code. */
-#define PLAIN __attribute__((no_sanitize("address", "thread", "undefined")))
-typedef void *dlsym_t(void *, const char *);
-
-PLAIN static dlsym_t *libc_dlsym(void)
-{
-	static dlsym_t *volatile found; /* every thread would store the same */
-
-	if (!found && dlvsym)
-		found = dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
-	return found;
-}
-
-/* We never load the driver: the program chooses which, and whether. */
-static bool find_driver(void)
-{
-	void *driver;
-
-	if (found_driver)
-		return true;
-	if (!libc_dlsym() || !(driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)))
-		return false;
-	for (int i = 0; i < FUNCTIONS; i++)
-		functions[i] = libc_dlsym()(driver, names[i]);
-	dlerror(); /* an older driver lacks some, which is not the program's error */
-	return found_driver = true;
-}
-
-void *driver_function(int number) { return find_driver() ? functions[number] : NULL; }
 
 static void *swapped(void *address)
 {
 	for (int i = 0; address && i < HOOKS; i++)
-		if (address == functions[i])
+		if (address == driver_functions[i])
 			return hooks[i];
 	return address;
 }
@@ -65,7 +25,7 @@ static void *swapped(void *address)
 PLAIN static bool is_hooked(const char *name)
 {
 	for (int i = 0; name && name[0] == 'c' && name[1] == 'u' && i < HOOKS; i++)
-		if (strcmp(name, names[i]) == 0)
+		if (strcmp(name, function_names[i]) == 0)
 			return true;
 	return false;
 }
@@ -74,11 +34,11 @@ __attribute__((noinline)) static void *look_up_hooked(void *handle, const char *
 {
 	void *address;
 
-	find_driver();
+	driver_find(false); /* a program that only looks may not want it */
 	address = libc_dlsym()(handle, name);
 	/* A program that looks everywhere for a function must not find ours if the driver has none. */
 	for (int i = 0; i < HOOKS; i++)
-		if (address == hooks[i] && !functions[i])
+		if (address == hooks[i] && !driver_functions[i])
 			return libc_dlsym()(RTLD_NEXT, name);
 	return swapped(address);
 }

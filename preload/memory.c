@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#define CONTEXT_BYTES (512ULL << 20) /* about what CUDA takes for itself, which we cannot count */
 #define RETRY_NS (100 * MS)
 #define LONGEST_WAIT_NS (180000 * MS) /* a borrower has a minute to save its work, and then is killed */
 
@@ -13,18 +14,18 @@ struct block { int device, holders; uint64_t bytes; };
 
 /* What the program knows a block by. */
 struct name {
-	enum sort { ADDRESS, ARRAY, HANDLE, MAPPING } sort;
+	enum sort { ADDRESS, ARRAY, HANDLE, MAPPING, POOL } sort;
 	uint64_t value, mapped_bytes;
 	void *context; /* that it ends with, if any */
-	struct block *block;
+	struct block *block; /* a pool's has no bytes, and the device -1 if it lies on none */
 	struct name *next_ended;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *names;
-static uint64_t held_bytes[GPUS];
 static struct refusals refused; /* this process's */
-static _Atomic uint64_t cap_bytes, shown_bytes; /* 0: no cap; the device's own size */
+static uint64_t held_bytes[GPUS];
+static _Atomic uint64_t cap_bytes; /* 0 for none */
 
 static uint64_t setting_bytes(const char *variable)
 {
@@ -36,11 +37,7 @@ static uint64_t setting_bytes(const char *variable)
 	return digit && !*digit ? mib << 20 : 0;
 }
 
-void memory_start(void)
-{
-	cap_bytes = setting_bytes("COLO_MEM_CAP_MIB");
-	shown_bytes = setting_bytes("COLO_MEM_SHOWN_MIB");
-}
+void memory_start(void) { cap_bytes = setting_bytes("COLO_MEM_CAP_MIB"); }
 
 static void hold(int device, uint64_t bytes)
 {
@@ -141,7 +138,8 @@ static struct name *find(enum sort sort, uint64_t value)
 static void let_go(struct block *block)
 {
 	if (--block->holders == 0) {
-		hold(block->device, held_bytes[block->device] - block->bytes);
+		if (block->bytes)
+			hold(block->device, held_bytes[block->device] - block->bytes);
 		free(block);
 	}
 }
@@ -173,13 +171,13 @@ static void settle(int device, uint64_t bytes, enum sort sort, const uint64_t *v
 	struct block *block = value ? malloc(sizeof(*block)) : NULL;
 	void *context = NULL;
 
-	if (sort != HANDLE)
+	if (sort != HANDLE && sort != POOL)
 		DRIVER(cuCtxGetCurrent, &context);
 	pthread_mutex_lock(&lock);
 	if (block) {
 		*block = (struct block){ device, 0, bytes };
 		keep((struct name){ .sort = sort, .value = *value, .context = context, .block = block });
-	} else {
+	} else if (bytes) {
 		hold(device, held_bytes[device] - bytes);
 	}
 	pthread_mutex_unlock(&lock);
@@ -192,24 +190,51 @@ static int current_device(void)
 	return active && DRIVER(cuCtxGetDevice, &device) == SUCCESS && device < GPUS ? device : -1;
 }
 
-/* The body of an allocating hook. The last try follows the watcher's "no", since room may have come
- * just before it. */
+static int device_at(const struct location *where, int type)
+{
+	if (!where || type == ALLOCATION_MANAGED)
+		return -1;
+	return where->type == LOCATION_DEVICE ? where->id : where->type == LOCATION_PART_OF_DEVICE ? where->id & 0xff : -1;
+}
+
+/* Makes the call again for as long as room is coming. The last try follows the watcher's "no", since
+ * room may have come just before it. */
+#define WITH_ROOM(device, bytes, call) ({ \
+	uint64_t until_ns = 0; \
+	bool coming = true; \
+	int tried; \
+	\
+	while ((tried = call) == OUT_OF_MEMORY && coming) { \
+		until_ns = until_ns ? until_ns : now_ns() + LONGEST_WAIT_NS; \
+		if ((coming = now_ns() < until_ns && room_is_coming(device, bytes))) \
+			nap(RETRY_NS); \
+	} \
+	tried; \
+})
+
+/* The body of an allocating hook. */
 #define ALLOCATE(on_device, size, sort, value, call) \
 	int device = on_device, result; \
-	uint64_t claimed = size, until_ns = 0; \
-	bool coming = true; \
+	uint64_t claimed = size; \
 	\
 	if (!active || device < 0 || device >= GPUS) \
 		return call; \
 	if (!claim(device, claimed)) \
 		return outcome(OUT_OF_MEMORY, claimed, true); \
-	while ((result = call) == OUT_OF_MEMORY && coming) { \
-		until_ns = until_ns ? until_ns : now_ns() + LONGEST_WAIT_NS; \
-		if ((coming = now_ns() < until_ns && room_is_coming(device, claimed))) \
-			nap(RETRY_NS); \
-	} \
+	result = WITH_ROOM(device, claimed, call); \
 	settle(device, claimed, sort, result == SUCCESS ? value : NULL); \
 	return outcome(result, claimed, false)
+
+/* A new process needs room for its context before it can allocate anything. */
+int cuDevicePrimaryCtxRetain(void **context, int device)
+{
+	int result;
+
+	if (!active)
+		return DRIVER(cuDevicePrimaryCtxRetain, context, device);
+	result = WITH_ROOM(device, 2 * CONTEXT_BYTES, DRIVER(cuDevicePrimaryCtxRetain, context, device));
+	return result == SUCCESS ? result : outcome(result, CONTEXT_BYTES, false);
+}
 
 int cuMemAlloc_v2(uint64_t *address, size_t bytes)
 {
@@ -222,15 +247,45 @@ int cuMemAllocPitch_v2(uint64_t *address, size_t *pitch, size_t width, size_t he
 		 DRIVER(cuMemAllocPitch_v2, address, pitch, width, height, element));
 }
 
-/* During a capture these only add a node to a graph, which frees the memory out of our sight. */
-#define FROM_POOL(name, parameters, ...) \
+/* A pool may lie on the host, or on another GPU than the current one. */
+#define GIVES_POOL(name, parameters, device, ...) \
 	int name parameters \
 	{ \
-		ALLOCATE(active && !queue_capturing() ? current_device() : -1, bytes, ADDRESS, address, \
-			 DRIVER(name, address, bytes, __VA_ARGS__)); \
+		int result = DRIVER(name, pool, __VA_ARGS__); \
+		\
+		if (active && result == SUCCESS) \
+			settle(device, 0, POOL, pool); \
+		return result; \
 	}
-TWINS(FROM_POOL, cuMemAllocAsync, (uint64_t *address, size_t bytes, void *stream), stream)
-TWINS(FROM_POOL, cuMemAllocFromPoolAsync, (uint64_t *address, size_t bytes, void *pool, void *stream), pool, stream)
+GIVES_POOL(cuMemPoolCreate, (uint64_t *pool, const struct allocation_properties *what), device_at(&what->location, what->type), what)
+GIVES_POOL(cuMemGetMemPool, (uint64_t *pool, const struct location *where, int type), device_at(where, type), where, type)
+GIVES_POOL(cuMemGetDefaultMemPool, (uint64_t *pool, const struct location *where, int type), device_at(where, type), where, type)
+GIVES_POOL(cuDeviceGetMemPool, (uint64_t *pool, int device), device, device)
+GIVES_POOL(cuDeviceGetDefaultMemPool, (uint64_t *pool, int device), device, device)
+
+/* With no pool named, the memory comes from the stream's device. During a capture an allocation only
+ * adds a node to a graph, which frees the memory out of our sight. */
+static int device_of(uint64_t pool, void *stream)
+{
+	struct name *known;
+	int device;
+
+	if (!active || queue_capturing())
+		return -1;
+	pthread_mutex_lock(&lock);
+	if ((known = find(POOL, pool)))
+		device = known->block->device;
+	pthread_mutex_unlock(&lock);
+	return known || (stream && DRIVER(cuStreamGetDevice, stream, &device) == SUCCESS) ? device : current_device();
+}
+
+#define FROM_POOL(name, default_stream, parameters, pool, ...) \
+	int name parameters \
+	{ \
+		ALLOCATE(device_of(pool, stream), bytes, ADDRESS, address, DRIVER(name, address, bytes, __VA_ARGS__)); \
+	}
+PTSZ(FROM_POOL, cuMemAllocAsync, (uint64_t *address, size_t bytes, void *stream), 0, stream)
+PTSZ(FROM_POOL, cuMemAllocFromPoolAsync, (uint64_t *address, size_t bytes, uint64_t pool, void *stream), pool, pool, stream)
 
 /* Formats other than the plain integers and floats count as one byte a channel. */
 static uint64_t array_bytes(const struct array_3d *array)
@@ -265,7 +320,7 @@ int cuMipmappedArrayCreate(uint64_t *array, const struct array_3d *shape, unsign
 
 int cuMemCreate(uint64_t *handle, size_t bytes, const struct allocation_properties *where, uint64_t flags)
 {
-	ALLOCATE(where && where->location_type == LOCATION_DEVICE ? where->device : -1, bytes, HANDLE, handle,
+	ALLOCATE(where ? device_at(&where->location, where->type) : -1, bytes, HANDLE, handle,
 		 DRIVER(cuMemCreate, handle, bytes, where, flags));
 }
 
@@ -286,7 +341,9 @@ static void forget(enum sort sort, uint64_t value)
 		return DRIVER(name, __VA_ARGS__); \
 	}
 FREES(cuMemFree_v2, ADDRESS, (uint64_t value), value)
-TWINS(FREES, cuMemFreeAsync, ADDRESS, (uint64_t value, void *stream), value, stream)
+FREES(cuMemFreeAsync, ADDRESS, (uint64_t value, void *stream), value, stream)
+FREES(cuMemFreeAsync_ptsz, ADDRESS, (uint64_t value, void *stream), value, stream)
+FREES(cuMemPoolDestroy, POOL, (uint64_t value), value)
 FREES(cuArrayDestroy, ARRAY, (uint64_t value), value)
 FREES(cuMipmappedArrayDestroy, ARRAY, (uint64_t value), value)
 FREES(cuMemRelease, HANDLE, (uint64_t value), value)
@@ -364,32 +421,29 @@ ENDS(cuDevicePrimaryCtxRelease_v2, int, NULL, which)
 ENDS(cuDevicePrimaryCtxReset, int, NULL, which)
 ENDS(cuDevicePrimaryCtxReset_v2, int, NULL, which)
 
-static void lower(size_t *bytes, uint64_t most)
-{
-	if (bytes && *bytes > most)
-		*bytes = most;
-}
+/* These may end a context's events too. Whether memory ends with them we cannot tell. */
+#define MAY_END(name) \
+	int name(void *which) \
+	{ \
+		if (active) \
+			queue_forget(); \
+		return DRIVER(name, which); \
+	}
+MAY_END(cuCtxDetach)
+MAY_END(cuGreenCtxDestroy)
 
+/* The total stays the GPU's own, so a fraction of it means what it does without us. */
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 {
 	int result = DRIVER(cuMemGetInfo_v2, free_bytes, total_bytes), device = current_device();
-	uint64_t used;
+	uint64_t used = cap_bytes / 10 < CONTEXT_BYTES ? cap_bytes / 10 : CONTEXT_BYTES, left;
 
-	if (result == SUCCESS && shown_bytes && device >= 0) {
+	if (result == SUCCESS && cap_bytes && device >= 0 && free_bytes) {
 		pthread_mutex_lock(&lock);
-		used = job_bytes(device);
+		used += job_bytes(device);
 		pthread_mutex_unlock(&lock);
-		lower(total_bytes, shown_bytes);
-		lower(free_bytes, used < shown_bytes ? shown_bytes - used : 0);
+		left = used < cap_bytes ? cap_bytes - used : 0;
+		*free_bytes = *free_bytes < left ? *free_bytes : left;
 	}
-	return result;
-}
-
-int cuDeviceTotalMem_v2(size_t *bytes, int device)
-{
-	int result = DRIVER(cuDeviceTotalMem_v2, bytes, device);
-
-	if (result == SUCCESS && shown_bytes)
-		lower(bytes, shown_bytes);
 	return result;
 }

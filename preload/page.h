@@ -15,7 +15,7 @@ struct slot {
 	_Atomic uint32_t gate; /* 0 is open. It is closed for as long as the number keeps changing */
 	_Atomic uint32_t room; /* twice the number of the last call for room, plus 1 if it is coming */
 	/* From the process. */
-	_Atomic uint64_t launches;
+	_Atomic uint64_t launches;       /* of kernels and graphs */
 	_Atomic uint64_t work_ns[GPUS];  /* how long its kernels would have run alone */
 	_Atomic uint64_t taken_ns[GPUS]; /* how long they did run */
 	_Atomic uint64_t bytes[GPUS];

@@ -1,11 +1,18 @@
 /* What the preload's files share. docs/concepts/preload.md says what it does, and why so.
+ * Each file calls only those above it in this list.
  *
- *   lookup.c   gets the hooks into a program, and finds the driver's own functions
- *   watcher.c  the line to the watcher, and the gate
- *   launch.c   the hooks on launches, copies, waits and captures
+ *   page.c     the clock, the page that is shared with the watcher, and its gate
+ *   driver.c   finds the driver's own functions, which calls.h lists
+ *   line.c     the line to the watcher
  *   queue.c    how long kernels take, and how much of them is queued
+ *   work.c     the hooks on launches, copies, waits and captures
+ *   memory.c   the hooks on memory, and on the end of a context
  *   bubbles.c  when a GPU waits, and a filler may run
- *   memory.c   the hooks on memory
+ *   thread.c   the hook on cuInit, and the background thread that it starts
+ *   lookup.c   gets the hooks into a program
+ *
+ * The driver is never called with a lock held. Any of its calls may block until another thread has
+ * launched something, as when two GPUs meet in an all-reduce.
  */
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -13,6 +20,7 @@
 #include <stdbool.h>
 
 #include "driver.h"
+#include "calls.h"
 #include "page.h"
 
 /* A container may have an older glibc than the node, so ask for these functions' first versions. */
@@ -24,9 +32,14 @@
 #error "the preload needs x86_64 or aarch64; set watcher.preload = false"
 #endif
 #define FIRST_VERSION(name) __asm__(".symver " #name "," #name "@" FIRST_GLIBC)
+/* Sanitizers call dlsym before they are ready for any instrumented code. */
+#define PLAIN __attribute__((no_sanitize("address", "thread", "undefined")))
+#define PER_THREAD _Thread_local __attribute__((tls_model("initial-exec")))
 
-#define DECLARE(name, ...) int name(__VA_ARGS__);
-HOOKED(DECLARE)
+#define DECLARE(name, default_stream, ...) int name(__VA_ARGS__);
+#define DECLARE_BY_COUNT(name, default_stream, count, ...) int name(PARAMETERS(count));
+GENERATED(DECLARE_BY_COUNT)
+BY_HAND(DECLARE)
 CALLED(DECLARE)
 
 #pragma GCC visibility push(hidden)
@@ -34,33 +47,62 @@ CALLED(DECLARE)
 #define US 1000ULL
 #define MS 1000000ULL
 
-/* lookup.c. DRIVER(cuInit, 0) calls the driver's own function, or fails if there is none. */
-#define NUMBER(name, ...) AT_##name,
-enum { HOOKED(NUMBER) CALLED(NUMBER) FUNCTIONS };
-void *driver_function(int number);
-#define DRIVER(name, ...) ({ \
-	__typeof__(name) *function_ = driver_function(AT_##name); \
-	function_ ? function_(__VA_ARGS__) : NO_DEVICE; \
-})
-
-/* watcher.c. Without a watcher, `page` and `slot` point to private memory. */
-extern atomic_bool active; /* from cuInit until exit, and not in a forked child */
+/* page.c. Without a watcher, `page` and `slot` point to private memory. */
+#define LEASE_NS (1000 * MS) /* the watcher changes a closed gate's number ten times as often */
+extern atomic_bool active;   /* from cuInit until exit, and not in a forked child */
 extern struct page *_Atomic page;
 extern struct slot *_Atomic slot;
 uint64_t now_ns(void);
 void nap(uint64_t ns);
+bool sleep_while(_Atomic uint32_t *futex, uint32_t value, uint64_t most_ns); /* false after a signal */
+void wake(_Atomic uint32_t *futex);
+void page_adopt(struct page *shared, int number, unsigned char uuids[][16], int devices);
+void page_leave(void);
+bool page_is_shared(void);
 int column_of(int device); /* its place in a slot's arrays, or -1 */
-bool say(const char *message);
 void pass_gate(void);
+
+/* driver.c. DRIVER(cuInit, 0) calls the driver's own function, or fails if there is none. A hook
+ * that is called proves that the program wants the driver, so that loads it if need be. */
+#define NUMBER(name, ...) AT_##name,
+enum { HOOKED(NUMBER) CALLED(NUMBER) FUNCTIONS };
+extern const char *const function_names[];
+extern void *_Atomic driver_functions[FUNCTIONS];
+extern atomic_bool driver_found;
+typedef void *dlsym_t(void *, const char *);
+dlsym_t *libc_dlsym(void);
+bool driver_find(bool may_load);
+void *function_near(void *caller, const char *name); /* in the caller's library, or one that it needs */
+#define DRIVER(name, ...) ({ \
+	bool found_ = driver_found || driver_find(true); \
+	__typeof__(name) *function_ = driver_functions[AT_##name]; \
+	function_ ? function_(__VA_ARGS__) : found_ ? NOT_FOUND : NO_DEVICE; \
+})
+
+/* line.c */
+extern _Atomic uint32_t busy; /* a futex, on which the background thread sleeps */
+extern atomic_bool launched;  /* since that thread last looked */
+bool line_aim(const char *path);
+bool line_keep(void); /* calls the watcher if there is no line; true if that brought a new page */
+void line_hang_up(void);
+bool say(const char *message);
+void say_busy(bool is_busy);
 void announce_busy(void);
 bool room_is_coming(int device, uint64_t bytes);
 
 /* queue.c */
 static inline uint64_t mix(uint64_t key, uint64_t value) { return (key ^ key >> 29 ^ value) * 0x9e3779b97f4a7c15; }
 struct launch {
-	void *function, *stream; /* `function` is NULL for a copy or a graph */
-	uint64_t key;            /* launches with one key take about the same time */
-	bool is_copy;
+	enum {
+		KERNEL,
+		GRAPH,
+		COPY,
+		UNTIMED, /* it may be done when the call returns, or is rare */
+		WAIT,    /* for another stream, GPU or process */
+		SIGNAL,  /* to one of those, which may be spinning */
+	} sort;
+	void *function, *stream;
+	uint64_t key; /* launches with one key take about the same time */
 	/* queue_before leaves these for queue_after. */
 	struct queue *queue;
 	struct marker *marker;
@@ -81,11 +123,14 @@ bool queue_capturing(void);
 void queue_forget(void);
 void queue_finish(void);
 
-/* bubbles.c */
-bool bubbles_look(void); /* whether one may have begun, so that we should look again soon */
+/* work.c */
+bool work_is_done(void);
 
 /* memory.c */
 void memory_start(void);
 void memory_publish(void);
+
+/* bubbles.c */
+bool bubbles_look(void); /* whether one may have begun, so that we should look again soon */
 
 #pragma GCC visibility pop

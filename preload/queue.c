@@ -9,10 +9,6 @@
 
 #include <string.h>
 
-#ifndef __SANITIZE_THREAD__
-FIRST_VERSION(pthread_mutex_trylock);
-#endif
-
 #define KINDS 16384 /* of launches whose durations are kept */
 #define PROBES 8
 #define MARKERS 1024 /* about as many launches as the driver lets a host run ahead */
@@ -25,11 +21,21 @@ FIRST_VERSION(pthread_mutex_trylock);
 /* A program whose shapes keep changing has one launch in 16 timed, after the first 4096. */
 #define NEW_KIND_COST 16
 #define MOST_CREDIT (4096 * NEW_KIND_COST)
+#define FEW_MARKERS 8
+#define EVENT_CALL_NS (2000 * MS) /* a call of ours that takes longer is waiting for another thread */
+#define AWAITED_LAUNCHES 64       /* that may follow a kernel which waits for the host */
+
+/* Parts of the names of kernels that spin until a kernel on another GPU has begun: those of NCCL and
+ * its like, and the all-reduces and barriers of vLLM, TensorRT-LLM, PyTorch and XLA. */
+static const char *const collectives[] = {
+	"nccl", "nvshmem", "mscclpp", "deep_ep", "cross_device_reduce", "allreduce", "all_reduce",
+	"multimem", "barrier_kernel", "gpubarrier", "signal_kernel",
+};
 
 struct kind {
 	uint64_t key;
 	uint64_t usual_ns, alone_ns; /* 0 until it has been timed */
-	bool timed_alone, is_collective;
+	bool timed_alone, is_collective, awaits_host;
 };
 
 struct marker {
@@ -38,7 +44,7 @@ struct marker {
 	uint64_t key;        /* of the launch that it times, or 0 */
 	uint64_t place;      /* if it follows a wait and no work: the launches before it, plus 1 */
 	bool alone;
-	enum { RESERVED, RECORDED, VOID } state;
+	enum { RESERVED, RECORDED, VOID } state; /* a reserved one belongs to one thread */
 };
 
 /* One context's. `markers` is a ring, from `first` up to `next`. */
@@ -50,19 +56,22 @@ struct queue {
 	uint64_t launches, marked_ns, unmarked_ns, untimed_ns;
 	uint64_t first_began_ns; /* about when the GPU got to the first marker's work */
 	bool stuck;              /* we gave up waiting for the first marker */
+	bool reaping;            /* a thread is asking the driver about it */
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* never held across a launch or a wait */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct kind kinds[KINDS];
 static struct queue queues[GPUS];
 static uint64_t era; /* it changes when contexts, and so their events, may have gone */
 static uint64_t guess_ns = 50 * US; /* for a kind that is new */
 static _Atomic uint64_t waited; /* a bit for each stream, by its hash, whose next launch follows a wait */
 static int captures, credit = MOST_CREDIT;
+static _Atomic int event_calls; /* in progress */
+static bool gpus_meet;          /* it has launched a collective, and drives several GPUs */
 
 static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
-/* Only this process writes these, under the lock, so they need no atomic addition. */
+/* Only this process writes these, and under the lock, so they need no atomic addition. */
 static void add(_Atomic uint64_t *counter, uint64_t amount)
 {
 	atomic_store_explicit(counter, *counter + amount, memory_order_relaxed);
@@ -80,12 +89,57 @@ static struct kind *place_of(uint64_t key)
 	return &kinds[(key >> 40) % KINDS];
 }
 
-/* One function and grid may serve products of many sizes. The kernel before tells most apart. */
-static struct kind *kind_of(struct launch *launch)
+static bool may_use_events(uint64_t since_era) { return active && !captures && since_era == era; }
+
+/* Makes a call that uses events, without the lock. Afterwards anything may have changed, and if the
+ * era has, no queue or marker may be touched. Gives NO_EVENTS if none may be used now. */
+#define NO_EVENTS (-1)
+#define EVENT_CALL(since_era, call) ({ \
+	int result_ = NO_EVENTS; \
+	event_calls++; \
+	if (may_use_events(since_era)) { \
+		pthread_mutex_unlock(&lock); \
+		result_ = call; \
+		pthread_mutex_lock(&lock); \
+	} \
+	event_calls--; \
+	result_; \
+})
+
+static void await_event_calls(uint64_t most_ns)
 {
-	static uint64_t before;
+	for (uint64_t until_ns = event_calls ? now_ns() + most_ns : 0; event_calls && now_ns() < until_ns;)
+		nap(POLL_NS);
+}
+
+static bool drives_several_gpus(void)
+{
+	int count = 0, lives;
+
+	for (int device = 0; device < GPUS; device++)
+		count += DRIVER(cuDevicePrimaryCtxGetState, device, &(unsigned){ 0 }, &lives) == SUCCESS && lives;
+	return count != 1; /* with none, its contexts are its own, and we cannot count them */
+}
+
+static struct kind named_kind(const struct launch *launch)
+{
+	struct kind kind = { .key = launch->key };
 	const char *name = NULL;
-	struct kind *kind;
+
+	if (launch->function && DRIVER(cuFuncGetName, &name, launch->function) != SUCCESS)
+		DRIVER(cuKernelGetName, &name, launch->function);
+	for (size_t i = 0; name && i < sizeof(collectives) / sizeof(*collectives); i++)
+		kind.is_collective |= strcasestr(name, collectives[i]) != NULL;
+	kind.awaits_host = name && strstr(name, "DelayKernel"); /* XLA's, before what its autotuner times */
+	return kind;
+}
+
+/* One function and grid may serve products of many sizes. The kernel before tells most apart. */
+static struct kind kind_of(struct launch *launch)
+{
+	static PER_THREAD uint64_t before;
+	struct kind *known, kind;
+	bool meet;
 
 	if (launch->function) {
 		uint64_t own = launch->key;
@@ -93,39 +147,49 @@ static struct kind *kind_of(struct launch *launch)
 		launch->key = mix(before, own);
 		before = own;
 	}
-	kind = place_of(launch->key);
-	if (kind->key != launch->key) {
-		if (launch->function && DRIVER(cuFuncGetName, &name, launch->function) != SUCCESS)
-			DRIVER(cuKernelGetName, &name, launch->function);
-		*kind = (struct kind){ .key = launch->key, .is_collective = name && strstr(name, "nccl") };
-	}
-	return kind;
+	if ((known = place_of(launch->key))->key == launch->key)
+		return *known;
+	pthread_mutex_unlock(&lock);
+	kind = named_kind(launch);
+	meet = kind.is_collective && drives_several_gpus();
+	pthread_mutex_lock(&lock);
+	gpus_meet |= meet;
+	return *place_of(launch->key) = kind;
 }
 
-static struct queue *current_queue(void)
+/* Its own, or else the first that is free. */
+static struct queue *place_for(void *context)
 {
-	void *context = NULL;
-
-	DRIVER(cuCtxGetCurrent, &context);
-	for (struct queue *queue = queues; context && queue < queues + GPUS; queue++) {
-		if (!queue->context && DRIVER(cuCtxGetDevice, &queue->device) == SUCCESS)
-			queue->context = context;
-		if (queue->context == context)
+	for (struct queue *queue = queues; context && queue < queues + GPUS; queue++)
+		if (queue->context == context || !queue->context)
 			return queue;
-	}
 	return NULL;
 }
 
+static struct queue *queue_of(void *context)
+{
+	struct queue *queue = place_for(context);
+	int device, result;
+
+	if (!queue || queue->context)
+		return queue;
+	pthread_mutex_unlock(&lock);
+	result = DRIVER(cuCtxGetDevice, &device);
+	pthread_mutex_lock(&lock);
+	if (result != SUCCESS || !(queue = place_for(context)))
+		return NULL;
+	queue->context = context;
+	queue->device = device;
+	return queue;
+}
+
 /* Without a time on a GPU of its own, a kind's shortest time stands for that. */
-static void learn(const struct marker *marker)
+static void learn(const struct marker *marker, float took_ms)
 {
 	struct kind *kind = place_of(marker->key);
 	uint64_t took_ns;
-	float took_ms;
 
-	if (kind->key != marker->key ||
-	    DRIVER(cuEventElapsedTime, &took_ms, marker->began, marker->ended) != SUCCESS ||
-	    !(took_ms >= 0 && took_ms < LONGEST_NS / MS))
+	if (kind->key != marker->key || !(took_ms >= 0 && took_ms < LONGEST_NS / MS))
 		return;
 	took_ns = (uint64_t)(took_ms * MS) + 1;
 	if (!kind->usual_ns) {
@@ -141,18 +205,41 @@ static void learn(const struct marker *marker)
 		kind->alone_ns = least(kind->alone_ns, kind->timed_alone ? kind->usual_ns : took_ns);
 }
 
+/* In the relaxed mode, a query cannot spoil a capture that began in a way which we do not know. */
+static int query(const struct marker *marker, float *took_ms)
+{
+	int mode = CAPTURE_RELAXED, result;
+	bool relaxed = DRIVER(cuThreadExchangeStreamCaptureMode, &mode) == SUCCESS;
+
+	result = DRIVER(cuEventQuery, marker->ended);
+	if (result != SUCCESS || !marker->key || DRIVER(cuEventElapsedTime, took_ms, marker->began, marker->ended) != SUCCESS)
+		*took_ms = -1;
+	if (relaxed)
+		DRIVER(cuThreadExchangeStreamCaptureMode, &mode);
+	return result;
+}
+
 /* Takes off the markers that the GPU has passed. One that gives an error counts as passed. */
 static void reap(struct queue *queue)
 {
-	for (; queue->first != queue->next; queue->first++) {
-		struct marker *marker = &queue->markers[queue->first % MARKERS];
+	for (uint64_t since_era = era; !queue->reaping && queue->first != queue->next; queue->first++) {
+		struct marker marker = queue->markers[queue->first % MARKERS];
+		float took_ms;
+		int result;
 
-		if (marker->state == RESERVED ||
-		    (marker->state == RECORDED && DRIVER(cuEventQuery, marker->ended) == NOT_READY))
+		if (marker.state == RESERVED)
 			return;
-		if (marker->state == RECORDED && marker->key)
-			learn(marker);
-		queue->marked_ns -= marker->work_ns;
+		if (marker.state == RECORDED) {
+			queue->reaping = true;
+			result = EVENT_CALL(since_era, query(&marker, &took_ms));
+			if (since_era != era)
+				return;
+			queue->reaping = false;
+			if (result == NOT_READY || result == NO_EVENTS)
+				return;
+			learn(&marker, took_ms);
+		}
+		queue->marked_ns -= marker.work_ns;
 		queue->first_began_ns = now_ns();
 		queue->stuck = false;
 	}
@@ -173,15 +260,13 @@ static bool has_room(struct queue *queue, uint64_t work_ns, uint64_t bound_ns)
 	return ahead_ns + work_ns <= bound_ns || ahead_ns <= bound_ns / 4;
 }
 
-static bool may_use_events(const struct launch *launch) { return active && !captures && launch->era == era; }
-
 /* The wait has a limit, since queued work may itself await a launch from this very thread. */
 static void wait_for_room(struct launch *launch, uint64_t work_ns, uint64_t bound_ns)
 {
 	struct queue *queue = launch->queue;
 	uint64_t until_ns = 0;
 
-	while (may_use_events(launch) && !has_room(queue, work_ns, bound_ns)) {
+	while (may_use_events(launch->era) && !has_room(queue, work_ns, bound_ns) && launch->era == era) {
 		if (!until_ns)
 			until_ns = now_ns() + PATIENCE_NS + least(2 * queue->marked_ns, LONGEST_NS);
 		queue->stuck = now_ns() >= until_ns;
@@ -191,9 +276,36 @@ static void wait_for_room(struct launch *launch, uint64_t work_ns, uint64_t boun
 	}
 }
 
-static bool record(void **event, void *stream)
+/* A stream may be captured by a call that is newer than calls.h, and our event would join its graph. */
+static int record_unless_captured(void **event, void *stream)
 {
-	return (*event || DRIVER(cuEventCreate, event, 0) == SUCCESS) && DRIVER(cuEventRecord, *event, stream) == SUCCESS;
+	int captured = 0, result = DRIVER(cuStreamIsCapturing, stream, &captured);
+
+	if (captured || (result != SUCCESS && result != NOT_FOUND))
+		return NO_EVENTS;
+	if (!*event && (result = DRIVER(cuEventCreate, event, 0)) != SUCCESS)
+		return result;
+	return DRIVER(cuEventRecord, *event, stream);
+}
+
+/* The event is one of a marker that this thread has reserved. */
+static bool record(const struct launch *launch, void **place)
+{
+	void *event = *place;
+	int result = EVENT_CALL(launch->era, record_unless_captured(&event, launch->stream));
+
+	if (launch->era != era)
+		return false;
+	*place = event;
+	return result == SUCCESS;
+}
+
+static void record_end(const struct launch *launch, struct marker *marker, bool wanted)
+{
+	bool recorded = launch->era == era && wanted && record(launch, &marker->ended);
+
+	if (launch->era == era)
+		marker->state = recorded ? RECORDED : VOID;
 }
 
 static struct marker *append_marker(struct queue *queue)
@@ -225,7 +337,8 @@ static void mark_wait(struct launch *launch)
 		return;
 	waited &= ~bit_of(launch->stream);
 	marker->place = launch->queue->launches + 1;
-	marker->state = record(&marker->ended, launch->stream) ? RECORDED : VOID;
+	marker->state = RESERVED;
+	record_end(launch, marker, true);
 }
 
 /* Reserves a marker to follow the launch, if one is due. */
@@ -239,9 +352,18 @@ static void plan_marker(struct launch *launch, bool is_new, bool marks)
 		return;
 	if (times || queue->next - queue->first == MARKERS)
 		reap(queue);
+	if (launch->era != era)
+		return;
 	if (times) {
 		queue->untimed_ns %= TIME_EVERY_NS;
 		credit -= is_new && credit >= NEW_KIND_COST ? NEW_KIND_COST : 0;
+	}
+	/* Our events take room in the GPU's queue. A thread that they blocked there might be the one
+	 * that has yet to launch the other GPU's half of a collective. */
+	if (gpus_meet && queue->next - queue->first >= FEW_MARKERS) {
+		times = false;
+		if (queue->stuck || !marks || queue->unmarked_ns < MARK_EVERY_NS)
+			return;
 	}
 	append_marker(queue);
 	/* In a full ring the last marker is moved up instead, so that it still follows all the work. */
@@ -251,26 +373,41 @@ static void plan_marker(struct launch *launch, bool is_new, bool marks)
 	marker->state = RESERVED;
 	marker->place = 0;
 	marker->alone = page->alone;
-	marker->key = times && record(&marker->began, launch->stream) ? launch->key : 0;
+	marker->key = 0;
 	marker->work_ns += queue->unmarked_ns;
 	queue->marked_ns += queue->unmarked_ns;
 	queue->unmarked_ns = 0;
 	launch->marker = marker;
+	if (times && record(launch, &marker->began))
+		marker->key = launch->key;
+}
+
+static void count(const struct launch *launch, const struct kind *kind, uint64_t work_ns, bool marks)
+{
+	struct queue *queue = launch->queue;
+	int column = column_of(queue->device);
+
+	if (launch->sort != COPY && column >= 0) {
+		add(&slot->work_ns[column], kind->alone_ns ? kind->alone_ns : work_ns);
+		add(&slot->taken_ns[column], work_ns);
+	}
+	queue->launches++;
+	credit += credit < MOST_CREDIT;
+	queue->untimed_ns += work_ns + LEAST_WEIGHT_NS;
+	queue->unmarked_ns += marks ? work_ns : 0;
 }
 
 void queue_before(struct launch *launch)
 {
+	static PER_THREAD int awaited; /* launches of this thread for which the GPU may be spinning */
 	uint64_t bound_ns = page->bound_us * US, work_ns;
-	bool watched = page->serves || page->lends;
+	bool marks = bound_ns || page->serves || page->lends;
+	void *context = NULL;
 	struct kind kind;
-	int column;
 
-	if (!active)
-		return;
-	if (watched)
-		announce_busy();
+	DRIVER(cuCtxGetCurrent, &context);
 	pthread_mutex_lock(&lock);
-	kind = *kind_of(launch);
+	kind = kind_of(launch);
 	/* A collective that we held back would leave the other ranks spinning on their GPUs. */
 	if (kind.is_collective) {
 		queue_note_wait(launch->stream);
@@ -278,40 +415,30 @@ void queue_before(struct launch *launch)
 		return;
 	}
 	work_ns = kind.usual_ns ? kind.usual_ns : guess_ns;
+	launch->queue = captures ? NULL : queue_of(context);
 	launch->era = era;
-	launch->queue = captures ? NULL : current_queue();
-	if (bound_ns && launch->queue)
+	if (bound_ns && launch->queue && !awaited)
 		wait_for_room(launch, work_ns, bound_ns < 2 * MARK_EVERY_NS ? 2 * MARK_EVERY_NS : bound_ns);
-	if (slot->gate) {
+	if (slot->gate && !awaited) {
 		pthread_mutex_unlock(&lock);
 		pass_gate();
 		pthread_mutex_lock(&lock);
 	}
-	add(&slot->launches, 1);
-	if (launch->queue && may_use_events(launch)) {
-		if (!launch->is_copy && (column = column_of(launch->queue->device)) >= 0) {
-			add(&slot->work_ns[column], kind.alone_ns ? kind.alone_ns : work_ns);
-			add(&slot->taken_ns[column], work_ns);
-		}
+	awaited = kind.awaits_host ? AWAITED_LAUNCHES : awaited - (awaited > 0);
+	add(&slot->launches, launch->sort != COPY);
+	if (launch->queue && may_use_events(launch->era))
 		mark_wait(launch);
-		launch->queue->launches++;
-		credit += credit < MOST_CREDIT;
-		launch->queue->untimed_ns += work_ns + LEAST_WEIGHT_NS;
-		launch->queue->unmarked_ns += bound_ns || watched ? work_ns : 0;
-		plan_marker(launch, !kind.usual_ns, bound_ns || watched);
+	if (launch->queue && may_use_events(launch->era)) {
+		count(launch, &kind, work_ns, marks);
+		plan_marker(launch, !kind.usual_ns, marks);
 	}
 	pthread_mutex_unlock(&lock);
 }
 
 void queue_after(struct launch *launch, bool launched)
 {
-	struct marker *marker = launch->marker;
-
-	if (!marker)
-		return;
 	pthread_mutex_lock(&lock);
-	if (launch->era == era)
-		marker->state = launched && may_use_events(launch) && record(&marker->ended, launch->stream) ? RECORDED : VOID;
+	record_end(launch, launch->marker, launched);
 	pthread_mutex_unlock(&lock);
 }
 
@@ -352,6 +479,8 @@ void queue_count_capture(int change)
 	pthread_mutex_lock(&lock);
 	captures += captures + change >= 0 ? change : 0;
 	pthread_mutex_unlock(&lock);
+	if (change > 0)
+		await_event_calls(EVENT_CALL_NS);
 }
 
 bool queue_capturing(void)
@@ -371,15 +500,9 @@ void queue_forget(void)
 	memset(queues, 0, sizeof(queues));
 	era++;
 	pthread_mutex_unlock(&lock);
+	await_event_calls(EVENT_CALL_NS);
 }
 
-/* Waits for our calls into the driver to return. Not for long: a program may call exit from a signal
- * handler, on the very thread that holds the lock. */
-void queue_finish(void)
-{
-	for (uint64_t until_ns = now_ns() + PATIENCE_NS; now_ns() < until_ns; nap(MS))
-		if (pthread_mutex_trylock(&lock) == 0) {
-			pthread_mutex_unlock(&lock);
-			return;
-		}
-}
+/* Call it once `active` is off. It does not wait long, and takes no lock: a program may call exit
+ * from a signal handler, on a thread that is inside one of our calls. */
+void queue_finish(void) { await_event_calls(PATIENCE_NS); }

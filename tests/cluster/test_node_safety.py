@@ -124,7 +124,7 @@ def test_a_number_leads_to_the_jobs_own_gpu_with_mps_and_without(cluster):
     _, number = job.gpu()
     job.wait_log(r"(?s)(steps=.*){3}")
     assert number != "0"
-    assert f"{number} 0.093 1\n" in job.log()
+    assert f"{number} 0.087 1\n" in job.log()
     used = re.findall(r"emulated GPU (\d) \S+ (\w+)", job.log())
     assert used == [(number, "attached"), (number, "without"), (number, "attached")]
 

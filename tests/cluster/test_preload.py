@@ -51,8 +51,8 @@ def test_only_colo_jobs_get_it_and_a_fraction_keeps_its_meaning(cluster):
     declined = cluster.submit(f"{options} -w n3 --colo-preload=no", SHOW)
     seen = variables(capped)
     assert seen["LD_PRELOAD"] == f"libm.so.6:{library}"
-    assert (seen["COLO_MEM_CAP_MIB"], seen["COLO_MEM_FRACTION"]) == ("20480", "0.243")
-    assert variables(declined) == {"COLO_MEM_MIB": "20480", "COLO_MEM_FRACTION": "0.243"}
+    assert (seen["COLO_MEM_CAP_MIB"], seen["COLO_MEM_FRACTION"]) == ("20480", "0.237")
+    assert variables(declined) == {"COLO_MEM_MIB": "20480", "COLO_MEM_FRACTION": "0.237"}
     path = cluster.work / "nested.out"
     cluster.wait(lambda: path.exists() and "shown" in path.read_text(), "the job's own job")
     assert path.read_text() == "LD_PRELOAD=libm.so.6\nshown\n"

@@ -5,6 +5,7 @@ import os
 import signal
 import struct
 import sys
+import threading
 from ctypes import byref, c_size_t, c_uint64
 
 cuda = ctypes.CDLL("libcuda.so.1")
@@ -38,8 +39,8 @@ def allocate(gib):
     return make("cuMemAlloc_v2", int(gib * GIB))
 
 
-def create(gib, location=1):
-    return make("cuMemCreate", gib * GIB, struct.pack("4i", 1, 0, location, 0), 0)
+def create(gib, location=1, number=0):
+    return make("cuMemCreate", gib * GIB, struct.pack("4i", 1, 0, location, number), 0)
 
 
 def sizes():
@@ -48,6 +49,24 @@ def sizes():
     cuda.cuMemGetInfo_v2(byref(free), byref(total))
     cuda.cuDeviceTotalMem_v2(byref(other), 0)
     return free.value / GIB, total.value / GIB, other.value / GIB
+
+
+def new_kernels(count):
+    """Each has a grid of its own, and so is to be timed."""
+    for x in range(1, count + 1):
+        cuda.cuLaunchKernel(KERNEL, x, 1, 1, 32, 1, 1, 0, None, None, None)
+
+
+def in_thread(work):
+    threading.Thread(target=work, daemon=True).start()
+
+
+def pool_at(*location):
+    return make("cuMemPoolCreate", struct.pack("4i", 1, 0, *location))
+
+
+def from_pool(gib, pool):
+    return make("cuMemAllocFromPoolAsync_ptsz", gib * GIB, pool, 0)
 
 
 def in_child(work):

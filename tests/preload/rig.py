@@ -35,8 +35,9 @@ class Program(subprocess.Popen):
 
 
 class Rig(ExitStack):
-    def __init__(self, libraries):
+    def __init__(self, libraries, uuids=UUIDS):
         super().__init__()
+        self.uuids = uuids
         self.path = Path(self.enter_context(tempfile.TemporaryDirectory())) / "preload.sock"
         self.env = os.environ | {
             "LD_PRELOAD": str(libraries / "colo-preload.so"),
@@ -70,7 +71,7 @@ class Rig(ExitStack):
         self.tenants[job_id] = Tenant(
             job_id=job_id,
             uid=os.getuid(),
-            gpu_uuids=UUIDS,
+            gpu_uuids=self.uuids,
             options=Options(**options),
             threads_pct=100,
             pids=frozenset(),

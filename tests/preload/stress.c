@@ -25,7 +25,7 @@ static void *work(void *number)
 
 	while (!done) {
 		uint64_t *value = &held[rand_r(&state) % 8], bytes = (uint64_t)rand_r(&state) >> rand_r(&state) % 31;
-		struct allocation_properties where = { 1, 0, 1, rand_r(&state) % 40 - 20 };
+		struct allocation_properties where = { 1, 0, { 1, rand_r(&state) % 40 - 20 } };
 
 		switch (rand_r(&state) % 200) {
 		case 0: cuMemAlloc_v2(value, bytes); break;
@@ -38,15 +38,19 @@ static void *work(void *number)
 		case 8: cuMemGetInfo_v2(&left, &total); break;
 		case 9: double_choose(bytes % 20); break;
 		case 10: cuDevicePrimaryCtxRelease_v2(bytes % 2); break;
-		case 11: cuLaunchKernelEx(NULL, NULL, NULL, NULL); break;
+		case 11: cuLaunchKernelEx(0, 0, 0, 0); break;
 		case 12: double_stall(bytes % 8 == 0); break;
 		case 13:
-			cuStreamBeginCapture_v2(NULL, 0);
-			cuGraphLaunch(value, NULL);
-			cuStreamEndCapture(NULL, NULL);
+			cuStreamBeginCapture_v2(0, 0);
+			cuGraphLaunch((word)value, 0);
+			cuStreamEndCapture(0, 0);
 			break;
-		case 14: cuStreamWaitEvent(NULL, NULL, 0); break;
-		default: cuLaunchKernel(bytes % 9 ? "gemm" : "nccl", bytes % 20000, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL);
+		case 14: cuStreamWaitEvent(0, 0, 0); break;
+		case 15: cuMemcpyHtoD_v2(0, 0, bytes); break;
+		case 16: cuMemPoolCreate(value, &where); break;
+		case 17: cuMemAllocFromPoolAsync_ptsz(value, bytes, *value, NULL); break;
+		case 18: cuMemPoolDestroy(*value); break;
+		default: cuLaunchKernel((word)(bytes % 9 ? "gemm" : "nccl"), bytes % 20000, 1, 1, 1, 1, 1, 0, 0, 0, 0);
 		}
 	}
 	return NULL;
@@ -88,7 +92,7 @@ static void *watch(void *listener)
 		for (int round = 0; sound && round < 500; round++) {
 			for (int i = 0; i < 200; i++) {
 				size_t start = i % 2 ? offsetof(struct page, slots[own]) : 0;
-				size_t bytes = i % 2 ? sizeof(struct slot) : i % 4 ? sizeof(*shared) : 16;
+				size_t bytes = i % 2 ? sizeof(struct slot) : i % 4 ? sizeof(*shared) : offsetof(struct page, uuids);
 				_Atomic uint32_t *word = (void *)((char *)shared + start + rand_r(&state) % bytes / 4 * 4);
 
 				*word = rand_r(&state) % 2 ? 2u * rand_r(&state) >> rand_r(&state) % 32 : 0;

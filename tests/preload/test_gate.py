@@ -40,6 +40,9 @@ def held(program, gate):
         "cuda.cuLaunchKernelEx(bytes(64), KERNEL, None, None)",
         "call('cuGraphLaunch', 7, 0)",
         "call('cuMemcpyHtoDAsync_v2', 7, 7, 7, 0)",
+        "call('cuMemcpyHtoD_v2', 7, 7, 7)",
+        "call('cuMemsetD8Async_ptsz', 7, 7, 7, 0)",
+        "call('cuMemcpyBatchAsync_v2', *[0] * 8)",
     ],
 )
 def test_work_waits_at_the_gate_and_the_process_is_not_stopped(program, gate, work):
@@ -60,9 +63,18 @@ def test_a_gate_that_nobody_renews_opens_and_stays_open(program, gate):
     assert held(program, gate)
 
 
-def test_a_collective_passes(program, gate):
+@pytest.mark.parametrize(
+    "work",
+    [
+        "launch(function=COLLECTIVE)",
+        "launch(function=b'_ZN4vllm26cross_device_reduce_1stageI6__halfLi2EEEv')",
+        "launch(function=b'one_shot_all_reduce_kernel')",
+        "call('cuStreamWriteValue32_v2', 0, 7, 1, 0)",
+    ],
+)
+def test_what_another_gpu_spins_for_passes(program, gate, work):
     gate.engage()
-    program.begin("launch(function=COLLECTIVE)")
+    program.begin(work)
     assert program.result() == 0
     program.begin("launch()")  # had the collective waited out the gate, this would pass too
     assert program.waits()
@@ -154,6 +166,36 @@ def test_no_event_is_touched_in_a_capture_or_after_its_context(rig, program):
     assert program(f"launch(50), {capture}, launch(50)") == (0,) * 5
     for ending in "'cuCtxDestroy_v2', 0x100", "'cuDevicePrimaryCtxReset_v2', 0":
         assert program(f"call({ending}), launch(500)") == (0, 0)
+
+
+def test_no_event_joins_a_capture_that_began_in_an_unknown_way(rig, program):
+    rig.add_job(2, **SERVER)
+    assert program("launch(50), cuda.double_capture(1), launch(500)") == (0, 1, 0)
+
+
+def test_a_thread_that_one_gpu_blocks_keeps_none_from_the_other(program):
+    records = program("cuda.double_records()")
+    program("cuda.double_stall(3), in_thread(lambda: new_kernels(1))")
+    until(lambda: program("cuda.double_records()") > records)
+    assert program("cuda.double_choose(1), launch(1, COLLECTIVE), launch(500)") == (1, 0, 0)
+    assert program("bool(allocate(1))")
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_our_events_hardly_fill_the_queue_of_a_gpu_that_awaits_another(rig, program, bounded):
+    if bounded:
+        rig.add_job(2, **SERVER)
+    program("cuda.double_stall(1), launch(1, COLLECTIVE), new_kernels(900)")
+    assert program("cuda.double_records()") <= 24
+
+
+def test_what_a_kernel_awaits_from_the_host_is_not_held(program, gate):
+    program("launch(function=b'DelayKernel')")
+    gate.engage()
+    program.begin("launch(10)")
+    assert program.result() == 0
+    program.begin("launch(100)")  # had those waited out the gate, these would pass too
+    assert held(program, gate)
 
 
 def test_a_server_is_busy_until_its_work_is_done(rig, program):

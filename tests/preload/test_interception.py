@@ -1,9 +1,5 @@
-"""Getting in: NVIDIA's own libcuda and clients, which with no GPU get as far as cuInit's error.
+"""Getting in: NVIDIA's own libcuda and clients, which with no GPU get as far as cuInit's error."""
 
-COLO_TEST_CUDA_PYTHON names a Python with PyTorch's CUDA build, to try that too.
-"""
-
-import os
 import re
 import shutil
 import subprocess
@@ -27,12 +23,12 @@ ours, driver = ctypes.CDLL(None), ctypes.CDLL("libcuda.so.1")
 address = lambda library, name: ctypes.cast(library[name], ctypes.c_void_p).value
 hooks = {address(ours, name): name for name in sys.argv[1:]}
 assert all(address(driver, name) == hook for hook, name in hooks.items())
-for name in {name.removesuffix("_ptsz").removesuffix("_v2") for name in sys.argv[1:]}:
+for name in {name.split("_")[0] for name in sys.argv[1:]}:
     for version in range(10000, 13030, 10):
         for flags in 1, 2:
             found = ctypes.c_void_p()
             driver.cuGetProcAddress_v2(name.encode(), ctypes.byref(found), version, flags, None)
-            if found.value or version == 13000:
+            if found.value or version == 13020:
                 print(hooks.get(found.value, f"missed:{name}"))
 """
 
@@ -89,24 +85,72 @@ def test_cuda_bindings_is_caught(traced):
     assert_caught([sys.executable, "-c", script], traced)
 
 
-def test_pytorch_is_caught(traced):
-    if not (python := os.environ.get("COLO_TEST_CUDA_PYTHON")):
-        pytest.skip("COLO_TEST_CUDA_PYTHON is not set")
-    script = "import torch; print(torch.version.cuda, torch.cuda.is_available())"
-    assert_caught([python, "-c", script], traced)
+def exports(library):
+    lines = run("nm", "-D", "--defined-only", library, env=None).stdout.splitlines()
+    return {name for line in lines if (name := line.split()[-1]).startswith("cu")}
 
 
-def test_the_driver_hands_out_every_hook_and_no_way_round_one(libraries, traced):
-    text = (SOURCES / "driver.h").read_text().partition("define CALLED")[0]
-    names = {*re.findall(r"\bcu[A-Z]\w+", text)}
-    names |= {f"{name}_ptsz" for name in re.findall(r"TWINS\(X, (cu\w+)", text)}
-    env = traced | {"LD_PRELOAD": str(libraries / "colo-preload.so")}
-    done = run(sys.executable, "-c", EVERY_LOOKUP, *names, env=env)
+def plain(name):
+    return re.sub("_pt(sz|ds)$", "", name)
+
+
+def test_each_function_of_the_driver_is_hooked_or_known_to_be_harmless(nvidia, libraries):
+    lines = (HERE / "harmless.txt").read_text().splitlines()
+    harmless = re.compile(f"cu({'|'.join(each for each in lines if each[:1] not in '#')})")
+    theirs = exports(nvidia / "cuda-compat/libcuda.so.1")
+    ours = exports(libraries / "colo-preload.so")
+    assert sorted(name for name in theirs - ours if not harmless.fullmatch(plain(name))) == []
+    assert not {plain(name) for name in theirs - ours} & ours  # no twin is forgotten
+    assert {plain(name) for name in ours - theirs} == {"cuStreamBeginRecaptureToGraph"}  # CUDA 13.3
+    for name in "cuMemcpy4DAsync", "cuMemsetD64_v2", "cuLaunchKernel_v2", "cuMemAllocHuge":
+        assert not harmless.fullmatch(name)
+
+
+def test_the_driver_hands_out_no_way_round_a_hook(nvidia, libraries, traced):
+    library = libraries / "colo-preload.so"
+    names = exports(library) & exports(nvidia / "cuda-compat/libcuda.so.1")
+    done = run(
+        sys.executable, "-c", EVERY_LOOKUP, *names, env=traced | {"LD_PRELOAD": str(library)}
+    )
     assert done.stderr == ""
     # Those that the driver hands out only to programs built before CUDA 10.1 and 11.
     old = {"cuStreamBeginCapture", "cuStreamBeginCapture_ptsz"}
     old |= {"cuDevicePrimaryCtxRelease", "cuDevicePrimaryCtxReset"}
     assert names - old <= set(done.stdout.split()) <= names
+
+
+@pytest.mark.parametrize("found_by", ["LD_LIBRARY_PATH", "its own path"])
+def test_a_framework_that_loads_the_driver_late_finds_its_gpu(tmp_path, rig, libraries, found_by):
+    """As TensorFlow does, through functions of its own that have the driver's names."""
+    driver = "libcuda.so.1" if found_by == "LD_LIBRARY_PATH" else libraries / "libcuda.so.1"
+    (tmp_path / "framework.c").write_text(
+        "#include <dlfcn.h>\n"
+        "int cuInit(unsigned flags) {"
+        f'  int (*own)(unsigned) = dlsym(dlopen("{driver}", RTLD_NOW), "cuInit");'
+        "  return own(flags); }"
+        "int start(void) { return 1000 + cuInit(0); }"
+    )
+    built = compile_program(tmp_path / "f.so", "-shared", "-fPIC", tmp_path / "framework.c", "-ldl")
+    env = rig.env | {"COLO_PRELOAD_SOCKET": ""}
+    if found_by != "LD_LIBRARY_PATH":
+        del env["LD_LIBRARY_PATH"]
+    done = run(
+        sys.executable, "-c", f"import ctypes; print(ctypes.CDLL('{built}').start())", env=env
+    )
+    assert done.stdout == "1000\n", done.stderr
+
+
+def test_each_file_calls_only_those_listed_before_it(tmp_path):
+    order = re.findall(r"^ \*   (\w+\.c) ", (SOURCES / "preload.h").read_text(), re.M)
+    assert sorted(order) == sorted(path.name for path in SOURCES.glob("*.c"))
+    wanted = set()
+    for name in order:
+        built = compile_program(tmp_path / "part.o", "-c", "-fPIC", SOURCES / name)
+        symbols = [
+            line.split()[-2:] for line in run("nm", "-g", built, env=None).stdout.splitlines()
+        ]
+        assert not wanted & {symbol for kind, symbol in symbols if kind != "U"}, name
+        wanted |= {symbol for kind, symbol in symbols if kind == "U"}
 
 
 @pytest.mark.parametrize("level", ["-O0", "-O2"])

@@ -6,7 +6,7 @@ import pytest
 from preload.rig import UUIDS
 from watcher.sessions.rig import until
 
-CAP = {"COLO_MEM_CAP_MIB": "10240", "COLO_MEM_SHOWN_MIB": "9216"}
+CAP = {"COLO_MEM_CAP_MIB": "10240"}
 ARRAY = "struct.pack('3Q3I', 2**14, 2**14, 6, 0x20, 1, 0)"
 
 
@@ -22,11 +22,31 @@ def test_the_cap_is_for_the_job_on_each_gpu(rig):
     until(lambda: first("allocate(10)"))
 
 
-def test_the_cap_is_shown_as_the_size_only_if_asked(rig):
-    shown, hidden = rig.program(**CAP), rig.program(COLO_MEM_CAP_MIB="10240")
-    assert hidden("allocate(4) and sizes()") == (80, 80, 80)
-    assert shown("sizes()") == (5, 9, 9)
-    assert shown("cuda.double_fill(1) and sizes()") == (0, 9, 9)
+def test_the_gpu_keeps_its_size_and_only_what_the_job_may_take_is_free(rig):
+    capped, other = rig.program(**CAP), rig.program(**CAP)
+    assert other("allocate(4)") and capped("sizes()") == (5.5, 80, 80)
+    assert capped("cuda.double_fill(1) and sizes()") == (0, 80, 80)
+    assert rig.program(2)("allocate(4) and sizes()") == (80, 80, 80)
+
+
+@pytest.mark.parametrize(
+    ("making", "free_gib"),
+    [
+        ("from_pool(6, pool_at(1, 1))", [9.5, 3.5]),
+        ("from_pool(6, make('cuDeviceGetDefaultMemPool', 1))", [9.5, 3.5]),
+        ("make('cuMemAllocAsync', 6 * GIB, 101)", [9.5, 3.5]),  # a stream of the second GPU
+        ("create(6, location=6, number=0x301)", [9.5, 3.5]),  # a part of the second GPU
+        ("from_pool(60, pool_at(3, 0))", [9.5, 9.5]),  # the host
+        (
+            "from_pool(60, make('cuMemGetMemPool', struct.pack('2i', 1, 0), 2))",
+            [9.5, 9.5],
+        ),  # managed
+    ],
+)
+def test_memory_counts_where_it_lies(rig, making, free_gib):
+    program = rig.program(**CAP)
+    assert program(making)
+    assert program("[(cuda.double_choose(n), sizes()[0])[1] for n in (0, 1)]") == free_gib
 
 
 @pytest.mark.parametrize("cap", ["", "0", "ten", "-5", "9" * 30])
@@ -52,8 +72,8 @@ def test_a_cap_that_cannot_be_read_is_none(rig, cap):
 def test_each_kind_of_allocation_counts_until_it_is_freed(rig, making, freeing):
     program = rig.program(**CAP)
     value = program(making)
-    assert program(f"sizes()[0], {making}") == (3, None)
-    assert program(f"call('{freeing}', {value}, 0), sizes()[0]") == (0, 9)
+    assert program(f"sizes()[0], {making}") == (3.5, None)
+    assert program(f"call('{freeing}', {value}, 0), sizes()[0]") == (0, 9.5)
 
 
 def test_a_released_handle_counts_until_it_is_unmapped(rig):
@@ -61,17 +81,17 @@ def test_a_released_handle_counts_until_it_is_unmapped(rig):
     for place in 100, 103:
         program(f"call('cuMemMap', {place} * GIB, 3 * GIB, 0, handle := create(3), 0)")
         program("call('cuMemRelease', handle)")
-    assert program("create(50, location=3) and sizes()[0]") == 3  # that one is the host's
-    assert program("call('cuMemUnmap', 100 * GIB, 6 * GIB) or sizes()[0]") == 9
+    assert program("create(50, location=3) and sizes()[0]") == 3.5  # that one is the host's
+    assert program("call('cuMemUnmap', 100 * GIB, 6 * GIB) or sizes()[0]") == 9.5
 
 
 def test_memory_ends_with_its_context(rig):
     program = rig.program(**CAP)
     program("[allocate(1) for _ in range(5)]")
-    assert program("call('cuDevicePrimaryCtxRelease_v2', 0) or sizes()[0]") == 4  # it lives on
-    assert program("call('cuCtxDestroy_v2', 0x101) or sizes()[0]") == 4
-    assert program("call('cuCtxDestroy_v2', 0x100) or sizes()[0]") == 9
-    assert program("allocate(5) and call('cuDevicePrimaryCtxReset_v2', 0) or sizes()[0]") == 9
+    assert program("call('cuDevicePrimaryCtxRelease_v2', 0) or sizes()[0]") == 4.5  # it lives on
+    assert program("call('cuCtxDestroy_v2', 0x101) or sizes()[0]") == 4.5
+    assert program("call('cuCtxDestroy_v2', 0x100) or sizes()[0]") == 9.5
+    assert program("allocate(5) and call('cuDevicePrimaryCtxReset_v2', 0) or sizes()[0]") == 9.5
 
 
 def test_an_allocation_waits_only_while_room_is_coming(rig):
@@ -79,7 +99,7 @@ def test_an_allocation_waits_only_while_room_is_coming(rig):
     rig.registry.make_room = lambda shortage: asked.append(shortage) or len(asked) < 4
     assert program("cuda.double_choose(1), cuda.double_fill(1), allocate(6)") == (1, 1, None)
     assert {shortage[:3] for shortage in asked} == {(1, UUIDS[1], 6144)} and len(asked) == 4
-    assert program("cuda.double_fill(0) or sizes()[0]") == 9
+    assert program("cuda.double_fill(0) or sizes()[0]") == 9.5
     assert program("allocate(11)") is None and len(asked) == 4  # its own cap evicts nobody
 
 
@@ -95,3 +115,11 @@ def test_the_watcher_learns_of_refusals_and_whether_the_process_recovered(rig):
     second.kill()
     until(lambda: first("allocate(3)"))
     assert rig.registry.refusals(1)._replace(at_s=0) == (2, 0, 3072, False, 0)
+
+
+def test_a_new_context_waits_for_room_too(rig):
+    program, asked = rig.program(), []
+    rig.registry.make_room = lambda shortage: asked.append(shortage) or len(asked) < 3
+    assert program("cuda.double_fill(1) and make('cuDevicePrimaryCtxRetain', 1)") is None
+    assert [shortage.gpu_uuid for shortage in asked] == [UUIDS[1]] * 3
+    assert rig.registry.refusals(1).times == 1

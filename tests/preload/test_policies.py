@@ -8,7 +8,6 @@ from slurm_colo.model import ColoError, Slo
 from slurm_colo.sandbox.emulator.device import INFERENCE_WIDTH, Device
 from slurm_colo.sandbox.emulator.kernels import generated_step, read_steps, runs
 from slurm_colo.slo import Controller, Window
-from slurm_colo.watcher.jobs.environment import names_a_fraction
 from slurm_colo.watcher.observe.pace import Pace, Work
 
 
@@ -44,20 +43,6 @@ def test_a_busy_signal_holds_training_but_is_no_latency():
     for now_s, busy in enumerate([True, False], 5):
         controller.gpu_busy(1, busy)
         assert controller.decide(now_s).paused == busy
-
-
-@pytest.mark.parametrize(
-    ("script", "named"),
-    [
-        ("vllm serve m --gpu-memory-utilization 0.35", True),
-        ("export XLA_PYTHON_CLIENT_MEM_FRACTION=.4", True),
-        ("python -m sglang.launch_server --mem-fraction-static $COLO_MEM_FRACTION", True),
-        ("text-generation-launcher --cuda-memory-fraction 0.5", True),
-        ("vllm serve m", False),
-    ],
-)
-def test_a_script_s_own_fraction_is_noticed(script, named):
-    assert names_a_fraction(script) == named
 
 
 def test_long_blocks_delay_a_request_more_than_short_ones():

@@ -44,7 +44,6 @@ def test_threads_and_a_corrupt_page_neither_crash_nor_hang_it(tmp_path, librarie
             "LD_LIBRARY_PATH": str(libraries),
             "COLO_PRELOAD_SOCKET": f"{folder}/sock",
             "COLO_MEM_CAP_MIB": "500000",
-            "COLO_MEM_SHOWN_MIB": "9000",
         }
         command = [stress, os.environ.get("COLO_FUZZ_SEED", "1"), os.getenv("COLO_FUZZ_PAGES", "4")]
         done = subprocess.run(command, env=env, capture_output=True, text=True)

@@ -1,4 +1,4 @@
-/* With -finstrument-functions: names each exported function of the preload that is entered. */
+/* With -finstrument-functions: names each exported function of a library that is entered. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>

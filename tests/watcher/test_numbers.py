@@ -55,4 +55,4 @@ def test_constrain_devices_needs_the_cgroup_task_plugin(tasks, fenced):
 
 def test_the_memory_fraction_leaves_room_for_cuda():
     fractions = [memory_fraction(mib, 81920) for mib in (1, 1024, 20480, 81920)]
-    assert fractions == ["0.001", "0.011", "0.243", "0.95"]
+    assert fractions == ["0.001", "0.006", "0.237", "0.95"]

@@ -1,24 +1,22 @@
 """What the plugin gives to each task of a --colo job. jobdir.py describes the files."""
 
-import re
 from pathlib import Path
 
 from slurm_colo import client
 from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.mps import MpsDaemon
-from slurm_colo.model import Options, Role, printable
+from slurm_colo.model import Options, Role, format_size, printable
 from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.jobdir import NodeDir, holds
 from slurm_colo.watcher.observe.processes import shm_identity
 
 WITHOUT_MPS = "so this job takes turns on its GPU, with no thread or memory limit; tell your admin"
 _PRIVATE_SHM = f"MPS cannot be reached from a private /dev/shm, {WITHOUT_MPS}"
+_OF_FREE = "so a fraction of free memory, such as SGLang's, is a fraction of that"
 _BIN = Path(__file__).with_name("bin")  # the plugin puts it first on PATH
 _CLIENT = "slurm_colo/client"
 _MODULES = [*Path(client.__file__).parent.glob("*.py")]
-
-# vLLM's, SGLang's, JAX's, TGI's, TensorRT-LLM's, TensorFlow's and PyTorch's names for it, and ours.
-_FRACTION = re.compile(r"gpu[-_]memory[-_]utilization|mem(ory)?[-_]fraction", re.IGNORECASE)
+_CUDA_MIB, _NCCL_MIB = 1024, 512  # what they take for themselves on each GPU, with a margin
 
 
 def write(job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: NodeDir) -> None:
@@ -53,18 +51,10 @@ def client_is_shared(folder: NodeDir) -> bool:
     return holds(folder.python / _CLIENT, [module.name for module in _MODULES])
 
 
-def memory_fraction(room_mib: int, total_mib: int) -> str:
+def memory_fraction(room_mib: int, total_mib: int, gpus: int = 1) -> str:
     """The share of the GPU to give vLLM or JAX. They do not count CUDA's own memory in it."""
-    return f"{max(1, int(1000 * min(0.95, _usable_mib(room_mib) / total_mib))) / 1000:g}"
-
-
-def names_a_fraction(script: str) -> bool:
-    """Such a script counts on the GPU's own size, so the preload must go on showing it."""
-    return bool(_FRACTION.search(script))
-
-
-def _usable_mib(room_mib: int) -> float:
-    return max(room_mib - 512, 0.9 * room_mib)
+    usable_mib = max(room_mib - _CUDA_MIB - _NCCL_MIB * (gpus > 1), room_mib / 2)
+    return f"{max(1, int(1000 * min(0.95, usable_mib / total_mib))) / 1000:g}"
 
 
 def _preload(job: NodeJob, library: str, cap_mib: int | None, folder: NodeDir) -> dict[str, str]:
@@ -83,13 +73,16 @@ def _task(
         "COLO_SOCKET": str(folder.job_socket),
         "COLO_PYTHONPATH": str(folder.python),
         "COLO_MEM_MIB": str(room_mib),
-        "COLO_MEM_FRACTION": memory_fraction(room_mib, job.gpu.total_mib),
+        "COLO_MEM_FRACTION": memory_fraction(room_mib, job.gpu.total_mib, len(job.uuids)),
         "COLO_GPU_UUIDS": ",".join(job.uuids),
     }
     if record.port:
         variables["COLO_PORT"] = str(record.port)
     if record.preload:
         variables |= _preload(job, record.preload, options.mem_mib or job.borrowed_mib, folder)
+    if record.preload and options.role is Role.INFER and options.mem_mib:
+        size = format_size(options.mem_mib)
+        notices = [*notices, f"CUDA shows only this job's {size} as free, {_OF_FREE}"]
     if daemon:
         variables |= daemon.client_environment(
             record.threads_pct, options.mem_mib or job.borrowed_mib

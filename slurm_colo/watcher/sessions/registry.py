@@ -1,4 +1,4 @@
-"""The processes that have the preload, and what they say. preload/watcher.c lists the messages."""
+"""The processes that have the preload, and what they say. preload/line.c lists the messages."""
 
 import logging
 import os
