@@ -13,6 +13,7 @@ from slurm_colo.sandbox.emulator import wire
 
 _OUT_OF_MEMORY = 2
 _SMS, _MPS_ENABLED, _ALL_SMS = 16, 133, 108
+_CONTEXT_MIB = 512  # as in libcuda.c
 _ROUNDS = 2048  # so that a block takes a microsecond
 
 
@@ -20,7 +21,7 @@ class DriverContext:
     """Has the methods of cuda.Context."""
 
     def __init__(self) -> None:
-        self.pending = 0
+        self.pending, self._unused_mib = 0, _CONTEXT_MIB
         # Not by the name libcuda.so.1, which could be a real driver.
         path = wire.node_socket().parent.with_name("lib") / "cuda/libcuda.so.1"
         try:
@@ -29,6 +30,7 @@ class DriverContext:
             raise wire.EmulatorError(f"{error}; start the sandbox again") from error
         self._module = c_void_p()
         self._call("cuInit", 0)
+        self._call("cuDevicePrimaryCtxRetain", byref(c_void_p()), 0)
         self._call("cuModuleLoadData", byref(self._module), b"")
         self._kernels: dict[float, c_void_p] = {}
         self._recorded: queue.SimpleQueue[c_void_p] = queue.SimpleQueue()
@@ -52,7 +54,10 @@ class DriverContext:
         return self._ended
 
     def allocate(self, mib: int) -> None:
-        self._call("cuMemAlloc_v2", byref(c_uint64()), c_size_t(mib << 20))
+        """The context counts towards the first MiB, so that a job is as large as without us."""
+        mib, self._unused_mib = mib - self._unused_mib, max(0, self._unused_mib - mib)
+        if mib > 0:
+            self._call("cuMemAlloc_v2", byref(c_uint64()), c_size_t(mib << 20))
 
     def launch(self, work_s: float, width: float) -> None:
         if width not in self._kernels:

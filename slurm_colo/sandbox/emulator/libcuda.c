@@ -1,10 +1,14 @@
-/* A stand-in for libcuda.so.1 on an emulated GPU: some documented calls, one device, one stream.
+/* A stand-in for libcuda.so.1 on emulated GPUs: some documented calls, from any number of threads.
  *
- * Kernels compute nothing. The selftest's `work(rounds, blocks_done)` takes `rounds` microseconds
- * for every 2048 blocks, and a function named `width_0.75` is the same with that width. Link it with
- * -Bsymbolic, as NVIDIA's is.
+ * Each GPU in CUDA_VISIBLE_DEVICES has one context, which takes memory, and one queue for all its
+ * streams. Launches and events share the queue's places, and block while it is full. A thread that
+ * has chosen no context has the first GPU's. Memory holds real bytes, but kernels compute nothing.
+ * The selftest's `work(rounds, blocks_done)` takes `rounds` microseconds for every 2048 blocks, and a
+ * function named `width_0.75` is the same with that width. Any other compiled kernel takes 10 us.
+ * Link it with -Bsymbolic, as NVIDIA's is.
  */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -12,29 +16,53 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, NOT_READY = 600, UNKNOWN = 999 };
-#define DEPTH 1024 /* launches that may be queued before the next one blocks */
+enum {
+	SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED,
+	NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600, UNKNOWN = 999,
+};
+#define GPUS 16
+#define DEPTH 1024 /* launches and events that may be queued before the next one blocks */
+#define CONTEXT_MIB 512
 #define MIB (1ULL << 20)
 #define LINE 1024
 
-struct function { char name[64]; double width; };
+/* A pointer to one is its context. `lock` guards all that changes once it is open. */
+static struct gpu {
+	int node, failure;
+	bool is_open, has_context;
+	FILE *replies;
+	char grant[LINE], answer[LINE];
+	uint64_t launched, ended;
+	unsigned queued_events, events_after[DEPTH + 1]; /* in all, and behind each queued launch */
+	struct event *events;
+} gpus[GPUS];
+
+struct module { bool is_compiled; };
+struct function { char name[256]; double width; bool is_work; };
 /* It happens when the launches before it have ended. */
-struct event { uint64_t launches; double at_s; struct event *next; };
-/* Only the start of a block can be written: a kernel's counter is all that programs read back. */
-struct block { uint64_t start[8], mib; };
+struct event { struct gpu *gpu; uint64_t launches; double at_s; struct event *next; };
+static struct block { char *start; size_t bytes; struct gpu *gpu; struct block *next; } *blocks;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER, asking = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t news = PTHREAD_COND_INITIALIZER;
-static int node = -1, failure = NOT_INITIALIZED, context;
-static FILE *replies;
-static char grant[LINE], answer[LINE], reason[LINE];
-static uint64_t launched, ended;
-static struct event *events;
+static _Atomic int count; /* of GPUs, from cuInit on */
+static _Thread_local struct gpu *current = gpus, *pushed[8];
+static _Thread_local int depth;
+static char reason[LINE];
+
+#define LOCKED(value) ({ \
+	pthread_mutex_lock(&lock); \
+	__auto_type value_ = value; \
+	pthread_mutex_unlock(&lock); \
+	value_; \
+})
 
 static double now_s(void)
 {
@@ -79,47 +107,63 @@ static int refuse(const char *reply)
 	return strstr(reply, "out of memory") ? OUT_OF_MEMORY : code ? code : UNKNOWN;
 }
 
-static void *listen_to_node(void *unused)
+static void end_launch(struct gpu *gpu, double at_s)
 {
+	unsigned *behind = &gpu->events_after[++gpu->ended % (DEPTH + 1)];
+
+	gpu->queued_events -= *behind;
+	*behind = 0;
+	for (struct event *event = gpu->events; event; event = event->next)
+		if (event->launches == gpu->ended && event->at_s < at_s)
+			event->at_s = at_s;
+}
+
+static void *listen_to_node(void *which)
+{
+	struct gpu *gpu = which;
+
 	for (bool open = true; open;) {
 		char reply[LINE] = "";
 
-		open = fgets(reply, sizeof(reply), replies);
+		open = fgets(reply, sizeof(reply), gpu->replies);
 		pthread_mutex_lock(&lock);
 		if (strstr(reply, "\"ended_ns\"")) {
-			double at_s = atof(after(reply, ": ")) / 1e9;
-
-			ended++;
-			for (struct event *event = events; event; event = event->next)
-				if (event->launches == ended && event->at_s < at_s)
-					event->at_s = at_s;
+			end_launch(gpu, atof(after(reply, ": ")) / 1e9);
 		} else if (!open || (strstr(reply, "\"error\"") && !strstr(reply, "out of memory"))) {
-			failure = refuse(reply);
+			gpu->failure = refuse(reply);
 			open = false;
 		} else {
-			strcpy(answer, reply);
+			strcpy(gpu->answer, reply);
 		}
 		pthread_cond_broadcast(&news);
 		pthread_mutex_unlock(&lock);
 	}
-	return unused;
+	return NULL;
 }
 
-static int ask(const char *request, char reply[LINE])
+static int ask(struct gpu *gpu, const char *request, char reply[LINE])
 {
 	int result;
 
 	pthread_mutex_lock(&asking);
 	pthread_mutex_lock(&lock);
-	*answer = '\0';
-	SAY(node, "%s\n", request);
-	while (!*answer && !failure)
+	*gpu->answer = '\0';
+	SAY(gpu->node, "%s\n", request);
+	while (!*gpu->answer && !gpu->failure)
 		pthread_cond_wait(&news, &lock);
-	strcpy(reply, answer);
-	result = failure ? failure : strstr(reply, "\"error\"") ? refuse(reply) : SUCCESS;
+	strcpy(reply, gpu->answer);
+	result = gpu->failure ? gpu->failure : strstr(reply, "\"error\"") ? refuse(reply) : SUCCESS;
 	pthread_mutex_unlock(&lock);
 	pthread_mutex_unlock(&asking);
 	return result;
+}
+
+static int allocate(struct gpu *gpu, long long mib)
+{
+	char request[64], reply[LINE];
+
+	snprintf(request, sizeof(request), "{\"op\": \"allocate\", \"mib\": %lld}", mib);
+	return ask(gpu, request, reply);
 }
 
 static const char *quoted(char text[LINE], const char *variable, const char *otherwise)
@@ -131,236 +175,413 @@ static const char *quoted(char text[LINE], const char *variable, const char *oth
 }
 
 /* As in CUDA, a daemon that can't be reached is passed over in silence. */
-static int open_gpu(void)
+static int open_gpu(struct gpu *gpu)
 {
 	const char *folder = getenv("COLO_EMULATOR"), *name = getenv("SLURMD_NODENAME");
 	const char *pipe = getenv("CUDA_MPS_PIPE_DIRECTORY");
-	char texts[3][LINE], reply[LINE] = "";
+	char texts[3][LINE], reply[LINE] = "", *grant = gpu->grant;
 	const char *devices = quoted(texts[0], "CUDA_VISIBLE_DEVICES", "null");
+	int daemon, ordinal = gpu - gpus;
 	sigset_t all, before;
 	pthread_t thread;
-	int daemon;
 
-	if ((node = connect_to(folder, name, ".sock")) < 0)
+	if ((gpu->node = connect_to(folder, name, ".sock")) < 0)
 		return refuse("\"error\": \"CUDA error 100: no emulated GPU answers; run it in a sandbox's job");
-	replies = fdopen(node, "r");
+	gpu->replies = fdopen(gpu->node, "r");
 	if ((daemon = pipe ? connect_to(pipe, "control", "") : connect_to(folder, name, ".mps/control")) >= 0) {
-		SAY(daemon, "{\"devices\": %s, \"threads\": %s, \"limits\": %s}\n", devices,
+		SAY(daemon, "{\"devices\": %s, \"ordinal\": %d, \"threads\": %s, \"limits\": %s}\n", devices, ordinal,
 		    quoted(texts[1], "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "null"),
 		    quoted(texts[2], "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "\"\""));
-		if (!fgets(grant, sizeof(grant), fdopen(daemon, "r")))
+		if (!fgets(grant, LINE, fdopen(daemon, "r")))
 			*grant = '\0';
 	}
-	if (!*grant && (SAY(node, "{\"op\": \"grant\", \"devices\": %s}\n", devices), !fgets(grant, sizeof(grant), replies)))
-		return refuse("");
+	if (!*grant) {
+		SAY(gpu->node, "{\"op\": \"grant\", \"devices\": %s, \"ordinal\": %d}\n", devices, ordinal);
+		if (!fgets(grant, LINE, gpu->replies))
+			return refuse("");
+	}
 	if (strstr(grant, "\"error\""))
 		return refuse(grant);
-	SAY(node, "{\"op\": \"open\", %s", grant + 1);
-	if (!fgets(reply, sizeof(reply), replies) || strstr(reply, "\"error\""))
+	SAY(gpu->node, "{\"op\": \"open\", %s", grant + 1);
+	if (!fgets(reply, sizeof(reply), gpu->replies) || strstr(reply, "\"error\""))
 		return refuse(reply);
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
-	pthread_create(&thread, NULL, listen_to_node, NULL);
+	pthread_create(&thread, NULL, listen_to_node, gpu);
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
 	return SUCCESS;
 }
 
-static int state(void)
+static int state(struct gpu *gpu) { return count ? LOCKED(gpu->failure) : NOT_INITIALIZED; }
+
+/* Opens the device at its first use, and its context too if that is wanted. */
+static int reach(int device, bool with_context)
 {
+	struct gpu *gpu;
 	int result;
 
-	pthread_mutex_lock(&lock);
-	result = failure;
-	pthread_mutex_unlock(&lock);
+	if (device < 0 || device >= count)
+		return count ? INVALID_DEVICE : NOT_INITIALIZED;
+	gpu = &gpus[device];
+	pthread_mutex_lock(&opening);
+	if (!gpu->is_open && (result = open_gpu(gpu)))
+		LOCKED(gpu->failure = result);
+	gpu->is_open = true;
+	if (!(result = state(gpu)) && with_context && !gpu->has_context)
+		gpu->has_context = !(result = allocate(gpu, CONTEXT_MIB));
+	pthread_mutex_unlock(&opening);
 	return result;
 }
 
-static int on(int device) { return device ? INVALID_VALUE : state(); }
+static int in_context(void) { return current ? reach(current - gpus, true) : INVALID_CONTEXT; }
+
+#define TRY(call) do { int result_ = call; if (result_) return result_; } while (0)
+#define ALSO(name, other) __typeof__(other) name __attribute__((alias(#other)))
+#define NO_EFFECT(name) int name(void) { return count ? SUCCESS : NOT_INITIALIZED; }
+
+/* The driver and its devices */
 
 int cuInit(unsigned flags)
 {
-	pthread_mutex_lock(&lock);
-	if (failure == NOT_INITIALIZED && !flags)
-		failure = open_gpu();
-	pthread_mutex_unlock(&lock);
-	return state();
+	int listed = 1;
+
+	for (const char *text = getenv("CUDA_VISIBLE_DEVICES"); text && (text = strchr(text, ',')); text++)
+		listed += listed < GPUS;
+	count = listed;
+	return flags ? INVALID_VALUE : reach(0, false);
+}
+
+/* Only the newest version of each function is here. */
+int cuGetProcAddress_v2(const char *name, void **address, int version, uint64_t flags, int *missing)
+{
+	void *self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+	char newer[128];
+
+	(void)version, (void)flags;
+	snprintf(newer, sizeof(newer), "%s_v2", name);
+	if (!(*address = dlsym(self, newer)))
+		*address = dlsym(self, name);
+	if (missing)
+		*missing = !*address;
+	return SUCCESS;
 }
 
 int cuDriverGetVersion(int *version) { return *version = 13000, SUCCESS; }
 int cuGetErrorName(int error, const char **name) { return *name = error ? "CUDA_ERROR" : "CUDA_SUCCESS", SUCCESS; }
 int cuGetErrorString(int error, const char **text) { return *text = error ? reason : "no error", SUCCESS; }
-int cuGetExportTable(void) { return INVALID_VALUE; } /* NVRTC crashes if it cannot ask */
-int cuDeviceGetCount(int *count) { return *count = 1, state(); }
-int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, on(ordinal); }
-int cuDevicePrimaryCtxRetain(void **handle, int device) { return *handle = &context, on(device); }
-int cuCtxSetCurrent(void *handle) { return handle == &context ? state() : INVALID_VALUE; }
-int cuCtxGetCurrent(void **handle) { return *handle = &context, SUCCESS; }
-int cuCtxGetDevice(int *device) { return *device = 0, SUCCESS; }
+int cuGetExportTable(void) { return INVALID_VALUE; } /* undocumented, and the CUDA runtime stops here */
+int cuDeviceGetCount(int *found) { return *found = count, state(gpus); }
+int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, reach(ordinal, false); }
+int cuDeviceCanAccessPeer(int *can) { return *can = 0, SUCCESS; }
 
 int cuDeviceGetName(char *name, int length, int device)
 {
 	snprintf(name, length, "NVIDIA A100-SXM4-80GB (emulated)");
-	return on(device);
+	return reach(device, false);
+}
+
+int cuDeviceGetPCIBusId(char *name, int length, int device)
+{
+	snprintf(name, length, "0000:%02x:00.0", device + 1);
+	return reach(device, false);
 }
 
 int cuDeviceGetUuid(unsigned char *uuid, int device)
 {
-	const char *digits = after(grant, "\"GPU");
+	const char *digits;
 
+	TRY(reach(device, false));
+	digits = after(gpus[device].grant, "\"GPU");
 	for (int i = 0; *digits && i < 16; i++, digits += 2) {
 		digits += *digits == '-';
 		sscanf(digits, "%2hhx", &uuid[i]);
 	}
-	return on(device);
+	return SUCCESS;
 }
+ALSO(cuDeviceGetUuid_v2, cuDeviceGetUuid);
 
 int cuDeviceGetAttribute(int *value, int attribute, int device)
 {
-	switch (attribute) {
-	case 16: *value = 108 * atof(after(grant, "\"threads_pct\": ")) / 100; break; /* SMs */
-	case 75: *value = 8; break; /* the compute capability */
-	case 76: *value = 0; break;
-	case 133: *value = atoi(after(grant, "\"server_pid\": ")) != 0; break; /* under MPS */
-	default: return INVALID_VALUE;
-	}
-	return on(device);
+	/* An A100's limits on blocks, grids, shared memory and registers, its clocks, and its version. */
+	static const int fixed[160] = {
+		[1] = 1024, 1024, 1024, 64, INT32_MAX, 65535, 65535, 49152, 65536, 32, [12] = 65536, 1410000,
+		[36] = 1593000, 5120, 40 << 20, 2048, [41] = 1, [75] = 8, 0, [81] = 167936, 65536, [97] = 166912, [106] = 32,
+	};
+
+	TRY(reach(device, false));
+	if (attribute < 1 || attribute >= 160)
+		return INVALID_VALUE;
+	*value = fixed[attribute];
+	if (attribute == 16) /* SMs */
+		*value = 108 * atof(after(gpus[device].grant, "\"threads_pct\": ")) / 100;
+	if (attribute == 133) /* under MPS */
+		*value = atoi(after(gpus[device].grant, "\"server_pid\": ")) != 0;
+	return SUCCESS;
 }
 
-int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
+/* Contexts and streams. A context lasts as long as its process. */
+
+int cuDevicePrimaryCtxRetain(struct gpu **context, int device)
 {
-	char reply[LINE];
-	int result = ask("{\"op\": \"memory\"}", reply);
-
-	*free_bytes = MIB * atoi(after(reply, "\"free_mib\": "));
-	*total_bytes = MIB * atoi(after(reply, "\"total_mib\": "));
-	return result;
+	TRY(reach(device, true));
+	return *context = &gpus[device], SUCCESS;
 }
 
-int cuDeviceTotalMem_v2(size_t *bytes, int device)
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active)
 {
-	return device ? INVALID_VALUE : cuMemGetInfo_v2(&(size_t){ 0 }, bytes);
+	if (device < 0 || device >= count)
+		return INVALID_DEVICE;
+	pthread_mutex_lock(&opening);
+	*flags = 0, *active = gpus[device].has_context;
+	pthread_mutex_unlock(&opening);
+	return SUCCESS;
 }
 
-static int allocate(long long mib)
+int cuCtxSetCurrent(struct gpu *gpu) { return gpu && (gpu < gpus || gpu >= gpus + count) ? INVALID_CONTEXT : (current = gpu, SUCCESS); }
+int cuCtxPushCurrent_v2(struct gpu *gpu) { return depth == 8 ? INVALID_VALUE : (pushed[depth++] = current, cuCtxSetCurrent(gpu)); }
+int cuCtxGetCurrent(struct gpu **gpu) { return *gpu = current, SUCCESS; }
+int cuCtxGetDevice(int *device) { return current ? (*device = current - gpus, SUCCESS) : INVALID_CONTEXT; }
+
+int cuCtxPopCurrent_v2(struct gpu **gpu)
 {
-	char request[64], reply[LINE];
-
-	snprintf(request, sizeof(request), "{\"op\": \"allocate\", \"mib\": %lld}", mib);
-	return ask(request, reply);
+	if (gpu)
+		*gpu = current;
+	return current = depth ? pushed[--depth] : NULL, SUCCESS;
 }
 
-int cuMemAlloc_v2(struct block **block, size_t bytes)
-{
-	int result = bytes ? allocate(bytes / MIB) : INVALID_VALUE;
-
-	if (result == SUCCESS) {
-		*block = calloc(1, sizeof(**block));
-		(*block)->mib = bytes / MIB;
-	}
-	return result;
-}
-
-int cuMemFree_v2(struct block *block)
-{
-	int result = block ? allocate(-(long long)block->mib) : SUCCESS;
-
-	free(block);
-	return result;
-}
-
-int cuMemsetD32_v2(uint32_t *to, uint32_t value, size_t count)
-{
-	return count == 1 ? (*to = value, state()) : INVALID_VALUE;
-}
-
-static int wait_for(const uint64_t *launches)
+static int wait_for(struct gpu *gpu, const uint64_t *launches)
 {
 	int result;
 
 	pthread_mutex_lock(&lock);
-	for (uint64_t awaited = *launches; ended < awaited && !failure;)
+	for (uint64_t awaited = *launches; gpu->ended < awaited && !gpu->failure;)
 		pthread_cond_wait(&news, &lock);
-	result = failure;
+	result = gpu->failure;
 	pthread_mutex_unlock(&lock);
 	return result;
 }
 
-int cuCtxSynchronize(void) { return wait_for(&launched); }
+int cuCtxSynchronize(void) { return current ? wait_for(current, &current->launched) : INVALID_CONTEXT; }
+ALSO(cuStreamSynchronize, cuCtxSynchronize);
+int cuCtxGetStreamPriorityRange(int *least, int *most) { return *least = *most = 0, SUCCESS; }
+int cuStreamCreate(void **stream) { return *stream = malloc(1), in_context(); }
+ALSO(cuStreamCreateWithPriority, cuStreamCreate);
+int cuStreamDestroy_v2(void *stream) { return free(stream), SUCCESS; }
+int cuStreamIsCapturing(void *stream, int *status) { return (void)stream, *status = 0, SUCCESS; }
+int cuCtxGetLimit(size_t *value) { return *value = MIB, SUCCESS; }
+NO_EFFECT(cuCtxSetLimit) NO_EFFECT(cuDevicePrimaryCtxRelease_v2) NO_EFFECT(cuDevicePrimaryCtxSetFlags_v2) NO_EFFECT(cuStreamWaitEvent)
 
-int cuMemcpyDtoH_v2(void *to, const struct block *from, size_t bytes)
+/* Memory */
+
+static int sizes(struct gpu *gpu, size_t *free_bytes, size_t *total_bytes)
 {
-	return bytes <= sizeof(from->start) ? (memcpy(to, from, bytes), cuCtxSynchronize()) : INVALID_VALUE;
+	char reply[LINE];
+
+	TRY(ask(gpu, "{\"op\": \"memory\"}", reply));
+	*free_bytes = MIB * atoi(after(reply, "\"free_mib\": "));
+	*total_bytes = MIB * atoi(after(reply, "\"total_mib\": "));
+	return SUCCESS;
 }
 
-int cuModuleLoadData(void **module, const void *image) { return *module = &context, image ? state() : INVALID_VALUE; }
-int cuFuncGetName(const char **name, struct function *function) { return *name = function->name, SUCCESS; }
-
-int cuModuleGetFunction(struct function **function, void *module, const char *name)
+int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 {
+	TRY(in_context());
+	return sizes(current, free_bytes, total_bytes);
+}
+
+int cuDeviceTotalMem_v2(size_t *bytes, int device)
+{
+	TRY(reach(device, false));
+	return sizes(&gpus[device], &(size_t){ 0 }, bytes);
+}
+
+/* The host pays only for the pages that are written. */
+int cuMemAlloc_v2(char **address, size_t bytes)
+{
+	struct block *block;
+
+	TRY(bytes ? in_context() : INVALID_VALUE);
+	TRY(allocate(current, bytes / MIB));
+	*address = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	if (*address == MAP_FAILED || !(block = malloc(sizeof(*block))))
+		return allocate(current, -(long long)(bytes / MIB)), OUT_OF_MEMORY;
+	pthread_mutex_lock(&lock);
+	*block = (struct block){ *address, bytes, current, blocks };
+	blocks = block;
+	pthread_mutex_unlock(&lock);
+	return SUCCESS;
+}
+
+/* The link to the block that holds these bytes, or else to the list's end. Call it under the lock. */
+static struct block **link_to(const char *start, size_t bytes)
+{
+	struct block **link = &blocks;
+
+	while (*link && !(start >= (*link)->start && bytes <= (*link)->bytes && (size_t)(start - (*link)->start) <= (*link)->bytes - bytes))
+		link = &(*link)->next;
+	return link;
+}
+
+static int on_device(const void *start, size_t bytes) { return LOCKED(*link_to(start, bytes)) ? SUCCESS : INVALID_VALUE; }
+
+int cuMemFree_v2(char *address)
+{
+	struct block **link, *block;
+	int result;
+
+	pthread_mutex_lock(&lock);
+	if ((block = *(link = link_to(address, 1))))
+		*link = block->next;
+	pthread_mutex_unlock(&lock);
+	if (!block)
+		return address ? INVALID_VALUE : SUCCESS;
+	munmap(block->start, block->bytes);
+	result = allocate(block->gpu, -(long long)(block->bytes / MIB));
+	free(block);
+	return result;
+}
+
+int cuPointerGetAttribute(void **value, int attribute, void *address)
+{
+	TRY(attribute == 3 ? on_device(address, 1) : INVALID_VALUE); /* its address on the device */
+	return *value = address, SUCCESS;
+}
+
+int cuMemHostAlloc(void **address, size_t bytes) { return (*address = malloc(bytes)) ? SUCCESS : OUT_OF_MEMORY; }
+int cuMemFreeHost(void *address) { return free(address), SUCCESS; }
+
+int cuMemsetD32_v2(uint32_t *to, uint32_t value, size_t words)
+{
+	TRY(on_device(to, 4 * words));
+	while (words--)
+		*to++ = value;
+	return in_context();
+}
+ALSO(cuMemsetD32Async, cuMemsetD32_v2);
+
+static int copy(void *to, const void *from, size_t bytes, const void *device_side)
+{
+	TRY(on_device(device_side, bytes));
+	return memmove(to, from, bytes), in_context();
+}
+
+int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes) { return copy(to, from, bytes, to); }
+ALSO(cuMemcpyHtoD_v2, cuMemcpyHtoDAsync_v2);
+ALSO(cuMemcpyDtoDAsync_v2, cuMemcpyHtoDAsync_v2);
+int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes) { return copy(to, from, bytes, from); }
+
+int cuMemcpyDtoH_v2(void *to, const void *from, size_t bytes)
+{
+	TRY(cuCtxSynchronize());
+	return copy(to, from, bytes, from);
+}
+
+/* Kernels */
+
+int cuModuleLoadData(const struct module **module, const char *image)
+{
+	static const struct module written = { false }, compiled = { true };
+
+	TRY(image ? in_context() : INVALID_VALUE);
+	*module = !strncmp(image, "\177ELF", 4) || !strncmp(image, "\x50\xed\x55\xba", 4) || strstr(image, ".entry") ? &compiled : &written;
+	return SUCCESS;
+}
+ALSO(cuModuleLoadDataEx, cuModuleLoadData);
+ALSO(cuModuleLoadFatBinary, cuModuleLoadData);
+
+int cuModuleGetFunction(struct function **function, const struct module *module, const char *name)
+{
+	TRY(module ? in_context() : INVALID_HANDLE);
 	*function = calloc(1, sizeof(**function));
 	snprintf((*function)->name, sizeof((*function)->name), "%s", name);
 	(*function)->width = *after(name, "width_") ? atof(after(name, "width_")) : 1;
-	return module == &context ? state() : INVALID_VALUE;
+	(*function)->is_work = !module->is_compiled || strcmp(name, "work") == 0;
+	return SUCCESS;
+}
+
+int cuFuncGetName(const char **name, struct function *function) { return *name = function->name, SUCCESS; }
+int cuFuncGetAttribute(int *value, int attribute) { return *value = attribute == 0 ? 1024 : 0, SUCCESS; } /* threads */
+NO_EFFECT(cuFuncSetAttribute) NO_EFFECT(cuFuncSetCacheConfig) NO_EFFECT(cuModuleUnload)
+
+/* Returns with the lock held. */
+static int await_place(struct gpu *gpu)
+{
+	pthread_mutex_lock(&lock);
+	while (gpu->launched - gpu->ended + gpu->queued_events >= DEPTH && !gpu->failure)
+		pthread_cond_wait(&news, &lock);
+	return gpu->failure;
 }
 
 int cuLaunchKernel(struct function *function, unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by,
 		   unsigned bz, unsigned shared, void *stream, void **arguments, void **extra)
 {
+	double work_ns = 10000;
 	uint32_t *blocks_done;
 	int result;
 
-	if (!function || !(x && y && z && bx && by && bz) || shared || stream || !arguments || extra)
+	(void)shared, (void)stream, (void)extra;
+	if (!function || !(x && y && z && bx && by && bz) || (function->is_work && !arguments))
 		return INVALID_VALUE;
-	pthread_mutex_lock(&lock);
-	while (launched - ended >= DEPTH && !failure)
-		pthread_cond_wait(&news, &lock);
-	launched++;
-	if ((blocks_done = *(uint32_t **)arguments[1]))
-		*blocks_done += x * y * z;
-	result = failure;
+	TRY(in_context());
+	result = await_place(current);
+	current->launched++;
+	if (function->is_work) {
+		work_ns = 1000.0 * *(uint32_t *)arguments[0] * x * y * z / 2048;
+		if ((blocks_done = *(uint32_t **)arguments[1]))
+			*blocks_done += x * y * z;
+	}
 	pthread_mutex_unlock(&lock);
-	SAY(node, "{\"op\": \"kernel\", \"work_ns\": %.0f, \"width_pct\": %.0f}\n",
-	    1000.0 * *(uint32_t *)arguments[0] * x * y * z / 2048, 100 * function->width);
+	SAY(current->node, "{\"op\": \"kernel\", \"work_ns\": %.0f, \"width_pct\": %.0f}\n", work_ns, 100 * function->width);
 	return result;
 }
 
-int cuEventCreate(struct event **event, unsigned flags)
+struct launch_config { unsigned x, y, z, bx, by, bz, shared; void *stream; };
+
+int cuLaunchKernelEx(const struct launch_config *c, struct function *function, void **arguments, void **extra)
 {
-	(void)flags;
+	return cuLaunchKernel(function, c->x, c->y, c->z, c->bx, c->by, c->bz, c->shared, c->stream, arguments, extra);
+}
+
+/* Events */
+
+int cuEventCreate(struct event **event)
+{
+	TRY(in_context());
 	*event = calloc(1, sizeof(**event));
 	pthread_mutex_lock(&lock);
-	(*event)->next = events;
-	events = *event;
+	**event = (struct event){ .gpu = current, .next = current->events };
+	current->events = *event;
 	pthread_mutex_unlock(&lock);
-	return state();
+	return SUCCESS;
 }
+NO_EFFECT(cuEventDestroy_v2)
 
-int cuEventRecord(struct event *event, void *stream)
+int cuEventRecord(struct event *event)
 {
-	pthread_mutex_lock(&lock);
-	event->launches = launched;
+	struct gpu *gpu = event->gpu;
+	int result;
+
+	if (gpu != current)
+		return INVALID_HANDLE;
+	result = await_place(gpu);
+	event->launches = gpu->launched;
 	event->at_s = now_s();
+	if (gpu->launched > gpu->ended)
+		gpu->queued_events++, gpu->events_after[gpu->launched % (DEPTH + 1)]++;
 	pthread_mutex_unlock(&lock);
-	return stream ? INVALID_VALUE : state();
+	return result;
 }
 
-int cuEventSynchronize(struct event *event) { return wait_for(&event->launches); }
+int cuEventSynchronize(struct event *event) { return wait_for(event->gpu, &event->launches); }
 
 int cuEventQuery(struct event *event)
 {
-	int result;
-
-	pthread_mutex_lock(&lock);
-	result = failure ? failure : ended < event->launches ? NOT_READY : SUCCESS;
-	pthread_mutex_unlock(&lock);
-	return result;
+	return LOCKED(event->gpu->failure ? event->gpu->failure : event->gpu->ended < event->launches ? NOT_READY : SUCCESS);
 }
 
 int cuEventElapsedTime(float *ms, struct event *first, struct event *last)
 {
-	int result = cuEventQuery(last);
-
-	if (result == SUCCESS)
-		*ms = 1000 * (last->at_s - first->at_s);
-	return result;
+	TRY(cuEventQuery(last));
+	return *ms = LOCKED(1000 * (last->at_s - first->at_s)), SUCCESS;
 }
+ALSO(cuEventElapsedTime_v2, cuEventElapsedTime);

@@ -98,14 +98,15 @@ class Daemon:
         devices: str | None,
         threads: str | None,
         limits: str,
+        ordinal: int = 0,
     ) -> Iterator[wire.Message]:
         """Admit a client with these CUDA variables, once no other user's clients remain."""
-        if not (visible := wire.visible_gpus(devices, self._uuids)):
+        if len(visible := wire.visible_gpus(devices, self._uuids)) <= ordinal:
             raise wire.EmulatorError(
                 f"CUDA error 100: CUDA_VISIBLE_DEVICES={devices!r} names no GPU of the MPS daemon, "
                 "which numbers its own from 0; use a UUID"
             )
-        uuid = visible[0]
+        uuid = visible[ordinal]
         wanted_pct = parse_percent(threads or "100")
         wanted_mib = _parse_limits_mib(limits, visible).get(uuid)
         with self._changed:

@@ -123,9 +123,9 @@ class Session(asyncio.Protocol):
     def _on_list(self) -> None:
         self.send(uuids=[gpu.uuid for gpu in self._node.gpus])
 
-    def _on_grant(self, devices: str | None) -> None:
+    def _on_grant(self, devices: str | None, ordinal: int = 0) -> None:
         try:
-            self.send(**wire.without_mps(devices, [gpu.uuid for gpu in self._node.gpus]))
+            self.send(**wire.without_mps(devices, [gpu.uuid for gpu in self._node.gpus], ordinal))
         except wire.EmulatorError as error:
             self.fail(str(error))
 

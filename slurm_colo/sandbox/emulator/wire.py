@@ -137,9 +137,9 @@ def visible_gpus(selection: str | None, uuids: list[str]) -> list[str]:
     return visible
 
 
-def without_mps(selection: str | None, uuids: list[str]) -> Message:
+def without_mps(selection: str | None, uuids: list[str], ordinal: int = 0) -> Message:
     """What a process gets that no MPS daemon admits."""
-    if not (visible := visible_gpus(selection, uuids)):
+    if not (visible := visible_gpus(selection, uuids)[ordinal:]):
         raise EmulatorError(
             f"CUDA error 100: CUDA_VISIBLE_DEVICES={selection!r} names no GPU of this node; "
             "ask Slurm for one with --gpus=1"
