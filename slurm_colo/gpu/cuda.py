@@ -75,6 +75,15 @@ class Cuda:
             return False
         return True
 
+    def create(self, mib: int) -> bool:
+        # A CUmemAllocationProp: pinned, with no handle to export, on this device.
+        where = (c_int * 8)(1, 0, 1, self._device.value)
+        try:
+            self._call("cuMemCreate", byref(c_uint64()), c_size_t(mib << 20), where, c_uint64(0))
+        except _OutOfMemoryError:
+            return False
+        return True
+
     def memory(self) -> tuple[int, int]:
         free, total = c_size_t(), c_size_t()
         self._call("cuMemGetInfo_v2", byref(free), byref(total))

@@ -23,6 +23,9 @@ class Gpu(Protocol):
     def allocate(self, mib: int) -> bool:
         """Take memory for good. False if it is refused."""
 
+    def create(self, mib: int) -> bool:
+        """As `allocate`, by cuMemCreate, which PyTorch's expandable segments use."""
+
     def memory(self) -> tuple[int, int]:
         """The MiB that are free, and in all."""
 

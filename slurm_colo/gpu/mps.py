@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ MAX_LOG_BYTES = 1 << 20
 _CALL_S = 4.0
 _BUSY_S = 3.0
 _READY_S = 5.0
+_LISTED_S = 2.0  # in which a daemon may not yet list a server that it starts
 _LAST_QUERY = "get_default_active_thread_percentage"
 _PERCENTAGE = re.compile(r"[0-9]+\.[0-9]+")
 
@@ -57,6 +58,7 @@ class MpsDaemon:
         """`gpu_uuids` is a list as in CUDA_VISIBLE_DEVICES."""
         self.gpu_uuids = gpu_uuids
         self.servers: list[int] = []  # their pids, when last asked
+        self.on_reply: Callable[[str], None] = lambda _: None  # for the selftest's report
         self._program = program
         self._directory = directory
         self._uid = uid
@@ -174,13 +176,18 @@ class MpsDaemon:
             return
         deadline_s = time.monotonic() + _READY_S
         self.servers = self._pids(f"start_server -uid {self._uid}", "get_server_list")
-        while self.servers:
-            ready = f"NEW SERVER {self.servers[0]}: Ready"
-            if ready in "".join(self._log("control")) or time.monotonic() > deadline_s:
-                return
+        while True:
+            if self.servers:
+                ready = f"NEW SERVER {self.servers[0]}: Ready"
+                if ready in "".join(self._log("control")) or time.monotonic() > deadline_s:
+                    return
+            else:
+                last = self._log("server")[-1:]
+                said = [line.partition("] ")[2] for line in last if "ail" in line]
+                if said or time.monotonic() > deadline_s - _READY_S + _LISTED_S:
+                    break
             time.sleep(0.1)
             self.servers = self._pids("get_server_list")
-        said = [line.partition("] ")[2] for line in self._log("server")[-1:] if "ail" in line]
         raise ServerError(
             f"the MPS server cannot start{''.join(f' ({line})' for line in said)}; check that "
             "nvidia-cuda-mps-server is installed and matches the driver"
@@ -220,11 +227,12 @@ class MpsDaemon:
         self, command: list[str], text: str = "", *, own_scope: bool = False
     ) -> tuple[int, list[str]]:
         """The exit status and output of a command, run as the user."""
+        beside = f"{Path(self._program).parent}:" if self._program.startswith("/") else ""
         env = {
             **self._address(),
             "CUDA_MPS_LOG_DIRECTORY": str(self._directory),
             # The daemon finds its server on PATH, and the server finds libcuda by itself.
-            "PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin",
+            "PATH": f"{os.environ.get('PATH', os.defpath)}:{beside}/usr/sbin",
             **{name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}},
         }
         user = as_user(self._uid)
@@ -255,6 +263,7 @@ class MpsDaemon:
                 raise MpsError(f"cannot run {command[0]}: {error.strerror}") from error
             output.seek(0)
             lines = output.read(16384).decode(errors="replace").splitlines()
+        self.on_reply(f"{Path(command[0]).name} {command[1:]} {text!r}: {done.returncode} {lines}")
         return done.returncode, [printable(line.strip()) for line in lines if line.strip()]
 
 

@@ -74,6 +74,7 @@ def _describe(index: int, handle: Any) -> Device:
 class Nvml:
     def __init__(self) -> None:
         self.devices: list[Device] = []  # all that were ever found, by index
+        self.driver: str | None = None  # its version, when NVML was last opened
         self._handles: dict[str, Any] = {}
         self._seen_us: dict[str, int] = {}
         self._mig_modes: dict[str, tuple[bool, float]] = {}  # and when each was asked for
@@ -94,6 +95,7 @@ class Nvml:
             raise ColoError(
                 f"NVML cannot start ({error}); check the NVIDIA driver with nvidia-smi"
             ) from error
+        self.driver = ask(pynvml.nvmlSystemGetDriverVersion)
         found = {}
         for index in range(count):  # one lost GPU must not hide the others
             handle = ask(pynvml.nvmlDeviceGetHandleByIndex, index)

@@ -1,6 +1,5 @@
 """The archive of `make gpu-bundle`, with no network and no checkout, on the emulated GPU."""
 
-import ctypes.util
 import json
 import os
 import platform
@@ -12,6 +11,8 @@ from pathlib import Path
 
 import pytest
 from admin.selftest.conftest import machine, nvml_folder  # noqa: F401
+
+from slurm_colo.sandbox.tools import build_libcuda
 
 HERE = Path(__file__).parent
 ARCHIVE = HERE.parents[1] / f"dist/colo-bundle-{platform.machine()}.tar.gz"
@@ -28,12 +29,13 @@ def node(machine):  # noqa: F811
     folder.mkdir()
     subprocess.run(["tar", "-xzf", ARCHIVE], cwd=folder, check=True)
     shutil.copy(HERE / "emulated_selftest.py", folder)
-    shutil.copy(HERE.parent / "admin/selftest/emulated_worker.py", folder)
+    build_libcuda(folder)
     env = {name: machine.env[name] for name in ("COLO_EMULATOR", "LD_LIBRARY_PATH")}
-    env |= {"SLURMD_NODENAME": "n1", "PATH": f"{machine.folder}:{os.defpath}", "PYTHONPATH": "."}
+    env |= {"SLURMD_NODENAME": "n1", "PATH": f"{machine.folder}:{os.defpath}"}
+    env["LD_LIBRARY_PATH"] += f":{folder}"
 
-    def run(python, *argv):
-        options = {"cwd": folder, "env": env | {"PYTHON": str(python)}, "text": True}
+    def run(python, *argv, **more):
+        options = {"cwd": folder, "env": env | {"PYTHON": str(python), **more}, "text": True}
         return subprocess.run(argv, capture_output=True, **options)
 
     run.folder = folder
@@ -70,11 +72,27 @@ def test_the_selftest_runs_from_the_bundle(node, programs, kind):
         assert "has no PyTorch" in checks["slo-pytorch"]["reason"]
 
 
-def test_the_real_worker_starts_from_the_bundle(node, programs):
-    if ctypes.util.find_library("cuda"):
-        pytest.skip("it would open this machine's GPU")
-    done = node(programs / "python", "colo-bundle/selftest", "--probe")
-    assert done.returncode == 2 and "the CUDA driver cannot be loaded" in done.stderr, done.stderr
+@pytest.mark.parametrize("has_mps", [False, True])
+def test_the_headline_figures_come_with_no_compiler(node, machine, programs, has_mps):  # noqa: F811
+    tools = node.folder / "tools"
+    tools.mkdir()
+    for name in "cat", "dirname", "env", "readlink", "tail", "uname":
+        (tools / name).symlink_to(shutil.which(name))
+    if has_mps:  # as in a container, where only nvidia-smi is on PATH
+        shutil.copy(shutil.which("true"), machine.folder / "nvidia-smi")
+        (tools / "nvidia-smi").symlink_to(machine.folder / "nvidia-smi")
+    python, only = programs / "python", "--only=memory,job-memory,hold,cost,latency,frameworks"
+    command = "colo-bundle/python", "emulated_selftest.py", TRIAL_S, only, "--report=r.json"
+    done = node(python, *command, PATH=str(tools))
+    table = node(python, "colo-bundle/selftest", "--table", "r.json").stdout
+    print(f"\n{done.stdout}{done.stderr}{table}")
+    checks = json.loads((node.folder / "r.json").read_text())["checks"]
+    verdicts = {check["name"]: check["verdict"] for check in checks}
+    assert (verdicts["job-memory"], verdicts["hold"]) == ("pass", "pass")
+    assert verdicts["memory"] == ("pass" if has_mps else "not run")
+    assert verdicts["frameworks"] == "not run"  # this PyTorch is built for the CPU
+    unmeasured = [line for line in table.splitlines() if "not measured" in line]
+    assert table.startswith("Emulated") and len(unmeasured) == (0 if has_mps else 4)
 
 
 @pytest.mark.parametrize("version", ["3.11", "3.12"])

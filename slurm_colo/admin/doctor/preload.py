@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from slurm_colo.admin.doctor.facts import Facts, UnknownError
 from slurm_colo.admin.doctor.finding import Finding, broken, ok, warning
-from slurm_colo.admin.selftest.run import PRELOAD_CHECKS, Report, driver_version
 from slurm_colo.admin.setup.preload import is_current
+from slurm_colo.gpu.nvml import Nvml
+from slurm_colo.gpu.report import Report, library_version, proof_path
+from slurm_colo.model import ColoError
 
 
 def preload(facts: Facts) -> Iterator[Finding]:
@@ -17,28 +17,23 @@ def preload(facts: Facts) -> Iterator[Finding]:
     if not settings.watcher.preload:
         raise UnknownError("watcher.preload is off")
     facts.gpu_node()
-    host, library, driver = facts.host(), settings.setup.preload_path, driver_version()
-    folder = host.colo_toml.parent
-    if not is_current(host.tree.read(library)):
+    library = settings.setup.preload_path
+    if not is_current(facts.host().tree.read(library)):
         message = f"{library} is missing, or of another slurm-colo version"
         yield broken(message, "run `colo setup` again on this host")
-    elif report := passing_report(folder, driver):
-        yield ok(f"{report} shows that it works with driver {driver}")
     else:
-        report = folder / f"colo-selftest-{driver or 'DRIVER'}.json"
-        yield warning(
-            f"the preload is on, but no report in {folder} shows that it works with this driver",
-            f"run `colo selftest --preload --report {report}`",
-        )
+        yield proof(settings.watcher.spool_dir, Nvml().driver, library)
 
 
-def passing_report(folder: Path, driver: str | None) -> Path | None:
-    needed = {check.name for check in PRELOAD_CHECKS if not check.optional}
-    for path in sorted(folder.glob("colo-selftest*.json")):
-        with suppress(OSError, msgspec.MsgspecError):
-            report = msgspec.json.decode(path.read_bytes(), type=Report)
-            passed = {result.name for result in report.checks if result.verdict == "pass"}
-            sound = needed <= passed and report.exit_status() == 0
-            if sound and driver and report.versions.get("driver") == driver:
-                return path
-    return None
+def proof(spool_dir: str, driver: str | None, library: Path) -> Finding:
+    for path in sorted(Path(spool_dir).glob(proof_path("", "*").name)):
+        with suppress(ColoError, OSError):
+            if not (report := Report.read(path)).is_of(driver, library_version(library)):
+                continue
+            if objection := report.objection():
+                return warning(f"the preload is not used: {objection}", f"send us {path}")
+            return ok(f"{path} shows that it works with driver {driver}")
+    return warning(
+        f"the preload is not used until it has been tried with driver {driver}",
+        "the watcher tries it as soon as a GPU is idle",
+    )

@@ -15,7 +15,7 @@ from slurm_colo.watcher.apply.hold.signals import Signals
 _TIMED_S = 0.02
 _CAP_PCT = 25
 _LEAST_SLOWDOWN = 2.0  # not 4: a GPU at its power limit clocks fewer SMs higher
-_LIMIT_MIB, _PIECE_MIB = 2048, 64
+LIMIT_MIB, _PIECE_MIB = 2048, 64
 _QUEUES_MS = 20, 200
 _STOPPED_S = 0.6
 _FREE_SLOWDOWN = 1.3  # a neighbour slower than this has not got the GPU to itself
@@ -69,19 +69,33 @@ def threads(lab: Lab) -> str:
     return text
 
 
-def memory(lab: Lab) -> str:
-    device = lab.setting.device
-    client = lab.mps_client(limit_mib=_LIMIT_MIB)
-    if device.total_mib - (lab.setting.nvml.read(device).memory_mib or 0) < 1.5 * _LIMIT_MIB:
-        raise NotRunError("too little memory is free to tell a limit from a full GPU")
+def fill(client: Client, order: str) -> int:
+    """The MiB that it gets by `allocate` or `create`, going just past LIMIT_MIB at most."""
     taken_mib = 0
-    while taken_mib <= _LIMIT_MIB and client.ask("allocate", _PIECE_MIB):
+    while taken_mib <= LIMIT_MIB and client.ask(order, _PIECE_MIB):
         taken_mib += _PIECE_MIB
-    lab.figures.update(limit_mib=_LIMIT_MIB, allocated_mib=taken_mib)
-    text = f"under a limit of {format_size(_LIMIT_MIB)} a client allocated {taken_mib} MiB"
-    if not 0 < taken_mib <= _LIMIT_MIB:
+    return taken_mib
+
+
+def memory(lab: Lab) -> str:
+    nvml, device = lab.setting.nvml, lab.setting.device
+    client = lab.mps_client(limit_mib=LIMIT_MIB)
+    reading = nvml.read(device)
+    if device.total_mib - (reading.memory_mib or 0) < 3 * LIMIT_MIB:
+        raise NotRunError("too little memory is free to tell a limit from a full GPU")
+    free_mib, total_mib = client.ask("memory")
+    context_mib = reading.process_mib.get(client.pid)
+    lab.figures.update(free_mib=free_mib, total_mib=total_mib, context_mib=context_mib)
+    taken_mib = fill(client, "allocate")
+    lab.figures.update(limit_mib=LIMIT_MIB, allocated_mib=taken_mib)
+    created_mib = fill(lab.mps_client(limit_mib=LIMIT_MIB), "create") or None
+    lab.figures["created_mib"] = created_mib
+    text = f"under a limit of {format_size(LIMIT_MIB)} a client allocated {taken_mib} MiB"
+    if not 0 < taken_mib <= LIMIT_MIB:
         raise ColoError(f"{text}, so --colo-mem would not work")
-    return f"{text}, and was then refused"
+    if created_mib and created_mib > LIMIT_MIB:
+        raise ColoError(f"{text}, but by cuMemCreate more, so only the preload would hold PyTorch")
+    return f"{text}, and was then refused; it saw {free_mib} MiB free of {total_mib}"
 
 
 def pause(lab: Lab) -> str:

@@ -7,9 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -28,12 +28,17 @@ def share_import_path() -> None:
 
 
 class Client:
-    """Entering waits until the worker has its context. No call outlasts `deadline_s`."""
+    """No call outlasts `deadline_s`."""
 
     def __init__(
-        self, command: Sequence[str], env: Mapping[str, str], uid: int, deadline_s: float
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        uid: int,
+        deadline_s: float,
+        note: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._deadline_s = deadline_s
+        self._deadline_s, self._note = deadline_s, note
         self._unread = b""
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -51,20 +56,21 @@ class Client:
         assert self.process.stdin and self.process.stdout
         self._orders, self._answers = self.process.stdin, self.process.stdout
 
-    def __enter__(self) -> Self:
-        try:
-            self.attachment = msgspec.convert(self._answer("open the GPU"), Attachment)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+    def attach(self) -> Attachment:
+        """Waits until the worker has its context."""
+        self.attachment = msgspec.convert(self._answer("open the GPU"), Attachment)
+        return self.attachment
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        if self._stderr.closed:
+            return
         self._orders.close()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_EXIT_S)
         self.kill()
         self._answers.close()
+        if words := self._last_words():
+            self._note(f"pid {self.pid} wrote: {words}")
         self._stderr.close()
 
     def ask(self, order: str, *arguments: int | str) -> Any:
@@ -77,9 +83,14 @@ class Client:
         with suppress(subprocess.TimeoutExpired):  # a hung driver can keep it from dying
             self.process.wait(_EXIT_S)
 
+    def _last_words(self) -> str:
+        self._stderr.seek(0)
+        return " ".join(self._stderr.read().decode(errors="replace").split()[-80:])
+
     def _answer(self, task: str) -> Any:
         while True:
             line = self._line(task)
+            self._note(f"pid {self.pid}, {task}: {line.decode(errors='replace')}")
             if line.startswith(b'{"answer"'):
                 return json.loads(line)["answer"]
             if line.startswith(b'{"error"'):
@@ -93,11 +104,9 @@ class Client:
                 raise ColoError(f"a CUDA process did not {task} before the deadline")
             if not (data := os.read(self._answers.fileno(), 1 << 16)):
                 self.kill()
-                self._stderr.seek(0)
-                words = " ".join(self._stderr.read().decode(errors="replace").split()[-80:])
                 raise ColoError(
                     f"a CUDA process ended with status {self.process.returncode} when it was to "
-                    f"{task}; it said: {words or 'nothing'}"
+                    f"{task}; it said: {self._last_words() or 'nothing'}"
                 )
             self._unread += data
         line, _, self._unread = self._unread.partition(b"\n")

@@ -18,7 +18,7 @@ _MARK = "COLO_SELFTEST_FOLDER"
 
 @contextmanager
 def private_folder(mps_control: str, gpu_uuid: str) -> Iterator[Path]:
-    """A folder for pipe directories, each named after its daemon's uid.
+    """A folder for pipe directories, whose names begin with their daemon's uid.
 
     Processes started meanwhile inherit a mark, by which the janitor knows them.
     """
@@ -41,7 +41,7 @@ def _main(mps_control: str, folder: str, gpu_uuid: str) -> None:
             if process.environ().get(_MARK) == folder:
                 process.kill()
     for directory in Path(folder).iterdir():
-        MpsDaemon(mps_control, directory, gpu_uuid, int(directory.name)).stop()
+        MpsDaemon(mps_control, directory, gpu_uuid, int(directory.name.partition("-")[0])).stop()
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -1,61 +1,72 @@
 """A check for each thing that the preload does."""
 
-import sys
 import time
 from contextlib import closing
-from importlib.util import find_spec
 from statistics import median
 
 import psutil
 
+from slurm_colo.admin.selftest.client import Client
 from slurm_colo.admin.selftest.fixtures import Lab, NotRunError
-from slurm_colo.admin.selftest.preload_rig import PreloadRig
-from slurm_colo.model import ColoError, Options, Role, Slo
+from slurm_colo.admin.selftest.preload_rig import JOB, OTHER, SERVER, PreloadRig, held
+from slurm_colo.model import ColoError
 from slurm_colo.watcher.apply.hold.gate import Gate
 from slurm_colo.watcher.sessions.registry import Shortage
 
-_JOB, _OTHER = 1, 2
-_SERVER = Options(Role.INFER, slo=Slo(1000, 99))
 _REQUEST_S, _QUEUE_S = 0.04, 0.5
 _MOST_DELAY = 1.25  # beside a whole queue of training, a request takes about twice as long
-_CAP_MIB, _SHOWN_MIB = 2048, 1536
+_CAP_MIB = 512
 _CHUNK_MIB = 1024
 _LOAD_ERROR = 0.2
 
 
-def _hold(gate: Gate, seconds: float) -> None:
-    """As the watcher's patrol does."""
-    for _ in range(round(seconds / 0.1)):
-        gate.check()
-        time.sleep(0.1)
+def _await_work(rig: PreloadRig, fault: str) -> float:
+    began_s = time.monotonic()
+    while not rig.work_s(JOB):
+        if time.monotonic() > began_s + 10:
+            raise ColoError(fault)
+        time.sleep(0.01)
+    return time.monotonic() - began_s
+
+
+def _check_held(rig: PreloadRig, trainer: Client, gate: Gate, seconds: float) -> None:
+    with held(gate):
+        time.sleep(0.3)
+        rig.work_s(JOB)
+        time.sleep(seconds)
+        if rig.work_s(JOB) or psutil.Process(trainer.pid).status() == psutil.STATUS_STOPPED:
+            raise ColoError("the trainer did not wait at the gate")
+
+
+def hold(lab: Lab) -> str:
+    """What `gate` shows that needs no quiet node."""
+    rig = PreloadRig(lab)
+    rig.add_job(OTHER, SERVER)  # so that the bound's events are in use
+    trainer = rig.client(JOB)
+    trainer.ask("train", *lab.work(_REQUEST_S))
+    with closing(rig.registry.gate(JOB, trainer.pid)) as method:
+        _check_held(rig, trainer, method, 0.3)
+    _await_work(rig, "the trainer did not go on once the gate was open")
+    trainer.ask("steps")  # fails if a kernel was lost
+    return "a trainer waits at the gate, goes on when it opens, and loses no kernel"
 
 
 def gate(lab: Lab) -> str:
     rig = PreloadRig(lab)
-    server, trainer = rig.client(_OTHER, _SERVER), rig.client(_JOB)
+    server, trainer = rig.client(OTHER, SERVER), rig.client(JOB)
     request = lab.work(_REQUEST_S)
     alone_ms = 1000 * median(server.ask("run", *request)[1] for _ in range(7))
     trainer.ask("train", *lab.work(_QUEUE_S))
     gated_ms = []
-    with closing(rig.registry.gate(_JOB, trainer.pid)) as method:
+    with closing(rig.registry.gate(JOB, trainer.pid)) as method:
         for _ in range(7):
             time.sleep(0.13)
             method.engage()
             gated_ms.append(1000 * server.ask("run", *request)[1])
             method.release()
         lab.figures.update(alone_ms=alone_ms, gated_ms=median(gated_ms))
-        method.engage()
-        _hold(method, 0.3)
-        rig.work_s(_JOB)
-        _hold(method, 1.5)
-        if rig.work_s(_JOB) or psutil.Process(trainer.pid).status() == psutil.STATUS_STOPPED:
-            raise ColoError("the trainer did not wait at the gate")
-        left_s = time.monotonic()
-        while not rig.work_s(_JOB):
-            if time.monotonic() > left_s + 10:
-                raise ColoError("the gate did not open by itself")
-            time.sleep(0.01)
-        opened_s = lab.figures["opened_s"] = time.monotonic() - left_s
+        _check_held(rig, trainer, method, 1.5)
+        opened_s = lab.figures["opened_s"] = _await_work(rig, "the gate did not open by itself")
     text = (
         f"a request takes {alone_ms:.1f} ms alone, and {median(gated_ms):.1f} ms as the gate "
         f"closes on {_QUEUE_S} s of training; left shut, it opens after {opened_s:.1f} s"
@@ -66,23 +77,23 @@ def gate(lab: Lab) -> str:
 
 
 def cap(lab: Lab) -> str:
-    rig, limits = PreloadRig(lab), {"COLO_MEM_CAP_MIB": _CAP_MIB, "COLO_MEM_SHOWN_MIB": _SHOWN_MIB}
-    first, second = (rig.client(_JOB, None, **limits) for _ in range(2))
-    granted = [first.ask("allocate", 1280), second.ask("allocate", 1280)]
+    rig = PreloadRig(lab)
+    first, second = (rig.client(JOB, None, COLO_MEM_CAP_MIB=_CAP_MIB) for _ in range(2))
+    granted = [first.ask("allocate", 320), second.ask("allocate", 320)]
     free_mib, total_mib = second.ask("memory")
     lab.figures.update(free_mib=free_mib, total_mib=total_mib)
-    if [*granted, second.ask("allocate", 512)] != [True, False, True]:
+    if [*granted, second.ask("allocate", 128)] != [True, False, True]:
         raise ColoError(f"two processes of one job were not held to {_CAP_MIB} MiB between them")
-    if total_mib != _SHOWN_MIB or free_mib > _SHOWN_MIB - 1280:
+    if total_mib <= _CAP_MIB or free_mib > _CAP_MIB - 320:
         raise ColoError(f"a capped process saw {free_mib} MiB free of {total_mib}")
-    return f"two processes share a cap of {_CAP_MIB} MiB, and see a GPU of {total_mib} MiB"
+    return f"two processes share a cap of {_CAP_MIB} MiB, and see only what is left of it as free"
 
 
 def room(lab: Lab) -> str:
     if lab.setting.nvml.read(lab.setting.device).memory_mib is None:
         raise NotRunError("this GPU has no memory of its own, and the check would fill the host's")
     rig = PreloadRig(lab)
-    owner, borrower = rig.client(_JOB), rig.client(_OTHER)
+    owner, borrower = rig.client(JOB), rig.client(OTHER)
     while borrower.ask("allocate", _CHUNK_MIB):
         pass
     asked_s: list[float] = []
@@ -106,16 +117,16 @@ def room(lab: Lab) -> str:
 
 def load(lab: Lab) -> str:
     rig = PreloadRig(lab)
-    job, step = rig.client(_JOB), lab.work(0.1)
+    job, step = rig.client(JOB), lab.work(0.1)
     steps_s = [job.ask("run", *step)[0] for _ in range(5)]
     counted = {}
     for company in "alone", "shared":
         if company == "shared":
-            rig.client(_OTHER).ask("train", *step)
-        rig.work_s(_JOB)
+            rig.client(OTHER).ask("train", *step)
+        rig.work_s(JOB)
         for _ in range(10):
             job.ask("run", *step)
-        counted[company] = lab.figures[f"{company}_ratio"] = rig.work_s(_JOB) / 10 / min(steps_s)
+        counted[company] = lab.figures[f"{company}_ratio"] = rig.work_s(JOB) / 10 / min(steps_s)
     text = "the work counted is {alone:.0%} of the GPU's own time alone, and {shared:.0%} shared"
     if any(abs(ratio - 1) > _LOAD_ERROR for ratio in counted.values()):
         raise ColoError(text.format(**counted))
@@ -124,8 +135,8 @@ def load(lab: Lab) -> str:
 
 def busy(lab: Lab) -> str:
     rig = PreloadRig(lab)
-    rig.client(_OTHER)
-    server = rig.client(_JOB, _SERVER)
+    rig.client(OTHER)
+    server = rig.client(JOB, SERVER)
 
     def await_idle() -> None:
         until_s = time.monotonic() + 10
@@ -149,31 +160,3 @@ def busy(lab: Lab) -> str:
     if end_ms < 0:
         raise ColoError(f"a server was called idle while its kernels ran: {text}")
     return f"a server is known to be {text}"
-
-
-def pytorch(lab: Lab) -> str:
-    if not find_spec("torch"):
-        raise NotRunError(f"{sys.executable} has no PyTorch; run it with a Python that has")
-    lab.worker = lab.setting.pytorch_worker
-    try:
-        with lab.plain_client() as plain:
-            version = plain.ask("load")
-    except ColoError as error:
-        raise NotRunError(f"this PyTorch does not run on the GPU: {error}") from error
-    rig = PreloadRig(lab)
-    rig.client(_OTHER, _SERVER)  # so that the bound's events are in use
-    trainer = rig.client(_JOB, None, COLO_MEM_CAP_MIB=8192, COLO_MEM_SHOWN_MIB=7680)
-    trainer.ask("load")
-    if (total_mib := trainer.ask("total_mib")) != 7680:
-        raise ColoError(f"PyTorch sees a GPU of {total_mib} MiB, and not the job's 7680")
-    tried = []
-    for library in "cuBLAS", "cuDNN", "graphs", "NCCL":
-        if not trainer.ask("prepare", library):
-            continue
-        rig.work_s(_JOB)
-        if not trainer.ask("exercise"):
-            raise ColoError(f"{library} gave a wrong result under the preload")
-        if library != "NCCL" and not rig.work_s(_JOB):  # collectives are let through uncounted
-            raise ColoError(f"the work of {library} did not pass through the preload")
-        tried.append(library)
-    return f"PyTorch {version} sees the cap, and runs {', '.join(tried)} under the preload"

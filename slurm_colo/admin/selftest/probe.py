@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from slurm_colo.admin.selftest.client import Client
@@ -17,8 +18,8 @@ _DEADLINE_S = 60.0
 def probe(worker: Sequence[str], mps_control: str) -> tuple[Attachment, bool | None]:
     """What the process saw, and whether it attached. None: there is no way to tell."""
     uid, directory = os.geteuid(), os.environ.get("CUDA_MPS_PIPE_DIRECTORY")
-    with Client(worker, os.environ, uid, time.monotonic() + _DEADLINE_S) as client:
-        seen = client.attachment
+    with closing(Client(worker, os.environ, uid, time.monotonic() + _DEADLINE_S)) as client:
+        seen = client.attach()
         if seen.mps is not None or not (directory and shutil.which(mps_control)):
             return seen, seen.mps
         daemon = MpsDaemon(mps_control, Path(directory), seen.uuid, uid)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from slurm_colo.admin.selftest.worker import Orders, main, say
@@ -23,8 +24,13 @@ class PyTorchOrders(Orders):
         super().__init__(gpu)
         self._steps, self._passes = 0, 1
 
-    def total_mib(self) -> None:
-        say(answer=self._torch.cuda.get_device_properties(0).total_memory >> 20)
+    def free_mib(self) -> None:
+        say(answer=self._torch.cuda.mem_get_info()[0] >> 20)
+
+    def passes(self, count: int) -> None:
+        """Sets how often a request runs the model, unless `count` is 0, and answers that."""
+        self._passes = count or self._passes
+        say(answer=self._passes)
 
     def prepare(self, library: str) -> None:
         """Answers whether PyTorch has it. `exercise` then calls that library and nothing else."""
@@ -47,14 +53,28 @@ class PyTorchOrders(Orders):
             group, self._expected = torch.distributed, 1
             if present := group.is_available() and group.is_nccl_available():
                 group.init_process_group("nccl", store=group.HashStore(), rank=0, world_size=1)
-            self._exercise = lambda: group.all_reduce(ones) or ones
+                self._exercise = partial(self._exchange, ones, torch.zeros_like(ones))
+                self._exchange(ones, torch.zeros_like(ones))  # NCCL sets itself up with other work
         self._drain()
         say(answer=present)
 
     def exercise(self) -> None:
-        """Answers whether the result is right. Comparing on the CPU launches nothing."""
-        results = [self._exercise() for _ in range(20)]
-        say(answer=bool(((results[-1].cpu() - self._expected).abs() < 0.5).all()))
+        """Answers how long it took."""
+        began_s = time.monotonic()
+        self._result = [self._exercise() for _ in range(20)][-1]
+        self._torch.cuda.synchronize()
+        say(answer=time.monotonic() - began_s)
+
+    def is_right(self) -> None:
+        say(answer=bool(((self._result.cpu() - self._expected).abs() < 0.5).all()))
+
+    def _exchange(self, sent: Any, received: Any) -> Any:
+        """With one rank, a collective launches no kernel. Sending to oneself does."""
+        group = self._torch.distributed
+        both = [group.P2POp(group.isend, sent, 0), group.P2POp(group.irecv, received, 0)]
+        for request in group.batch_isend_irecv(both):
+            request.wait()
+        return received
 
     def _load(self) -> str:
         try:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 from slurm_colo.client._link import SOCKET_VARIABLE
 from slurm_colo.config.control import ControlSettings
@@ -27,9 +28,14 @@ class Node:
     """A watcher's Host whose jobs are the processes that it started."""
 
     def __init__(
-        self, settings: ControlSettings, law: MakeLaw | None, socket_path: Path, stack: ExitStack
+        self,
+        settings: ControlSettings,
+        law: MakeLaw | None,
+        socket_path: Path,
+        stack: ExitStack,
+        preload_socket: Path | None = None,
     ) -> None:
-        self.keeper = Sessions(settings, self, socket_path, law)
+        self.keeper = Sessions(settings, self, socket_path, law, preload_socket)
         self.socket_path = socket_path
         self._stack = stack
         self._tenants: list[Tenant] = []
@@ -55,7 +61,7 @@ class Node:
         child, line = await self.start("slurm_colo", "proxy", "--listen", 0, "--to", to_port)
         return child, int(re.findall(r":([0-9]+)", line)[0])
 
-    def add_job(self, options: Options, *processes: int, gpu: str = "CPU") -> int:
+    def add_job(self, options: Options, *processes: int, gpu: str = "CPU", **more: Any) -> int:
         job_id, pids = len(self._tenants) + 1, frozenset(processes)
         self._tenants.append(
             Tenant(
@@ -66,6 +72,7 @@ class Node:
                 threads_pct=100,
                 pids=pids,
                 gpu_pids=pids,
+                **more,
             )
         )
         self.sync()
@@ -92,10 +99,10 @@ class Node:
 
 @asynccontextmanager
 async def running_node(
-    settings: ControlSettings, law: MakeLaw | None = None
+    settings: ControlSettings, law: MakeLaw | None = None, preload_socket: Path | None = None
 ) -> AsyncIterator[Node]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="colo-")))
-        node = Node(settings, law, folder / "job.sock", stack)
+        node = Node(settings, law, folder / "job.sock", stack, preload_socket)
         async with node.keeper:
             yield node

@@ -18,6 +18,8 @@ from slurm_colo.gpu.cuda import Cuda
 from slurm_colo.gpu.cuda_types import Gpu
 from slurm_colo.model import ColoError
 
+_BURST = 500
+
 
 def say(**message: object) -> None:
     print(msgspec.json.encode(message).decode(), flush=True)
@@ -33,9 +35,28 @@ class Orders:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._step_ends_s: list[float] = []
+        self._span_s = 0.0, 0.0
 
     def allocate(self, mib: int) -> None:
         say(answer=self._gpu.allocate(mib))
+
+    def create(self, mib: int) -> None:
+        try:
+            say(answer=self._gpu.create(mib))
+        except ColoError:  # this driver or GPU cannot
+            say(answer=None)
+
+    def launch_s(self) -> None:
+        """The host's time for one launch, in a burst that fits the GPU's queue."""
+        began_s = time.perf_counter()
+        self._gpu.start(1, _BURST)
+        took_s = time.perf_counter() - began_s
+        self._gpu.finish()
+        say(answer=took_s / _BURST)
+
+    def span(self) -> None:
+        """When the last `train` began its counted steps, and when the GPU had done them."""
+        say(answer=self._span_s)
 
     def memory(self) -> None:
         say(answer=self._gpu.memory())
@@ -56,12 +77,14 @@ class Orders:
     def train(self, rounds: int, kernels: int) -> None:
         """Answers after the first step, and goes on until the next order."""
         self._step(rounds, kernels)
-        self._step_ends_s = []
+        self._drain()
+        self._step_ends_s, began_s = [], time.monotonic()
         say(answer=None)
         while not _order_waits(0):
             self._step(rounds, kernels)
             self._step_ends_s.append(time.monotonic())
         self._drain()
+        self._span_s = began_s, time.monotonic()
 
     def steps(self) -> None:
         say(answer=self._step_ends_s)

@@ -14,7 +14,7 @@ from slurm_colo.admin.selftest import run
 from slurm_colo.admin.selftest.choice import choose
 from slurm_colo.admin.selftest.client import CUDA_WORKER
 from slurm_colo.admin.selftest.fixtures import Setting
-from slurm_colo.admin.selftest.run import CHECKS, PRELOAD_CHECKS, run_checks
+from slurm_colo.admin.selftest.run import ALL_CHECKS, run_checks
 from slurm_colo.gpu.nvml import Nvml
 
 run._LEAVING_S = 2  # the emulator forgets a process at once
@@ -22,7 +22,7 @@ mps_control, trial_s, *names = sys.argv[1:]
 deadlines_s = dict(name.partition("=")[::2] for name in names)
 chosen = [
     check._replace(deadline_s=float(deadlines_s[check.name] or 120))
-    for check in (PRELOAD_CHECKS if "PRELOAD" in os.environ else CHECKS)
+    for check in ALL_CHECKS
     if check.name in deadlines_s
 ]
 nvml = Nvml()

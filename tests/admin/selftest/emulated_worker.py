@@ -62,6 +62,12 @@ class EmulatedGpu:
             return False
         return True
 
+    def create(self, mib):
+        return "creates-past-limits" in FLAWS or self.allocate(mib)
+
+    def memory(self):
+        return 81920, 81920
+
     def start(self, rounds, kernels):
         self.work_s = rounds * kernels * ROUND_S
         self.context.launch(self.work_s, 1)

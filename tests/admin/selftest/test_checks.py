@@ -21,6 +21,14 @@ def test_a_sound_gpu_passes(machine):
     assert all(results["attach"]["figures"].values())
     assert results["threads"]["figures"]["slowdown"] == 4
     assert results["memory"]["figures"]["allocated_mib"] == 2048
+    assert results["memory"]["figures"]["created_mib"] == 2048
+    replies = "\n".join(results["attach"]["replies"])
+    assert "get_client_list" in replies and "open the GPU" in replies
+
+
+def test_a_limit_that_cumemcreate_escapes_fails(machine):
+    result = machine.check("memory", "creates-past-limits")["memory"]
+    assert result["verdict"] == "fail" and "cuMemCreate" in result["reason"]
 
 
 def test_without_mps_the_rest_is_measured(machine):
@@ -50,8 +58,9 @@ def test_the_surveys_measure_or_say_why_not(machine):
 
 
 def test_an_old_driver_is_not_asked_for_priorities_or_checkpoints(machine):
-    for result in machine.check("priority checkpoint", "old-driver").values():
-        assert result["verdict"] == "not run" and "this has 12.0" in result["reason"]
+    for result in machine.check("priority cgroup-limit checkpoint", "old-driver").values():
+        assert result["verdict"] == "not run"
+        assert "this has 12.0" in result["reason"] or "this is 580" in result["reason"]
 
 
 @pytest.mark.parametrize(("broken", "verdict"), [("", "pass"), ("Restore", "fail")])

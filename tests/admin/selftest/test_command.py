@@ -5,16 +5,18 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from click.testing import CliRunner
 from sandbox.emulator.rig import UUIDS
 
 from slurm_colo.admin.selftest.choice import choose
 from slurm_colo.admin.selftest.probe import probe
-from slurm_colo.admin.selftest.run import Report, Result
+from slurm_colo.admin.selftest.run import exit_status
 from slurm_colo.cli import selftest as cli
 from slurm_colo.gpu.cuda_types import Attachment
 from slurm_colo.gpu.nvml import Device, Reading
+from slurm_colo.gpu.report import Report, Result
 from slurm_colo.model import ColoError
 
 IDLE = Reading(0, 600, {}, {})
@@ -22,7 +24,9 @@ IDLE = Reading(0, 600, {}, {})
 
 def nvml(*readings):
     devices = [Device(index, f"GPU-{index}abc", "X", 81920) for index in range(len(readings))]
-    return SimpleNamespace(devices=devices, read=lambda device: readings[device.index])
+    return SimpleNamespace(
+        driver="595.45", devices=devices, read=lambda device: readings[device.index]
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +99,33 @@ def test_the_report_and_the_exit_status(invoke, tmp_path, verdicts, status):
 @pytest.mark.parametrize(("verdict", "status"), [("not run", 0), ("fail", 2)])
 def test_an_optional_check_counts_only_if_it_fails(verdict, status):
     results = [Result("kernels", "pass", ""), Result("slo-pytorch", verdict, "")]
-    assert Report("", "", "", "", {}, results).exit_status() == status
+    assert exit_status(Report("", "", "", "", {}, results)) == status
+
+
+def test_only_the_named_checks_run_after_the_one_that_sizes_their_work(
+    invoke, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(cli, "run_checks", lambda _, all: [Result(c.name, "pass", "") for c in all])
+    path = tmp_path / "report.json"
+    CliRunner().invoke(cli.command, ["--report", str(path), "--only", "pause, attach"])
+    assert [each.name for each in Report.read(path).checks] == ["kernels", "attach", "pause"]
+    done = CliRunner().invoke(cli.command, ["--only", "paws"])
+    assert done.exit_code == 2 and "no check 'paws'; choose from kernels," in done.stderr
+
+
+def test_a_report_becomes_a_table_that_hides_no_miss(tmp_path):
+    figures = {"alone_p99_ms": 40, "gate_p99_ms": 48, "gate_ratio": 1.2, "gate_training_speed": 0.5}
+    results = [Result("latency", "fail", "a|b", figures=figures)]
+    report = Report("2027-01-02T", "", "H100", "", {"driver": "595.45"}, results)
+    (tmp_path / "r.json").write_bytes(msgspec.json.encode(report))
+    lines = (
+        CliRunner().invoke(cli.command, ["--table", str(tmp_path / "r.json")]).stdout.split("\n")
+    )
+    assert lines[0] == "Real GPU: H100, 2027-01-02; driver 595.45."
+    assert "| The gate | 48 ms, 1.20 × alone; training at 50% | 1.05 × |" in lines
+    assert "| Plain MPS | not measured |  |" in lines
+    assert "| The check latency | fail: a\\|b | pass |" in lines
+    assert CliRunner().invoke(cli.command, ["--table", __file__]).exit_code
 
 
 def test_a_report_that_cannot_be_written_is_refused_before_any_check(invoke, tmp_path):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -24,9 +25,12 @@ def env(tmp_path_factory):
     return os.environ | {"LD_LIBRARY_PATH": str(folder)}
 
 
+@contextmanager
 def client(env, **settings):
     settings = {f"DOUBLE_{name.upper()}": str(value) for name, value in settings.items()}
-    return Client(CUDA_WORKER, env | settings, os.geteuid(), time.monotonic() + 120)
+    with closing(Client(CUDA_WORKER, env | settings, os.geteuid(), time.monotonic() + 120)) as each:
+        each.attach()
+        yield each
 
 
 @pytest.mark.parametrize("arch", [75, 80, 86, 89, 90, 100, 120])

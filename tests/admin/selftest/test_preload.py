@@ -3,9 +3,9 @@
 import msgspec
 import pytest
 
-from slurm_colo.admin.doctor.preload import passing_report
-from slurm_colo.admin.selftest.run import PRELOAD_CHECKS, Report, Result
+from slurm_colo.admin.doctor.preload import proof
 from slurm_colo.admin.setup.preload import build_preload
+from slurm_colo.gpu.report import PROOF, Report, Result, library_version, proof_path
 from slurm_colo.sandbox.tools import build_libcuda, build_library, unpacked_compiler
 
 
@@ -26,11 +26,13 @@ def check(machine, folder, names, library="ours.so"):
 
 
 def test_each_part_is_checked(machine, folder):
-    results = check(machine, folder, "gate job-memory room load busy")
+    results = check(machine, folder, "gate hold job-memory room load busy")
     # The rest of these two verdicts is a matter of timing, which a loaded machine would upset.
     assert results["gate"]["figures"].keys() == {"alone_ms", "gated_ms", "opened_s"}, results
     assert results["load"]["figures"].keys() == {"alone_ratio", "shared_ratio"}, results
-    assert [results[name]["verdict"] for name in ("job-memory", "room", "busy")] == ["pass"] * 3
+    assert [results[name]["verdict"] for name in ("job-memory", "hold", "room", "busy")] == [
+        "pass"
+    ] * 4
 
 
 def test_a_library_that_does_not_get_in_fails(machine, folder):
@@ -39,19 +41,22 @@ def test_a_library_that_does_not_get_in_fails(machine, folder):
 
 
 @pytest.mark.parametrize(
-    ("driver", "verdicts", "counts"),
+    ("driver", "library", "verdicts", "words"),
     [
-        ("595.45", {}, True),
-        ("595.45", {"pytorch": "not run"}, True),
-        ("595.45", {"pytorch": "fail"}, False),
-        ("595.45", {"gate": "not run"}, False),
-        ("580.10", {}, False),
-        (None, {}, False),
+        ("595.45", "ours", {}, "shows that it works"),
+        ("595.45", "ours", {"hold": "not run"}, "hold did not pass"),
+        ("595.45", "newer", {}, "until it has been tried"),
+        ("580.10", "ours", {}, "until it has been tried"),
+        (None, "ours", {}, "until it has been tried"),
     ],
 )
-def test_doctor_wants_a_passing_report_for_this_driver(tmp_path, driver, verdicts, counts):
-    results = [Result(each.name, verdicts.get(each.name, "pass"), "") for each in PRELOAD_CHECKS]
-    report = Report("", "", "", "", {"driver": "595.45"}, results)
-    (tmp_path / "colo-selftest-1.json").write_text("{")
-    (tmp_path / "colo-selftest-2.json").write_bytes(msgspec.json.encode(report))
-    assert bool(passing_report(tmp_path, driver)) == counts
+def test_doctor_wants_a_proof_for_this_driver_and_library(
+    tmp_path, driver, library, verdicts, words
+):
+    for name in "ours", "newer":
+        (tmp_path / name).write_text(name)
+    results = [Result(name, verdicts.get(name, "pass"), "") for name in PROOF]
+    versions = {"driver": "595.45", "preload": library_version(tmp_path / "ours")}
+    proof_path(tmp_path, "a").write_text("{")
+    proof_path(tmp_path, "b").write_bytes(msgspec.json.encode(Report(*"1234", versions, results)))
+    assert words in str(proof(tmp_path, driver, tmp_path / library))
