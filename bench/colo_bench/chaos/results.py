@@ -21,7 +21,7 @@ from colo_bench.chaos.site import GPUS, POOL, Cluster
 from colo_bench.chaos.twins import Twins
 
 _STEP_S = 1.3
-_SHARING, _IN_ALL = 9, 16  # pairs at a time
+_SHARING, _IN_ALL = 14, 20  # pairs at a time
 _STRANDED_S = 240.0
 _PLAIN_NODE = f"n{len(POOL) + 1}"
 _ENDED = "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"
@@ -29,14 +29,10 @@ _OF_SERVICES = (
     *("dispatcher killed", "slurmctld restarted", "watcher killed", "watcher hung"),
     *("MPS cannot start", "MPS fault"),
 )
-# It holds a little, lends the rest, and takes half of its GPU back for a moment when told to.
+# It holds a little and lends the rest. When told to, it takes half of its GPU back, and then ends.
 _OWNER = """colo emulate train --util 0 --mem 3G --seconds 86400 &
-    while :; do
-        if rm wake.$SLURMD_NODENAME.$CUDA_VISIBLE_DEVICES 2>/dev/null; then
-            colo emulate train --util 5 --mem 36G --seconds 3
-        fi
-        sleep 0.5
-    done"""
+    until [ -e wake.$SLURM_JOB_ID ]; do sleep 0.3; done
+    colo emulate train --util 5 --mem 36G --seconds 4; kill $!"""
 
 
 @dataclass
@@ -54,7 +50,7 @@ class Results:
         self._queue = Queue(cluster, self._rng, say)
         self._faults = Faults(cluster, self._queue, Clock(), self._rng)
         kinds = {name: self._faults.kinds[name] for name in _OF_SERVICES} | {
-            "owner grows": Kind(self._grow, weight=10),
+            "owner grows": Kind(self._grow, weight=12),
             "job requeued": Kind(self._requeue, weight=1),
             "job suspended": Kind(self._suspend),
             "neighbour cancelled": Kind(lambda n: self._neighbour(n, "TERM"), None, tuple(POOL)),
@@ -134,13 +130,14 @@ class Results:
     def _grow(self, _: str) -> Iterator[None]:
         """Beside a borrower, if there is one."""
         status = self._cluster.sandbox.status()
-        lent = [gpu for gpu in (status.gpus if status else ()) if gpu.lent_mib]
-        if lent:
-            gpu = self._rng.choice(lent)
-            cue = self._cluster.work / f"wake.{gpu.node}.{gpu.index}"
-            cue.touch()
-            for uid in [job.uid for job in gpu.jobs if job.job_id in self._owners.values()]:
-                self._cluster.run("chown", str(uid), str(cue))
+        owners = [
+            job.job_id
+            for gpu in (status.gpus if status else ())
+            for job in gpu.jobs
+            if job.job_id in self._owners.values() and gpu.lent_mib
+        ]
+        if owners:
+            (self._cluster.work / f"wake.{self._rng.choice(owners)}").touch()
         yield
 
     @contextmanager

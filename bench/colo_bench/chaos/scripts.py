@@ -49,7 +49,7 @@ class Script(NamedTuple):
 
 
 def draw(rng: random.Random) -> Script:
-    kind = rng.choices(("borrower", "too large", "leased", "plain"), (5, 1, 1, 3))[0]
+    kind = rng.choices(("borrower", "too large", "leased", "plain"), (6, 2, 1, 3))[0]
     signal, handler = rng.choice(_WARNINGS[2:] if kind == "leased" else _WARNINGS)
     # A program that runs out of memory fails before anything can hold its script.
     lines, last_gib = (_CHAINED, 78) if kind == "too large" else (_CHAINED + _UNCHAINED, 0)
@@ -66,7 +66,7 @@ def draw(rng: random.Random) -> Script:
     text = "\n".join([f"#!/bin/{shell}", habit, handler, _PRELUDE, *body, f"cue {count}", ending])
     colo = {
         "borrower": "--colo-mem=41G --colo-util=5",
-        "too large": "--colo-util=5",
+        "too large": f"--colo-util=5 --colo-profile=new{rng.getrandbits(32)}",
         "leased": "--colo-mem=70G --colo-util=100 --colo-lease=2s",
         "plain": "--colo-mem=9G --colo-util=5",
     }[kind]
