@@ -55,7 +55,7 @@ class Attempt:
 class Twins:
     def __init__(self, cluster: Cluster, uid: int, script: Script, name: str, node: str) -> None:
         self._cluster, self._uid, self.script = cluster, uid, script
-        self.shared, self._plain = (Attempt(cluster.work / f"{name}{end}") for end in ("", "-twin"))
+        self.shared = self._latest = Attempt(cluster.work / name)
         self._expected: dict[str, object] | None = None
         self.shared.submit(cluster, uid, script, [*script.colo, f"--nodelist={node}"])
 
@@ -65,21 +65,29 @@ class Twins:
 
     @property
     def job_ids(self) -> list[str]:
-        return (self.shared if self.sharing else self._plain).job_ids
+        return self._latest.job_ids
 
     def go_on(self, states: dict[str, str], plain_node: str) -> list[str] | None:
         """Call it once all of `job_ids` have ended. Returns the differences, when it has them."""
         if self._expected is None:
             self._expected = self.shared.outcome(states)
-            self._plain.folder.mkdir()
-            for run, step in enumerate(self.shared.cuts() if self.script.restartable else (), 1):
-                (self._plain.folder / f"cut.{run}.{step}").touch()
-            options = ["--open-mode=append", f"--nodelist={plain_node}"]
-            self._plain.submit(self._cluster, self._uid, self.script, options)
+            self._submit_twin("twin", plain_node)
             return None
-        shared, plain = self._expected, self._plain.outcome(states)
+        shared, plain = self._expected, self._latest.outcome(states)
+        # Just after slurmctld restarts, Slurm 22.05 by itself can start two jobs on one GPU.
+        if shared != plain and self._latest.folder.name.endswith("twin"):
+            self._submit_twin("twin-again", plain_node)
+            return None
         return [
             f"{key}: {shared.get(key)!r}, but its twin has {plain.get(key)!r}"
             for key in sorted(shared.keys() | plain.keys())
             if shared.get(key) != plain.get(key)
         ]
+
+    def _submit_twin(self, name: str, node: str) -> None:
+        self._latest = Attempt(Path(f"{self.shared.folder}-{name}"))
+        self._latest.folder.mkdir()
+        for run, step in enumerate(self.shared.cuts() if self.script.restartable else (), 1):
+            (self._latest.folder / f"cut.{run}.{step}").touch()
+        options = ["--open-mode=append", f"--nodelist={node}"]
+        self._latest.submit(self._cluster, self._uid, self.script, options)
