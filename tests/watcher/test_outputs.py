@@ -47,6 +47,8 @@ class Script:
         (["x" * 3_000_000, WORDS], True),
         ([500, WORDS, 1, None, "evaluating", 200], True),
         ([500, TRACEBACK, 1, "uploading logs", 30], True),
+        ([WORDS, 1], True),
+        ([TRACEBACK, 3], True),
         ([WORDS, 2, None, "KeyError: 'loss'"], False),
         ([5, WORDS, 10, "KeyError: 'loss'"], False),
         ([5, TRACEBACK, 10, "KeyError: 'loss'", 5], False),

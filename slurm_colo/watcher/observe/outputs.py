@@ -42,7 +42,7 @@ class Outputs:
         self._sizes: dict[str, deque[tuple[float, int]]] = {}  # by path: when it had which size
         self._links: dict[str, set[Path]] = {}  # by path: the descriptors that lead to it
         self._examined: set[tuple[int, bool]] = set()
-        self._on_gpu: dict[int, float] = {}  # by pid: since when
+        self._on_gpu: dict[int, tuple[float, float]] = {}  # by pid: last seen off it, first on it
         self._script: joblog.Script | None = None
         self._looked_s = self._survived_s = 0.0
 
@@ -54,14 +54,14 @@ class Outputs:
         present = {(pid, pid in gpu_pids) for pid in pids}  # it may have redirected since its start
         self._find_files(pid for pid, _ in present - self._examined)
         self._examined = present
-        gone_since_s = [self._on_gpu.pop(pid) for pid in self._on_gpu.keys() - gpu_pids]
         found = False
-        if gone_since_s:
-            since_s = min(gone_since_s)
-            self._survived_s = max(self._survived_s, since_s, self._looked_s - _DYING_S)
-            traceback_s = max(since_s, self._looked_s - _DYING_AFTER_TRACEBACK_S)
-            found = search and self._search(traceback_s)
-        self._on_gpu = dict.fromkeys(gpu_pids, now_s) | self._on_gpu
+        if gone := [self._on_gpu.pop(pid) for pid in self._on_gpu.keys() - gpu_pids]:
+            off_s, on_s = min(gone)
+            # One that was seen only once may have been dying already.
+            worked_s = off_s if on_s == self._looked_s else on_s
+            self._survived_s = max(self._survived_s, worked_s, self._looked_s - _DYING_S)
+            found = search and self._search(max(off_s, self._looked_s - _DYING_AFTER_TRACEBACK_S))
+        self._on_gpu = dict.fromkeys(gpu_pids, (self._looked_s, now_s)) | self._on_gpu
         self._note_sizes(now_s)
         self._looked_s = now_s
         if found:
