@@ -22,20 +22,19 @@ _LEASE_S = 1800
 
 
 def learned(workload: Workload) -> Iterator[Row]:
-    """On a cluster that is always full. In the first row, every batch job is restartable."""
-    for name, policy, cluster in [
-        ("joint", "joint", _cluster(None)),
-        ("joint, none restartable", "joint", _cluster(None, requeue_pct=0)),
-        (SHARDS, SHARDS, _cluster(None)),
-    ]:
-        yield {"policy": name} | _score(workload, policy, cluster)
+    """On a cluster that is always full."""
+    return _compare(workload, None)
 
 
 def queued(workload: Workload) -> Iterator[Row]:
     """On the whole nodes that the jobs would load to 105% without sharing."""
-    gpus = _gpus_for(workload)
-    for policy in "joint", SHARDS:
-        yield {"policy": policy, "gpus": gpus, **_score(workload, policy, _cluster(gpus))}
+    return _compare(workload, _gpus_for(workload))
+
+
+def _compare(workload: Workload, gpus: int | None) -> Iterator[Row]:
+    for policy, requeue_pct in ("joint", 0), ("joint", 100), (SHARDS, 0):
+        score = _score(workload, policy, _cluster(gpus, requeue_pct=requeue_pct))
+        yield {"policy": policy, "requeue_pct": requeue_pct, "gpus": gpus or "any", **score}
 
 
 def owners(workload: Workload) -> Iterator[Row]:

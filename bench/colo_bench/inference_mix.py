@@ -47,7 +47,7 @@ def mix(workload: Workload, slo_factor: float, percentile: float | None = 99) ->
 
 
 def inference(workload: Workload) -> Iterator[Row]:
-    cluster = Cluster(GPU_MEM_MIB)
+    cluster = Cluster(GPU_MEM_MIB, requeue_pct=100)
     for percentile, factor in (99, 1.5), (99, 3.0), (None, 1.5), (None, 3.0):
         jobs = mix(workload, factor, percentile)
         each = replay(jobs, PlacementSettings("exclusive"), cluster)

@@ -78,8 +78,7 @@ class Demand:
             return self
         note = None
         if self.safe_memory_mib is None:
-            cause = self.warning or "its earlier runs leave its memory use in doubt"
-            note = f"{cause}, so it gets a GPU of its own unless it has --colo-mem or --requeue"
+            note = f"{self.warning}, so this one gets a GPU of its own"
         return replace(self, memory_mib=self.safe_memory_mib, sure=True, note=note)
 
     @property

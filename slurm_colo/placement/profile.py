@@ -28,9 +28,10 @@ LONG_RUN_S = 6 * 3600  # anything shorter says nothing about the time of day
 _MEMORY_MARGIN = 1.1
 _SIMILAR_MEMORY_MARGIN = 1.3
 _SIMILAR_LOAD_MARGIN = 1.2
-_SAFE_MARGIN = 1.25
-_SAFE_SIMILAR_MARGIN = 1.5
-_SAFE_SIMILAR_RUNS = 2
+# For a job that cannot be run again. Chosen on five replayed campuses, where a single run with
+# other arguments said little of the next.
+_SAFE_MARGIN, _SAFE_RUNNING_MARGIN = 1.25, 1.5
+_SAFE_SIMILAR_MARGINS = 8.0, 3.0, 1.5  # after one run, two, and more
 _OUT_OF_MEMORY_GROWTH = 1.5
 LEAST_MARGIN_MIB = 256  # a margin in percent is too thin for a small job
 
@@ -92,8 +93,13 @@ def runs_that_count(newest: Callable[[bool, bool, int], Sequence[_Run]]) -> list
     ]
 
 
-def build_profile(runs: Iterable[Run], *, similar: bool = False) -> Profile | None:
-    """Sum up runs, given in any order. `similar`: their arguments differ, so widen the margins."""
+def build_profile(
+    runs: Iterable[Run], *, similar: bool = False, running: bool = False
+) -> Profile | None:
+    """Sum up runs, given in any order.
+
+    Margins are wider if they are `similar`, with other arguments, or are still `running`.
+    """
     newest = sorted(runs, key=lambda run: run.started_s, reverse=True)[:MAX_RUNS]
     digests = [
         Digest(
@@ -105,12 +111,13 @@ def build_profile(runs: Iterable[Run], *, similar: bool = False) -> Profile | No
         )
         for run in newest
     ]
-    return combine(digests, similar=similar) if digests else None
+    return combine(digests, similar=similar, running=running) if digests else None
 
 
-def combine(runs: Iterable[Digest], *, similar: bool = False) -> Profile:
+def combine(runs: Iterable[Digest], *, similar: bool = False, running: bool = False) -> Profile:
     """Make a profile of one or more runs, given in any order."""
     digests = sorted(runs, key=_age, reverse=True)[:MAX_RUNS]
+    similar |= running
     loads = [each.load for each in digests if each.load]
     load = _blend(loads, _SIMILAR_LOAD_MARGIN if similar else 1.0) if loads else None
     durations_s = np.array([each.duration_s for each in digests])
@@ -123,7 +130,7 @@ def combine(runs: Iterable[Digest], *, similar: bool = False) -> Profile:
     note = None
     if lacked_mib := run.out_of_memory_mib:
         note = f"an earlier run ran out of GPU memory with {format_size(lacked_mib)} while sharing"
-    safe_mib = _safe_mib([each for _, each in sized], similar)
+    safe_mib = _safe_mib([each for _, each in sized], similar, running)
     return Profile(durations_s, load, run.peak_mem_mib, memory_mib, note, not similar, safe_mib)
 
 
@@ -132,12 +139,13 @@ def _age(run: Digest) -> tuple[float, ...]:
     return run.started_s, run.peak_mem_mib or 0, run.duration_s, run.load.mean if run.load else 0
 
 
-def _safe_mib(runs: Sequence[Digest], similar: bool) -> int | None:
+def _safe_mib(runs: Sequence[Digest], similar: bool, running: bool) -> int | None:
     """Every large run counts. After one that ran out, nobody knows how much it wanted."""
-    if runs[0].out_of_memory_mib or (similar and len(runs) < _SAFE_SIMILAR_RUNS):
+    if runs[0].out_of_memory_mib:
         return None
     peak_mib = max(max(run.peak_mem_mib or 0, run.out_of_memory_mib or 0) for run in runs)
-    margin = _SAFE_SIMILAR_MARGIN if similar else _SAFE_MARGIN
+    margin = _SAFE_SIMILAR_MARGINS[: len(runs)][-1] if similar else _SAFE_MARGIN
+    margin = _SAFE_RUNNING_MARGIN if running else margin
     return max(round(peak_mib * margin), *(_need_mib(run, similar) for run in runs))
 
 
@@ -146,14 +154,14 @@ def best_profile(
 ) -> Profile | None:
     """Runs with the same arguments come first, and among those the finished ones.
 
-    Among the others, running ones count once they use more than the finished ones would reserve.
+    Running ones count before finished ones once they use more than those would reserve.
     `siblings` sums up the runs that are still going: only those with the same arguments, or all.
     """
-    if stored and stored.sure:
-        return stored
-    if same := siblings(True):
-        return same
-    running = siblings(False)
+    sure = stored is not None and stored.sure
+    running = siblings(True)
+    if running and not sure:
+        return running
+    running = running if sure else siblings(False)
     outgrown = stored and running and (running.peak_mem_mib or 0) > (stored.memory_mib or 0)
     return running if outgrown else stored or running
 

@@ -48,7 +48,7 @@ class History:
         def siblings(same_arguments: bool) -> Profile | None:
             runs = self._running(program.name)
             digests = [each for other, each in runs if other == program or not same_arguments]
-            return combine(digests, similar=True) if digests else None
+            return combine(digests, running=True) if digests else None
 
         return best_profile(known[program], siblings)
 

@@ -103,7 +103,8 @@ def test_a_job_that_withdraws_its_consent_lends_no_more():
     [
         (restartable(2), [{}], False, 11),
         (job(2, ""), [{}], False, 12.5),
-        (job(2, ""), [{}], True, None),
+        (job(2, ""), [{}], True, 80),
+        (job(2, ""), [{}] * 3, True, 15),
         (job(2, ""), [{"out_of_memory_mib": 12 * GIB}], False, None),
         (job(2, "by_default=1"), [{}] * 10, False, None),
         (restartable(2, "by_default=1"), [{}], False, 11),

@@ -154,6 +154,12 @@ def test_a_running_sibling_that_has_outgrown_earlier_sweeps_sizes_the_loop(sized
     assert sized(script("3"), [old], [sibling]).memory_mib == 13_000
 
 
+def test_so_does_one_that_has_outgrown_runs_with_the_same_arguments(sized):
+    key = script("1").key
+    assert sized(script("1"), [(key, 2000)], [(key, 2100)]).sure
+    assert sized(script("1"), [], [(key, 10_000)]).memory_mib == 13_000
+
+
 @given(st.lists(st.sampled_from(["--model", "a=b", "70b", "~", "#", ";", "x" * 50]) | st.text()))
 def test_a_key_alone_tells_its_model(words):
     text = " ".join(words)
