@@ -78,6 +78,7 @@ def predict(workload: Workload, nodes: int, settings: Settings) -> Score:
         fairness=settings.fairness,
         control=settings.control,
         history=settings.history,
+        requeue_pct=100,
         requeue_delay_s=_REQUEUE_DELAY_S,
     )
     outcome = replay(workload, settings.placement, cluster)
@@ -127,7 +128,7 @@ def _submit(job: Job, sandbox: Sandbox, sbatch: str) -> subprocess.Popen[bytes]:
         script.write_text(f'#!/bin/sh\nexec {player} "$TRACE"\n')
         script.chmod(0o755)
     options = ["--colo", f"--gres=gpu:{request.gpus}", "--mem=1G", f"--chdir={work}"]
-    argv = ["srun" if request.interactive else sbatch, *options, str(script)]
+    argv = [*(["srun"] if request.interactive else [sbatch, "--requeue"]), *options, str(script)]
     return subprocess.Popen(
         sandbox.command(*argv, "--config", request.program.arguments),
         env=os.environ | {"TRACE": str(trace)},
