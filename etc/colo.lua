@@ -1,38 +1,41 @@
 -- The slurm-colo job_submit module, for Lua 5.1 and later. job_submit.lua shows how to call it.
 --
 -- It saves a --colo job's request in AdminComment (slurm/request.py reads it), removes the GPU
--- request, routes the job to the pool and parks it until the dispatcher binds it to a GPU.
--- Fields are cleared with "": assigning nil is a Lua error.
+-- request, and parks the job until the dispatcher binds it to a GPU. The job keeps its partition,
+-- so Slurm applies the site's rules to it. Fields are cleared with "": nil is a Lua error.
 
-local PARKED_S = 5 * 365 * 86400
-local MAX_ARGUMENTS = 1000
+local PARKED = 4294967295 -- as a begin time, Slurm shows this as Unknown
 local ENFORCE_BINDING, TASKS_SET, CPUS_SET = 16, 16384, 32768 -- bitflags, from slurm.h
 local GPU_FIELDS = { "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task" }
 local OPTIONS = "role,mem,util,threads,slowdown,slo,metrics,profile,mps,lease,name,preload"
-local NOTES = "model,deadline,reserved,whole,wrapper,signal,default,gpus,bound" -- the user's side's
+local NOTES = "model,deadline,reserved,whole,wrapper,signal,default,gpus,bound,reader"
 local MIB = { M = 1, G = 1024, T = 1024 * 1024 }
 
 -- What the dispatcher owns while a job waits.
 local GUARDED_FIELDS = {
     "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task",
-    "req_nodes", "exc_nodes", "partition",
+    "req_nodes", "exc_nodes",
     "cpus_per_tres", "mem_per_tres", "tres_bind", "tres_freq",
 }
 
-local fit = ... -- colo_fit.lua
+local fit, state = ... -- colo_fit.lua and colo_state.lua
 local given = fit.given
 
-local function notify(format, ...)
+local function say(format, ...)
     slurm.log_user("%s", "colo: " .. string.format(format, ...):gsub("%c", "?"))
 end
 
 local function refuse(format, ...)
-    notify(format, ...)
+    say(format, ...)
     return slurm.ERROR
 end
 
+local function has_flag(job, flag)
+    return job.bitflags % (2 * flag) >= flag
+end
+
 local function set_flag(job, flag, on)
-    if (job.bitflags % (2 * flag) >= flag) ~= on then
+    if has_flag(job, flag) ~= on then
         job.bitflags = job.bitflags + (on and flag or -flag)
     end
 end
@@ -53,6 +56,13 @@ local function sent(job, keys)
     return values
 end
 
+-- Launchers take any text on stderr for a failure, so only a person is told of an accepted job.
+local function notify(job, format, ...)
+    if sent(job, NOTES).reader then
+        say(format, ...)
+    end
+end
+
 -- Splits a list such as "gres:gpu:a100:2,gres/nic=1" into its GPU count, GPU model and the rest.
 -- The count is nil if the list names no GPU.
 local function split_gpus(list)
@@ -71,14 +81,14 @@ local function split_gpus(list)
     return count, model, table.concat(rest, ",")
 end
 
--- For the sake of its step, colo_cli.lua has srun ask for one shard, or for no gres if it wants
--- several GPUs. Puts the GPUs back, and returns whether the step now relies on sharing.
-local function unmask(job)
+-- For the sake of its step, colo_cli.lua has srun ask for no gres, or else for one shard. Puts the
+-- GPUs back, and returns whether the step now relies on sharing.
+local function unmask(pool, job)
     local notes = sent(job, NOTES)
     local model = (notes.model or ""):match("^[%w_.-]+$")
     local gpu = model and "gpu:" .. model or "gpu"
     if (notes.gpus or ""):find("^%d%d?%d?$") then
-        job.tres_per_node = "gres/" .. gpu .. ":" .. notes.gpus
+        job.tres_per_node = pool.gres_prefix .. gpu .. ":" .. notes.gpus
         return notes.bound ~= nil
     end
     local list, count = ((job.tres_per_node or "") .. ","):gsub("%f[%w]shard:1,", gpu .. ":1,")
@@ -92,13 +102,10 @@ local function number_in(text)
     return tonumber((text or ""):match("(%d+)$") or "")
 end
 
--- The site's DefCpuPerGPU or DefMemPerGPU for the partition that the job would have run in.
+-- The site's DefCpuPerGPU or DefMemPerGPU for the job's first partition.
 local function site_default(pool, partitions, job, key)
-    local name, defaults = (job.partition or ""):match("[^,]+"), pool.per_gpu or {}
-    for each, partition in pairs(partitions) do
-        name = name or partition.flag_default == 1 and each or nil
-    end
-    return (defaults[name] or {})[key] or (defaults[""] or {})[key]
+    local name = (job.partition or ""):match("[^,]+") or next(partitions)
+    return (pool.per_gpu[name] or {})[key] or (pool.per_gpu[""] or {})[key]
 end
 
 -- What the job asks of each of its nodes, with all that it gives per GPU worked out.
@@ -120,7 +127,7 @@ local function read_needs(pool, partitions, job)
         or per_gpu and math.ceil((tasks or 1) / per_gpu) or 1
     need.tasks = tasks or per_gpu and per_gpu * need.gpus
         or need.tres_per_task and math.ceil(need.gpus / need.tres_per_task)
-    local cpus_set = job.bitflags % (2 * CPUS_SET) >= CPUS_SET
+    local cpus_set = has_flag(job, CPUS_SET)
     local mem_set = job.min_mem_per_node or job.min_mem_per_cpu
     need.cpus_per_gpu = number_in(job.cpus_per_tres)
         or not cpus_set and site_default(pool, partitions, job, "cpus")
@@ -151,10 +158,10 @@ local function has_early_deadline(notes)
 end
 
 -- Slurm gives each of a job's nodes the same gres, and we choose the nodes.
-local function unshared_span(pool, job, need, options)
+local function unshared_span(job, need, options)
     local per_task = need.tres_per_task or given(job.ntasks_per_tres)
-    if pool.mixed or options.role == "infer" then
-        return pool.mixed and "multi-node jobs" or "multi-node servers"
+    if options.role == "infer" then
+        return "multi-node servers"
     elseif (given(job.max_nodes) or job.min_nodes) ~= job.min_nodes or need.gpus % 1 > 0
         or per_task and (given(job.num_tasks) or 0) % job.min_nodes > 0
         or (job.features or ""):find("[*%[]") then
@@ -166,21 +173,25 @@ end
 
 -- The kind of job that it is, if that kind does not share.
 local function unshared_kind(pool, job, need, notes, options)
-    local span = need.node_count > 1 and unshared_span(pool, job, need, options)
+    local span = need.node_count > 1 and unshared_span(job, need, options)
     if job.het_job_offset ~= slurm.NO_VAL then
         return "heterogeneous jobs"
     elseif need.named == 0 then
         return "jobs that ask for no GPU"
     elseif span then
         return span
-    elseif need.gpus > (pool.gpus_per_node or 1) then
+    elseif need.gpus > pool.gpus_per_node then
         return "node-spanning jobs"
     elseif need.gpus > 1 and (job.tres_bind or ""):find("ma%l+_gpu") then
         return "map_gpu and mask_gpu jobs"
     elseif notes.whole then
         return notes.whole == "1" and "srun jobs with these options" or notes.whole:sub(1, 60)
-    elseif has_early_deadline(notes) and (need.gpus * need.node_count > 1 or pool.mixed) then
+    elseif has_early_deadline(notes) then
         return "jobs with a deadline"
+    elseif (job.tres_freq or "") ~= "" then -- a GPU has one clock for all its tenants
+        return "jobs with --gpu-freq"
+    elseif slurm.EXPEDITED_REQUEUE and has_flag(job, slurm.EXPEDITED_REQUEUE) then
+        return "jobs with --requeue=expedite" -- Slurm would hold one that we interrupt
     end
 end
 
@@ -191,23 +202,18 @@ local function may_set_slo(pool, job)
 end
 
 local function why_refused(pool, job, options, model)
-    local largest_mib, models = 0, {}
+    local largest_mib = 0
     for name, mib in pairs(pool.gpu_mib) do
-        models[#models + 1] = name
         if not model or name == model then
             largest_mib = math.max(largest_mib, mib)
         end
     end
-    table.sort(models)
     local amount, unit = (options.mem or ""):upper():match("^(%d+%.?%d*)([MGT])")
     if job.shared == slurm.JOB_SHARED_NONE then
         return "--exclusive takes whole nodes and cannot share; drop it or drop --colo"
     elseif given(job.immediate) then
         return "--immediate cannot wait for placement; drop it or drop --colo"
-    elseif largest_mib == 0 then
-        return string.format("the pool has no GPU of model %s; ask for %s, or drop --colo",
-            model, table.concat(models, " or "))
-    elseif amount and tonumber(amount) * MIB[unit] > largest_mib then
+    elseif amount and largest_mib > 0 and tonumber(amount) * MIB[unit] > largest_mib then
         return string.format(
             "--colo-mem=%s exceeds the pool's largest GPU (%gG); lower it or drop --colo",
             options.mem, math.floor(largest_mib / 102.4) / 10)
@@ -250,14 +256,9 @@ local function remove_gpu_request(job, need)
             job.environment.SLURM_COLO_MEM_PER_NODE = "" -- has the plugin hide the sum from the job
         end
     end
-    job.tres_bind, job.tres_freq = "", ""
+    job.tres_bind = ""
     set_flag(job, ENFORCE_BINDING, false)
     job.min_nodes, job.max_nodes = nodes, nodes
-end
-
-local function arguments(job)
-    local argv = job.argv
-    return argv and table.concat(argv, " ", 1, job.argc - 1):sub(1, MAX_ARGUMENTS)
 end
 
 local function encode(fields)
@@ -277,80 +278,74 @@ local function whole(number)
     return number and string.format("%.0f", number)
 end
 
--- Saves the request, and moves the job to the pool without its GPUs.
+-- Saves the request, and parks the job without its GPUs.
 local function take_over(pool, job, request, need)
     request.gpus = need.gpus > 1 and whole(need.gpus) or nil
     request.node_count = need.node_count > 1 and whole(need.node_count) or nil
     remove_gpu_request(job, need)
-    request.model, request.gres, request.args = need.model, job.tres_per_node, arguments(job)
+    request.model, request.gres = need.model, job.tres_per_node
+    if job.script and not request.profile then
+        request.args_file = state.save_arguments(pool.state_dir, job)
+    end
+    if request.by_default then
+        job.environment.SLURM_COLO_BY_DEFAULT = "1" -- for spank/task.c
+    end
     request.nodes, request.exclude = job.req_nodes, job.exc_nodes
     request.begin = whole(given(job.begin_time))
     request.throttle = (job.array_inx or ""):match("%%(%d+)$")
-    request.partition = not lists(job.partition, pool.partition) and job.partition or nil
     job.admin_comment = (job.admin_comment and job.admin_comment .. " " or "") .. encode(request)
-    job.partition = pool.partition
-end
-
--- As `colo restore` does: all the shards of a GPU that Slurm picks.
-local function give_whole_gpu(job, model)
-    local others, shards = job.tres_per_node or "", "gres/shard:100"
-    job.tres_per_node = others == "" and shards or others .. "," .. shards
-    if model then
-        job.features = ((job.features or "") == "" and "" or "(" .. job.features .. ")&") .. model
-    end
-    job.admin_comment = job.admin_comment .. " colo-restored/1"
-end
-
-local function keep_out(pool, job, refusal)
-    if lists(job.partition, pool.partition) then
-        return refusal("partition %s runs only --colo jobs that can share; "
-            .. "add --colo or choose another partition", pool.partition)
-    end
-    return slurm.SUCCESS
+    job.begin_time = PARKED
 end
 
 -- Slurm then checks the request as it was written, and runs or refuses it.
-local function leave_to_slurm(pool, job, why, masked)
+local function leave_to_slurm(job, why, masked)
     if masked then -- its step asks for a shard, which a job of whole GPUs lacks
         return refuse("%s; change that, or drop --colo", why)
-    elseif lists(job.partition, pool.partition) then
-        return refuse("%s; change that, or choose another partition than %s", why, pool.partition)
     end
-    notify("%s; this job is left to Slurm, on whole GPUs", why)
-    return slurm.SUCCESS
+    notify(job, "%s; this job is left to Slurm, on whole GPUs", why)
 end
 
--- Why the pool could never run the job, and whether it could run nowhere else either.
-local function why_unfit(pool, partitions, job, need)
-    local why, hopeless = fit.why_not_admitted(pool, partitions, job)
-    return why or not adds_up(job, need) and "its counts of GPUs and tasks do not fit its nodes"
-        or fit.why_no_node(pool, partitions, need), hopeless
-end
-
-local function in_default_partitions(pool, partitions, job)
-    local chosen, named = table.concat(pool.by_default or {}, ","), job.partition or ""
+-- Slurm cannot apply these rules to a job whose GPUs it does not see.
+local function why_ruled_out(pool, partitions, job, need)
+    local limits, qoses = state.read_limits(pool.state_dir), job.qos or job.default_qos or ""
     for name, partition in pairs(partitions) do
-        named = named == "" and partition.flag_default == 1 and name or named
+        if partition.max_share == 0 then
+            return "partition " .. name .. " gives each job whole nodes"
+        end
+        qoses = qoses .. "," .. (partition.qos or "")
     end
-    for name in named:gmatch("[^,]+") do
-        if not lists(chosen, name) then
+    for qos in qoses:gmatch("[^,]+") do
+        if need.gpus * need.node_count > (limits["most " .. qos] or math.huge) then
+            return "QOS " .. qos .. " has a limit on GPUs that only Slurm can judge"
+        end
+    end
+end
+
+local function why_unfit(pool, partitions, job, need)
+    return not adds_up(job, need) and "its counts of GPUs and tasks do not fit its nodes"
+        or fit.why_no_node(fit.shared_nodes(pool, partitions), need)
+        or why_ruled_out(pool, partitions, job, need)
+end
+
+local function in_default_partitions(pool, partitions)
+    for name in pairs(partitions) do
+        if not lists(table.concat(pool.by_default or {}, ","), name) then
             return false
         end
     end
-    return named ~= ""
+    return true
 end
 
 -- Whether the job asks for something that sharing would take from it.
 local function would_lose(job, notes)
-    return job.requeue == 0 -- its second chance, should we guess its size wrong
-        or job.shared ~= slurm.NO_VAL16 and job.shared ~= slurm.JOB_SHARED_OK
-        or (given(job.max_nodes) or 1) > 1 or (job.tres_freq or "") ~= "" or notes.deadline
+    return job.shared ~= slurm.NO_VAL16 and job.shared ~= slurm.JOB_SHARED_OK
+        or (given(job.max_nodes) or 1) > 1 or notes.deadline
 end
 
 -- Its user did not ask to share. So this changes nothing, says nothing, and in doubt answers no.
 local function shares_by_default(pool, partitions, job)
     local notes = sent(job, NOTES)
-    if not (notes.default and job.script and in_default_partitions(pool, partitions, job)) then
+    if not (notes.default and job.script and in_default_partitions(pool, partitions)) then
         return false
     end
     local need = read_needs(pool, partitions, job)
@@ -359,41 +354,32 @@ local function shares_by_default(pool, partitions, job)
         or why_refused(pool, job, {}, need.model) or why_unfit(pool, partitions, job, need))
 end
 
+-- Returns nil for a job that is left to Slurm.
 local function submit(pool, partitions, job, options, masked)
     local need, notes = read_needs(pool, partitions, job), sent(job, NOTES)
     need.reserved = notes.reserved
     local kind = unshared_kind(pool, job, need, notes, options)
     if kind then
-        return leave_to_slurm(pool, job, kind .. " do not share", masked)
+        return leave_to_slurm(job, kind .. " do not share", masked)
     end
     local refusal = why_refused(pool, job, options, need.model)
-    local why, hopeless = why_unfit(pool, partitions, job, need)
+    local why = why_unfit(pool, partitions, job, need)
     if refusal then
         return refuse("%s", refusal)
-    elseif hopeless then
-        return refuse("%s; lower --time, or choose another partition", why)
-    elseif why and fit.has_nowhere_else(partitions, job, need.cpus) then
-        return refuse("%s, and the job cannot run outside the pool; change its request", why)
     elseif why then
-        return leave_to_slurm(pool, job, why, masked)
+        if not need.named then -- --colo alone asks for one
+            local others = job.tres_per_node and job.tres_per_node .. "," or ""
+            job.tres_per_node = others .. pool.gres_prefix .. "gpu:1"
+        end
+        return leave_to_slurm(job, why, masked)
     end
-    job.time_limit = fit.default_time(pool, partitions, job) or job.time_limit
-    options.signal = notes.signal
+    options.signal, options.needs_shards = notes.signal, masked and "1" or nil
     take_over(pool, job, options, need)
-    if has_early_deadline(notes) then
-        give_whole_gpu(job, need.model)
-        notify("jobs with a deadline do not share; this one gets a whole GPU of the pool")
-        return slurm.SUCCESS
-    end
-    job.begin_time = os.time() + PARKED_S
-    if options.lease and pool.mixed then
-        notify("--colo-lease has no effect on mixed nodes; this job keeps its GPUs until it ends")
-    end
-    if notes.default then
-        notify("jobs here share GPUs unless they say --colo=no; while this one waits, "
-            .. "colo-status tells why, and squeue's start date means nothing")
+    if options.by_default then
+        notify(job, "jobs here share GPUs unless they say --colo=no; "
+            .. "while this one waits, colo-status tells why")
     elseif job.script and not notes.wrapper then
-        notify("until this job is placed, squeue's start date for it means nothing; "
+        notify(job, "until this job is placed, squeue gives BeginTime as its reason; "
             .. "colo-status tells why it waits")
     end
     return slurm.SUCCESS
@@ -401,35 +387,32 @@ end
 
 -- Slurm 22.05 drops our words here, and for slurm.ERROR it would say "Unspecified error".
 local function refuse_change(...)
-    notify(...)
+    say(...)
     return slurm.ESLURM_ACCESS_DENIED
 end
 
 local function modify(pool, partitions, change, job)
-    if not lists(job.partition, pool.partition) then
-        return keep_out(pool, change, refuse_change)
-    elseif change.admin_comment then
-        return slurm.SUCCESS -- the dispatcher: Slurm lets only admins send this field
-    end
     local touched = given(change.begin_time) or given(change.min_nodes)
     for _, field in ipairs(GUARDED_FIELDS) do
         touched = touched or change[field]
     end
     if touched then
-        return refuse_change("the dispatcher sets a --colo job's start time, GPUs, node and "
-            .. "partition; to change them, cancel the job and submit it again")
+        return refuse_change("the dispatcher sets a --colo job's start time, GPUs and node; "
+            .. "to change them, cancel the job and submit it again")
     end
     local nodes = given(job.min_nodes) or 1
     local cpus = math.max((given(change.min_cpus) or 0) / nodes, given(change.pn_min_cpus) or 0,
         math.ceil((given(change.num_tasks) or 1) / nodes) * (given(change.cpus_per_task) or 1))
-    local why = fit.why_no_node(pool, partitions, {
+    local suitable = change.partition
+        and fit.shared_nodes(pool, fit.partitions_of(partitions, change)) or pool.nodes
+    local why = fit.why_no_node(suitable, {
         features = change.features, cpus = cpus,
         mem_mib = change.min_mem_per_node
             or change.min_mem_per_cpu
                 and change.min_mem_per_cpu * math.max(cpus, job.min_cpus / nodes),
     })
     if why then
-        return refuse_change("%s; ask for less, or submit the job again without --colo", why)
+        return refuse_change("%s; change that, or submit the job again without --colo", why)
     end
     return slurm.SUCCESS
 end
@@ -446,29 +429,32 @@ end
 
 -- pool: {
 --     partition = NAME, gpu_mib = { MODEL = MIB }, gpus_per_node = N, slo_users = { NAME },
---     nodes = { NAME = { cpus = N, mem_mib = N, gpus = N, features = "a,b" } },
---     per_gpu = { PARTITION or "" = { cpus = N, mem_mib = N } }, mixed = true,
---     by_default = { PARTITION },
+--     hosts = HOSTLIST, nodes = { NAME = { cpus = N, mem_mib = N, gpus = N, features = "a,b" } },
+--     per_gpu = { PARTITION or "" = { cpus = N, mem_mib = N } }, by_default = { PARTITION },
+--     mixed = true, unlike = { MODEL = HOSTLIST }, state_dir = PATH, gres_prefix = "gres/",
 -- }
--- An older setup wrote only the first line.
+-- Both functions return nil for a job that does not share.
 return function(pool)
     return {
         -- `site_rules` sees the request as the user wrote it, and returns its refusal if any.
         submit = function(job, partitions, site_rules)
             local options = sent(job, OPTIONS)
-            local masked = options.role and unmask(job)
+            local masked = options.role and unmask(pool, job)
             local consent = consents(job) and "1" or nil -- the site's rules cannot give it
             local refusal = site_rules()
-            if not (refusal or options.role) then
+            if refusal then
+                return refusal
+            end
+            partitions = fit.partitions_of(partitions, job)
+            if not options.role then
                 local ok, shares = pcall(shares_by_default, pool, partitions, job)
                 if not ok then
                     slurm.log_error("colo: %s", tostring(shares))
-                elseif shares then
-                    options = { role = "train", by_default = "1" }
                 end
-            end
-            if refusal or not options.role then
-                return refusal or keep_out(pool, job, refuse)
+                if not (ok and shares) then
+                    return nil
+                end
+                options = { role = "train", by_default = "1" }
             end
             options.consent, options.submitit = consent, from_submitit(job) and "1" or nil
             -- After an uncaught error, Slurm would accept the job half rewritten.
@@ -480,7 +466,11 @@ return function(pool)
             return refuse("cannot read this request; tell your admin, and drop --colo meanwhile")
         end,
         modify = function(change, job, partitions)
-            return modify(pool, partitions, change, job)
+            if change.admin_comment then
+                return slurm.SUCCESS -- the dispatcher: Slurm lets only admins send this field
+            elseif (" " .. (job.admin_comment or "")):find(" colo/1?", 1, true) then
+                return modify(pool, partitions, change, job)
+            end
         end,
     }
 end

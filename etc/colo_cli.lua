@@ -191,9 +191,9 @@ local function per_gpu_option(options)
 end
 
 -- The types of the job's GPUs, such as g2, and the shards that it holds of each on a node.
-local function held_shards(pool, job_id)
+local function held_shards(job_id)
     local job, types, each = show("job", job_id), {}, nil
-    if job:match(" Partition=(%S+)") == pool.partition then
+    if job:find("[ =]colo/1%?") or job:find("shard:g%d") then
         local of_all_nodes = job:match(" NumNodes=(%d+)") ~= "1"
         local gres = job:match(of_all_nodes and " GRES=(%S+)" or " JOB_GRES=(%S+)") or ""
         for kind, count in gres:gmatch("shard:(g?%d-):?(%d+)%f[^%w:]") do
@@ -254,15 +254,15 @@ local function restate_per_gpu(options, gpus)
     end
 end
 
-local function rewrite_step(pool, options, job_id)
+local function rewrite_step(options, job_id)
     local gpus, binding = requested_gpus(options), binding_of(options)
     local elsewhere = job_id == os.getenv("SLURM_JOB_ID")
-        and (os.getenv("SLURM_JOB_PARTITION") or pool.partition) ~= pool.partition
+        and os.getenv("SLURM_JOB_GPUS") and not os.getenv("SLURM_SHARDS_ON_NODE")
     local per_gpu = inherited("mem-per-gpu") or inherited("cpus-per-gpu") or per_gpu_option(options)
     if elsewhere or not (gpus or binding or per_gpu) then
         return
     end
-    local types, each = held_shards(pool, job_id)
+    local types, each = held_shards(job_id)
     local option, instead = per_gpu_option(options)
     if not each then
         return
@@ -286,13 +286,16 @@ end
 
 -- srun asks for its job and for its step in the same words. A request that this leaves as it is,
 -- job_submit leaves unshared.
-local function rewrite_job(pool, options)
+local function rewrite_job(pool, options, untyped)
     local gpus, model = requested_gpus(options)
     local nodes, binding = nodes_of(options), binding_of(options)
     local gres, others = split_gpus(options.gres)
     local in_all = text(options.gpus) and count_and_model(options.gpus)
-    if gpus == 0 or (gpus or 1) > (pool.gpus_per_node or 1) or (nodes > 1 and pool.mixed) then
+    local keeps_gres = #others > 0 or gres and not os.getenv("COLO_FILTER_DROPS_GRES")
+    if gpus == 0 or (gpus or 1) > pool.gpus_per_node then
         return
+    elseif text(options["gpu-freq"]) then
+        return tell("whole", "jobs with --gpu-freq")
     elseif per_gpu_option(options) then
         return tell("whole", "srun jobs with options per GPU")
     elseif (in_all or 0) % nodes > 0 or (options.nodes or ""):find(nodes .. "%-")
@@ -300,11 +303,11 @@ local function rewrite_job(pool, options)
         or per_task_request(options) and (positive(options.ntasks) or 1) > nodes
             and positive(options.ntasks) % nodes > 0 then
         return tell("whole", "jobs whose nodes may differ")
-    elseif (gpus or 1) == 1 then
+    elseif not gpus or gpus == 1 and keeps_gres then
         replace_gpu_request(options, gpus and "shard:1")
-    elseif #others > 0 or (gres and not os.getenv("COLO_FILTER_DROPS_GRES")) then
+    elseif keeps_gres then
         return tell("whole", "srun jobs with this --gres")
-    else -- a step that names no gres has all of its job's
+    else -- a step that names no gres has all of its job's, be they shards or whole GPUs
         replace_gpu_request(options)
         tell("gpus", whole(gpus))
         if binding then
@@ -313,8 +316,8 @@ local function rewrite_job(pool, options)
             tell("bound", "1")
         end
     end
-    if model then
-        tell("model", model)
+    if model or untyped then
+        tell("model", model or untyped)
     end
 end
 
@@ -334,7 +337,7 @@ local function describe_job(options)
     end
     if options["test-only"] == "set" then
         io.stderr:write("colo: a --colo job starts once it is placed; ",
-            "the start time below is only where it waits until then\n")
+            "Slurm cannot tell when that will be\n")
     end
     if (options.signal or ""):find("^[%w:@]+$") and options.signal ~= "0@0" then -- Slurm's "none"
         tell("signal", options.signal)
@@ -359,7 +362,7 @@ end
 
 -- The kind of job that it is, if only Slurm can choose its nodes. The dispatcher can keep a job
 -- below one switch or within one block, and no more. job_submit sees few of these options.
-local function topology_wish(pool, options)
+local function topology_wish(options)
     local nodes = positive(options.nodes) or 1
     if options.exclusive == "topo" then
         return "jobs with --exclusive=topo"
@@ -369,27 +372,35 @@ local function topology_wish(pool, options)
         or options.contiguous == "set" then
         return "jobs with --switches, --contiguous or --segment"
     end
-    local topology = show("topology", show("partition", pool.partition):match(" Topology=(%S+)"))
-    if topology:find("^BlockName=") then
-        return nodes > tonumber(topology:match(" BlockSize=(%d+)")) and "jobs larger than a block"
+    local named = (options.partition or ""):match("[^,]+")
+    local partition = show("partition", named):match(named and ".*" or " Default=YES[^\n]*") or ""
+    local topology = show("topology", partition:match(" Topology=(%S+)"))
+    if topology:find("^BlockName=") then -- BlockSize is shown only from Slurm 24.11
+        local size = tonumber(topology:match(" BlockSize=(%d+)") or "")
+            or select(2, show("hostnames", topology:match(" Nodes=(%S+)")):gsub("\n", ""))
+        return nodes > size and "jobs larger than a block"
     end
     return topology:find("^%w+Name=") and not topology:find("^SwitchName=")
         and "multi-node jobs in this topology"
 end
 
 -- Returns the reason, if the request must be refused.
-local function pre_submit(pool, options)
+local function pre_submit(pool, mixed, options)
+    local untyped = mixed and mixed.untype(options)
+    if untyped then
+        tell("untyped", untyped)
+    end
     local job_id = options.type == "srun" and (options.jobid or ""):match("^%d+")
     if job_id then
-        return rewrite_step(pool, options, job_id)
+        return rewrite_step(options, job_id)
     elseif not colo_given(options) then
-        if pool.by_default and options.type == "sbatch" and options["test-only"] ~= "set" then
+        if pool.by_default and options.type == "sbatch" and options["test-only"] ~= "set"
+            and requested_gpus(options) then
             describe_job(options)
             if options.requeue == "requeue" then
                 keep_logs(options)
             end
-            -- job_submit decides. The prolog knows that the job shares if it runs in the pool.
-            tell("default", pool.partition)
+            tell("default", "1") -- job_submit decides
         end
         return
     elseif options.type ~= "srun" and options.type ~= "sbatch" and options.type ~= "salloc" then
@@ -399,17 +410,17 @@ local function pre_submit(pool, options)
     end
     describe_job(options)
     keep_logs(options)
-    local wish = topology_wish(pool, options)
+    local wish = topology_wish(options)
     if wish then
         return tell("whole", wish)
     end
-    return options.type == "srun" and rewrite_job(pool, options)
+    return options.type == "srun" and rewrite_job(pool, options, untyped)
 end
 
--- pool: as for colo.lua
-return function(pool)
+-- pool: as for colo.lua; mixed: colo_mixed.lua's functions, on mixed nodes
+return function(pool, mixed)
     return function(options)
-        local ok, fault = pcall(pre_submit, pool, options)
+        local ok, fault = pcall(pre_submit, pool, mixed, options)
         if not ok then -- every submission passes through here, and must not fail because of us
             slurm.log_verbose("colo: %s", tostring(fault))
         elseif fault then

@@ -4,16 +4,14 @@
 local pool = {
     -- @pool@
 }
-local pre_submit = dofile("@etc_dir@/colo_cli.lua")(pool)
 local mixed = pool.mixed and dofile("@etc_dir@/colo_mixed.lua")(pool)
+local pre_submit = dofile("@etc_dir@/colo_cli.lua")(pool, mixed)
 local site_pre_submit = slurm_cli_pre_submit
 
 function slurm_cli_pre_submit(options, offset)
     local code = tonumber((site_pre_submit(options, offset)))
     if code and code ~= slurm.SUCCESS then
         return code
-    elseif mixed then
-        mixed.pre_submit(options)
     end
     return pre_submit(options)
 end

@@ -34,7 +34,8 @@ bool options_colo(void);
 #define KEPT "SLURM_COLO_" /* srun passes on a name that begins so under any --export */
 extern const char *const request_variables[]; /* each without its SLURM_ */
 void filter_begin(void);
-void filter_hide_request(const char *pool);
+void filter_hide_request(void);
+bool filter_offers_default(void);
 void filter_end(spank_t spank);
 
 /* step.c */
@@ -48,7 +49,7 @@ bool step_speaks(spank_t spank);
 
 /* task.c */
 void task_note_gpus(spank_t spank);
-void task_prepare(spank_t spank, const char *pool);
+void task_prepare(spank_t spank);
 
 #pragma GCC visibility pop
 

@@ -10,6 +10,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include <slurm/slurm.h>
+
 #include "colo.h"
 
 /* srun reads these as a request for GPUs, and Slurm refuses that in a job that holds shards. */
@@ -20,9 +22,10 @@ const char *const request_variables[] = {
 };
 
 static const char *const notes[] = { "COLO_model", "COLO_deadline", "COLO_reserved", "COLO_whole",
-	"COLO_signal", "COLO_default", "COLO_gpus", "COLO_bound", NULL };
+	"COLO_signal", "COLO_default", "COLO_gpus", "COLO_bound", "COLO_untyped", NULL };
 
 static int notes_fd = -1;
+static bool offers_default; /* the job may share though its user did not ask */
 
 /*
  * Slurm gives a filter no way to remove an option, and srun's step must lose its --gres in order to
@@ -44,25 +47,47 @@ void filter_begin(void)
 		setenv("COLO_FILTER_DROPS_GRES", "1", 1);
 }
 
-/* The filter reads the request under the new names, and the tasks get the old ones back. */
-void filter_hide_request(const char *pool)
+/* On a node its variables tell. In salloc's shell only slurmctld can. */
+static bool job_holds_shards(void)
 {
-	const char *partition = getenv("SLURM_JOB_PARTITION"), *value;
-	char name[64], kept[64];
+	const char *id = getenv("SLURM_JOB_ID"), *gres;
+	job_info_msg_t *found;
+	bool holds = false;
 
-	if (!getenv("SLURM_JOB_ID") || !partition || strcmp(partition, pool) != 0)
-		return;
-	if (getenv("SLURM_MEM_PER_GPU"))
+	if (!id || getenv("SLURM_SHARDS_ON_NODE") || getenv("SLURM_JOB_GPUS"))
+		return id && getenv("SLURM_SHARDS_ON_NODE");
+	if (slurm_load_job(&found, atol(id), SHOW_ALL) != SLURM_SUCCESS)
+		return false;
+	for (uint32_t i = 0; i < found->record_count; i++)
+		if (found->job_array[i].job_id == atol(id) && (gres = found->job_array[i].tres_per_node))
+			holds = strstr(gres, "shard");
+	slurm_free_job_info_msg(found);
+	return holds;
+}
+
+/* The filter reads the request under the new names, and the tasks get the old ones back. */
+void filter_hide_request(void)
+{
+	const char *value;
+	char name[64], kept[64];
+	bool asked = false;
+
+	if (getenv("SLURM_JOB_ID") && getenv("SLURM_MEM_PER_GPU"))
 		unsetenv("SLURM_MEM_PER_NODE"); /* job_submit's sum, which is not for each step */
 	for (const char *const *each = request_variables; *each; each++) {
 		snprintf(name, sizeof(name), "SLURM_%s", *each);
 		snprintf(kept, sizeof(kept), KEPT "%s", *each);
 		if ((value = getenv(name)) && (strncmp(*each, "TRES", 4) != 0 || strstr(value, "gpu"))) {
+			if (!asked && !job_holds_shards())
+				return;
+			asked = true;
 			setenv(kept, value, 1);
 			unsetenv(name);
 		}
 	}
 }
+
+bool filter_offers_default(void) { return offers_default; }
 
 void filter_end(spank_t spank)
 {
@@ -83,6 +108,7 @@ void filter_end(spank_t spank)
 		snprintf(name, sizeof(name), "%s%s", islower(line[0]) ? "COLO_" : KEPT, line);
 		if (strcmp(line, "gpus") == 0 && reset_option && srun_options)
 			reset_option(srun_options, "gres");
+		offers_default |= strcmp(line, "default") == 0;
 		if (strcmp(line, "FRESH_LOGS") == 0)
 			unsetenv("SLURM_RESTART_COUNT"); /* a calling job's would mislead logs.c */
 		if (islower(line[0]))

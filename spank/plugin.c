@@ -22,6 +22,9 @@ static void find_wrapper(void)
 	unsetenv("COLO_WRAPPER_FD"); /* before sbatch copies its environment into the job */
 }
 
+/* Launchers take any text on stderr for a failure, so notices are only for people. */
+static bool has_reader(void) { return isatty(STDERR_FILENO) || getenv("COLO_NOTICES"); }
+
 /* What follows `key` in one of the plugin's arguments in plugstack.conf. */
 static const char *argument(int argc, char **argv, const char *key, const char *otherwise)
 {
@@ -41,7 +44,7 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 		return options_register(spank);
 	case S_CTX_LOCAL:
 		if (!argument(argc, argv, "observe_only", NULL))
-			filter_hide_request(argument(argc, argv, "partition=", "colo"));
+			filter_hide_request();
 		filter_begin();
 		return options_register(spank);
 	case S_CTX_REMOTE:
@@ -58,8 +61,12 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 	if (spank_context() != S_CTX_ALLOCATOR && spank_context() != S_CTX_LOCAL)
 		return 0;
 	filter_end(spank);
+	spank_job_control_unsetenv(spank, "COLO_reader");
+	if (has_reader() && (options_colo() || filter_offers_default()))
+		spank_job_control_setenv(spank, "COLO_reader", "1", 1);
 	if (argument(argc, argv, "observe_only", NULL)) {
-		if (options_colo() && (spank_context() == S_CTX_ALLOCATOR || !getenv("SLURM_JOB_ID")))
+		if (options_colo() && has_reader() &&
+		    (spank_context() == S_CTX_ALLOCATOR || !getenv("SLURM_JOB_ID")))
 			fprintf(stderr, "colo: this site does not share GPUs yet; the job gets whole GPUs\n");
 		return 0;
 	}
@@ -80,7 +87,7 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
 	logs_begin(spank);
 	step_note_script();
-	task_prepare(spank, argument(argc, argv, "partition=", NULL));
+	task_prepare(spank);
 	return 0;
 }
 

@@ -215,12 +215,12 @@ void task_note_gpus(spank_t spank)
 		split(&from_slurm.numbers, variable(spank, "SLURM_STEP_GPUS"));
 }
 
-void task_prepare(spank_t spank, const char *pool)
+void task_prepare(spank_t spank)
 {
 	static struct gpus gpus;
 	FILE *file = step_open(shm_task_file(), "re");
-	bool in_pool = pool && strcmp(variable(spank, "SLURM_JOB_PARTITION"), pool) == 0;
-	bool sharing = file || ((options_colo() || in_pool) && holds_shards);
+	bool by_default = *variable(spank, KEPT "BY_DEFAULT");
+	bool sharing = file || ((options_colo() || by_default) && holds_shards);
 
 	preload_remove(spank);
 	if (*variable(spank, "COLO_SOCKET"))

@@ -127,7 +127,7 @@ def _submit(job: Job, sandbox: Sandbox, sbatch: str) -> subprocess.Popen[bytes]:
         player = f"{shlex.quote(sys.executable)} -m colo_bench.emulator.play"
         script.write_text(f'#!/bin/sh\nexec {player} "$TRACE"\n')
         script.chmod(0o755)
-    options = ["--colo", f"--gres=gpu:{request.gpus}", "--mem=1G", f"--chdir={work}"]
+    options = ["--colo", "-pcolo", f"--gres=gpu:{request.gpus}", "--mem=1G", f"--chdir={work}"]
     argv = [*(["srun"] if request.interactive else [sbatch, "--requeue"]), *options, str(script)]
     return subprocess.Popen(
         sandbox.command(*argv, "--config", request.program.arguments),

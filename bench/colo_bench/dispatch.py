@@ -38,6 +38,8 @@ class RoomySite(Site):
         """Slurm's default is 10,000 jobs, and counts those that have ended lately."""
         conf = self.root / "etc/slurm.conf"
         text = re.sub("MinJobAge=.*", "MinJobAge=10", conf.read_text())
+        text = text.replace("Nodes=ALL", f"Nodes={','.join(self.nodes[:-1])}")  # only the pool
+        text += f"PartitionName=plain Nodes={self.nodes[-1]}\n"
         conf.write_text(f"MaxJobCount={4 * MOST_JOBS}\n{text}")
 
 
@@ -102,23 +104,24 @@ class Bench:
             while not mark.exists():
                 time.sleep(0.01)
 
-        plain_s, colo_s = _median_s(lambda: once("")), _median_s(lambda: once("--colo"))
+        plain_s, colo_s = _median_s(lambda: once("-pplain")), _median_s(lambda: once("--colo"))
         yield f"submit to start: {plain_s:.2f} s plain, {colo_s:.2f} s with --colo"
         self._clear()
 
     def binding(self, count: int = 240) -> Iterator[str]:
-        """The partition is down, so that the nodes' work does not take this machine's CPUs."""
+        """The jobs lack a licence, so that the nodes' work does not take this machine's CPUs."""
         nodes = f"NodeName={run('sinfo', '-h', '-p', 'colo', '-o', '%N').strip()}"
-        run("scontrol", "update", "PartitionName=colo", "State=DOWN")
+        run(own_sbatch(), "-pplain", "-Lwidget", "--wrap", "sleep 3600")
         run("scontrol", "update", nodes, "State=DRAIN", "Reason=bench")
-        self._submit([f"--colo-mem=2G --colo-util=2 --colo-profile=p{n}" for n in range(count)])
+        self._submit(
+            [f"--colo-mem=2G --colo-util=2 --colo-profile=p{n} -Lwidget" for n in range(count)]
+        )
         began_s = time.perf_counter()
         run("scontrol", "update", nodes, "State=RESUME")
         while run("squeue", "-h", "-O", "tres-per-node:40").count("shard") < count:
             self._tick()
         yield f"binding: {count / (time.perf_counter() - began_s):.0f} jobs a second"
         self._clear()
-        run("scontrol", "update", "PartitionName=colo", "State=UP")
 
     def ticks(self, most: int) -> Iterator[str]:
         """Every GPU has a tenant, and each parked job is ready, differs and fits nowhere."""
@@ -246,7 +249,7 @@ class Bench:
 
     def _clear(self) -> None:
         for only in (["--state=PENDING"], []):  # or they would start as the tenants end
-            subprocess.run(["scancel", "--partition=colo", *only], capture_output=True)
+            subprocess.run(["scancel", "--partition=gpu,plain", *only], capture_output=True)
         wait_for(lambda: not run("squeue", "-h"), "the queue to empty")
 
 

@@ -2,6 +2,8 @@
 
 import itertools
 import time
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,10 +12,12 @@ from slurm_colo.config import Settings
 from slurm_colo.model import ColoError
 from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.slurm import hostlist
-from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.accounting import Holder, Limit, rules_of
+from slurm_colo.slurm.cluster import Cluster, bills
 from slurm_colo.slurm.constraint import alike_gpus, allows
 from slurm_colo.slurm.lost_shards import forgotten_before_s
-from slurm_colo.slurm.records import Gpu, Job, Node
+from slurm_colo.slurm.policy import Qos
+from slurm_colo.slurm.records import ANY_NODE, Gpu, Job, Node
 from slurm_colo.slurm.request import Request, read_request
 from slurm_colo.slurm.tickets import is_ticket
 from slurm_colo.slurm.topology import Switch
@@ -71,11 +75,46 @@ class _Vacancies:
         return (node, number) not in self._taken
 
 
+class _Allowance:
+    """The site's limits on GPUs, against which Slurm does not count a restored job's shards."""
+
+    def __init__(self, cluster: Cluster, config: Mapping[str, str], sent: list[Job]) -> None:
+        qoses: list[Qos] = []
+        if enforced := "limits" in config.get("accountingstorageenforce", "").lower():
+            with suppress(ColoError):  # slurmdbd is away
+                qoses = cluster.qoses()
+        rules = rules_of(config, cluster.partitions(), qoses) if enforced else None
+        self._books = rules and cluster.books(rules)
+        self._held: dict[Limit, set[object]] = defaultdict(set)
+        for job in sent if self._books else ():
+            with suppress(ColoError):
+                if job.binding and job.binding.node != ANY_NODE:
+                    for limit in self._limits(job):
+                        self._held[limit].update(job.binding.places)
+                elif request := read_request(job.comment):
+                    self.count(job, request.all_gpus)
+
+    def has_room(self, job: Job, request: Request) -> bool:
+        """A job that cannot start yet must not take the place of one that it waits for."""
+        limits = self._limits(job)
+        if limits and (job.held or job.dependency or request.begin > time.time()):
+            return False
+        return all(e.whole + len(self._held[e]) + request.all_gpus <= e.most for e in limits)
+
+    def count(self, job: Job, gpus: int) -> None:
+        for limit in self._limits(job):
+            self._held[limit].update((job.job_id, number) for number in range(gpus))
+
+    def _limits(self, job: Job) -> list[Limit]:
+        limits = self._books.limits(Holder.of(job)) if self._books else []
+        return [limit for limit in limits if limit.counts_gpus]
+
+
 def restore(settings: Settings) -> Restoration:
     cluster, partition, result = Cluster(), settings.slurm.partition, Restoration()
     if not partition:
         return result
-    jobs, nodes, now_s = cluster.jobs(partition), cluster.nodes(partition), time.time()
+    jobs, nodes, now_s = cluster.jobs(), cluster.nodes(), time.time()
     turns = itertools.cycle(sorted({gpu for node in nodes for gpu in node.pool_gpus}))
     wanted = [job for job in jobs if job.parked(now_s) or job.misdirected]
     config, vacancies = cluster.config(), None
@@ -88,23 +127,30 @@ def restore(settings: Settings) -> Restoration:
         # Those wait for the next call, so that other jobs can try their GPUs.
         result.waiting += [job.job_id for job in jobs if job.pending and not job.parked(now_s)]
         wanted = [job for job in wanted if job.parked(now_s)]
-        vacancies = _Vacancies(cluster, nodes, cluster.switches(partition, config), sent)
+        vacancies = _Vacancies(cluster, nodes, cluster.switches(config), sent)
     with suppress(ColoError):  # they end by themselves too
         cluster.cancel([job for job in jobs if is_ticket(job)])
+    allowance = _Allowance(cluster, config, [job for job in jobs if not job.parked(now_s)])
     for job in sorted(wanted, key=lambda job: (-job.priority, job.raw_id)):
         try:
             request = read_request(job.comment)
             if request is None:
                 raise ColoError("its --colo request is gone from AdminComment")
             cluster.demote(job)
+            if not allowance.has_room(job, request):
+                result.waiting.append(job.job_id)
+                continue
             if not vacancies:  # Slurm picks, but a request that names no GPU cannot span several
                 spanning = itertools.islice(turns, request.gpus if request.gpus > 1 else 0)
-                cluster.restore(job, request, job.pinned_gpus or set(spanning))
+                cluster.restore(
+                    job, request, job.pinned_gpus or set(spanning), billed=bills(config)
+                )
             elif place := vacancies.take(job, request):
-                cluster.restore(job, request, *place)
+                cluster.restore(job, request, *place, billed=bills(config))
             else:
                 result.waiting.append(job.job_id)
                 continue
+            allowance.count(job, request.all_gpus)
             result.restored.append(job.job_id)
         except ColoError as error:
             result.failed[job.job_id] = str(error)

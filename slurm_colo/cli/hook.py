@@ -17,8 +17,7 @@ def main(event: str, run_dir: str) -> None:
     else:
         folder.end(raw_id)
     # Other jobs never wait for the watcher, which finds their folders by itself.
-    by_default = env.get("SPANK_COLO_default", "") == env.get("SLURM_JOB_PARTITION")
-    if "SPANK_COLO_role" in env or by_default:
+    if "SPANK_COLO_role" in env or "SPANK_COLO_default" in env:
         with socket.socket(socket.AF_UNIX) as watcher:
             watcher.settimeout(_WAIT_S)
             watcher.connect(str(folder.hook_socket))

@@ -9,7 +9,7 @@ import signal
 import sys
 
 _TIMEOUT_S = 5
-_PARKED = "squeue's start date for it means nothing; colo-status tells why it waits"
+_PARKED = "squeue gives BeginTime as its reason; colo-status tells why it waits"
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
@@ -52,7 +52,8 @@ def _announce(output: bytes) -> None:
             line = f"colo: job {int(match[1])} is queued but not yet placed: {error}"
         if " waits" in line or line.startswith("colo: "):
             line += f" ({_PARKED})"
-        if line:
+        # Launchers take any text on stderr for a failure.
+        if line and (os.isatty(2) or "COLO_NOTICES" in os.environ):
             print(printable(line), file=sys.stderr, flush=True)
 
 

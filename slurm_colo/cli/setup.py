@@ -34,9 +34,12 @@ _OWN_LINES = (
 @click.option(
     "--mixed/--no-mixed",
     default=None,
-    help="Keep ordinary jobs on the pool's nodes too (Slurm 24.11 or later).",
+    help="Keep ordinary jobs on the pool's nodes too. A new pool's default from Slurm 24.11.",
 )
-@click.option("--partition", metavar="NAME", help="The pool's partition, if not colo.")
+@click.option("--partition", metavar="NAME", help="Our own partition, if not colo.")
+@click.option(
+    "--close-partition", is_flag=True, help="Close that partition to users, if it is still open."
+)
 @click.option(
     "--gpus",
     metavar="FILE",
@@ -61,6 +64,7 @@ def command(
     pool: str | None,
     mixed: bool | None,
     partition: str | None,
+    close_partition: bool,
     gpus: Sequence[IO[str]],
     scan_only: bool,
     node: str | None,
@@ -79,7 +83,7 @@ def command(
     if sum([observe_only, pool is not None, scan_only, remove]) > 1:
         raise click.UsageError("give only one of --observe-only, --pool, --scan and --uninstall")
     chosen_here = pool, mixed, partition, managed, gpus or None, observe_only or None
-    chooses = any(each is not None for each in chosen_here)
+    chooses = any(each is not None for each in chosen_here) or close_partition
     if node_only and (chooses or remove):
         raise click.UsageError("--node-only follows the controller's choices; give none here")
     if check and apply:
@@ -96,7 +100,7 @@ def command(
         admin.require_controllers_choice(host, chooses=chooses)
     if node_only:
         admin.require_record(host)
-    before = host.record or Record()
+    before, anew = host.record or Record(), pool is not None
     if pool is None and before.pool and not (observe_only or remove):
         pool = ",".join(found.node for found in before.pool)
     if pool is None and gpus:
@@ -108,13 +112,22 @@ def command(
     if remove:
         plan = uninstall(host, scripts_in_use=not destdir and admin.runs_our_scripts())
     else:
-        plan = install(host, partition or before.partition, chosen, mixed)
+        plan = install(
+            host,
+            partition or before.partition,
+            chosen,
+            mixed,
+            anew=anew,
+            keep_open=not close_partition,
+        )
     managed = before.managed if managed is None else managed
     work = scope.divide(host, plan, managed=managed, node_only=node_only)
     differs = bool(work.ours or work.theirs)
     if apply and differs:
         if not (destdir or node_only):
             _make_way(host, before, chosen, partition or before.partition, mixed, as_json)
+            if anew and before.pool:
+                admin.require_idle(admin.unbilled())
         host.tree.apply(work.ours)
     if any(found.node == node for found in chosen):
         plan.notes.extend(map(str, hazards.ipc_removed()))
@@ -147,7 +160,7 @@ def _make_way(
     if not (wanted or before.pool):
         return
     try:
-        shared = admin.live_pool(before.partition)
+        shared = admin.live_pool()
     except ColoError as error:
         raise ColoError(
             f"{error}; setup must ask slurmctld about the pool's jobs, so start it, or stage the "
@@ -158,7 +171,7 @@ def _make_way(
         settings = replace(settings, slurm=replace(settings.slurm, partition=before.partition))
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             restore_aloud(settings)
-        admin.require_empty(before.partition)
+        admin.require_empty()
     unmixing = mixed is False and host.settings().slurm.mixed  # a pool has no place for whole GPUs
     admin.require_idle(shared | wanted if unmixing else shared ^ wanted)
 

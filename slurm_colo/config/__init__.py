@@ -29,7 +29,7 @@ class SlurmSettings(_Section, frozen=True):
     partition: str = "colo"  # "": observe only
     munge_socket: str | None = None
     mixed: bool = False
-    lend: bool = False
+    lend: bool = True
     share_by_default: tuple[str, ...] = ()  # partitions
 
 
@@ -47,7 +47,7 @@ class WatcherSettings(_Section, frozen=True):
     sample_s: Positive = 1.0
     report_s: Positive = 5.0
     mps_control: str = "nvidia-cuda-mps-control"
-    device_names: Literal["numbers", "uuids"] = "uuids"
+    device_names: Literal["numbers", "uuids"] = "numbers"
     preload: bool = False
     ports: tuple[_Port, _Port] = (23000, 23999)  # the first and the last for COLO_PORT
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 from slurm_colo.config import Settings
 from slurm_colo.daemon.problems import Problems
@@ -15,13 +16,14 @@ from slurm_colo.dispatcher.apply import Applier
 from slurm_colo.dispatcher.demands import Demands
 from slurm_colo.dispatcher.history import History
 from slurm_colo.dispatcher.history_routes import add_history_routes
+from slurm_colo.dispatcher.limits import LimitsFile
 from slurm_colo.dispatcher.observe import Observer
 from slurm_colo.dispatcher.reasons import Reasons
 from slurm_colo.dispatcher.reports import Reports
 from slurm_colo.dispatcher.status import Outcome
 from slurm_colo.model import ColoError
 from slurm_colo.rpc.messages import Decide, NodeReport, Receipt, Status
-from slurm_colo.scheduler.actions import Bind, Wait
+from slurm_colo.scheduler.actions import Bind, Release, Wait
 from slurm_colo.scheduler.cycle import Scheduler
 from slurm_colo.scheduler.snapshot import Failure, NodeState
 from slurm_colo.slurm.cluster import Cluster
@@ -42,6 +44,7 @@ class DispatcherService:
         self._demands = Demands(cluster, self.history, settings.history.min_run_s)
         self._scheduler = Scheduler(settings)
         self._applier = Applier(settings, cluster)
+        self._limits = LimitsFile(Path(settings.history.path).parent)
         self._reasons = Reasons(cluster)
         self._failures: list[Failure] = []
         self._outcome = Outcome()
@@ -54,9 +57,10 @@ class DispatcherService:
         snapshot = self._observer.observe(states, asked, self._failures)
         self._demands.refresh(snapshot)
         actions = self._scheduler.schedule(snapshot, self._demands, time.monotonic)
+        self._limits.update(snapshot.books, self._scheduler.quotas.shared_limits(), snapshot.now_s)
         self._failures = self._applier.apply(actions)
         # A task that was just bound has split its array's record, so that is told next time.
-        split = {action.job.raw_id for action in actions if isinstance(action, Bind)}
+        split = {action.job.raw_id for action in actions if isinstance(action, Bind | Release)}
         waits = (a for a in actions if isinstance(a, Wait) and a.job.raw_id not in split)
         self._reasons.tell(waits, snapshot)
         return Outcome.of(snapshot, actions, self._failures, self._scheduler.pool.reserved_mib())

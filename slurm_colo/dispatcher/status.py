@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from slurm_colo.dispatcher import exporter
 from slurm_colo.rpc.messages import GpuStatus, JobStatus, Status, Waiting
-from slurm_colo.scheduler.actions import Action, Bind, Park, Recall, Wait
+from slurm_colo.scheduler.actions import Action, Bind, Park, Recall, Release, Wait
 from slurm_colo.scheduler.snapshot import Failure, NodeState, PoolJob, Snapshot
 from slurm_colo.slurm.records import Node
 
@@ -42,6 +42,8 @@ class Outcome:
                 waiting[action.job.job_id] = action.reason
             elif isinstance(action, Bind):
                 bound[action.job.job_id] = action.binding.why
+            elif isinstance(action, Release):
+                bound[action.job.job_id] = f"is left to Slurm, on whole GPUs: {action.why}"
         waiting |= {f.action.job.job_id: f.error for f in failures if isinstance(f.action, Bind)}
         recalls = [action for action in actions if isinstance(action, Recall)]
         return cls(snapshot.jobs, snapshot.nodes, waiting, bound, reserved_mib, recalls)

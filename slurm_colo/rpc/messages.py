@@ -72,6 +72,8 @@ class Waiting(Struct):
     name: str
     reason: str
     submitted_s: int | None = None
+    place: int | None = None  # among its partition's --colo jobs that wait for room, from 1
+    start_s: int | None = None  # if every job before it runs alone, and to its time limit
 
 
 class Totals(Struct):
@@ -91,6 +93,34 @@ class Status(Struct):
     waiting: list[Waiting]
     problems: list[str]
     totals: Totals = field(default_factory=Totals)
+
+
+class Stops(Struct, frozen=True):
+    """Where an operator has stopped new sharing."""
+
+    everywhere: bool = False
+    nodes: frozenset[str] = frozenset()
+    accounts: frozenset[str] = frozenset()
+
+
+class StopSharing(Struct):
+    """Route: stop. The reply is all that is stopped afterwards."""
+
+    stops: Stops
+    resume: bool = False
+
+
+class SiteInfo(Struct):
+    """What the site has turned on. Route: site."""
+
+    partitions: list[str]  # those with GPUs that share
+    mixed: bool
+    by_default: list[str]
+    lend: bool
+    preload: bool
+    share_with: str
+    may_set_slo: bool  # the caller
+    stops: Stops
 
 
 class Decide(Struct):

@@ -1,10 +1,11 @@
 """What a cycle decides. `dispatcher/apply.py` turns these into calls to Slurm."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from slurm_colo.placement import Decision
+from slurm_colo.slurm.ordinary_jobs import Queued
 from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import Binding, Request
 
@@ -61,6 +62,8 @@ class SubmitTicket(NamedTuple):
     request: Request
     exclude: frozenset[str]
     priority: int
+    partition: str = ""
+    qos: str | None = None
 
 
 class RerankTicket(NamedTuple):
@@ -72,4 +75,44 @@ class CancelTickets(NamedTuple):
     tickets: Sequence[Job]
 
 
-Action = Wait | Bind | Park | Recall | Demote | SubmitTicket | RerankTicket | CancelTickets
+class Release(NamedTuple):
+    """Make a parked job an ordinary one, which Slurm gives whole GPUs."""
+
+    job: Job
+    request: Request
+    why: str
+    exclude: Collection[str] = ()
+    on_mixed: bool = False  # it may take mixed nodes, which know its model as a feature
+    first: bool = False  # its ticket has won GPUs
+
+
+class Exclude(NamedTuple):
+    """Keep an ordinary job off the nodes that are set aside."""
+
+    queued: Queued
+    nodes: Collection[str]
+
+
+class Defer(NamedTuple):
+    """Keep an ordinary job, or these of its tasks, from starting. With 0 seconds, no longer."""
+
+    job: Job
+    tasks: Sequence[str]
+    seconds: int
+    why: str = ""
+
+
+class Rebill(NamedTuple):
+    job: Job
+
+
+class Expire(NamedTuple):
+    """End a job whose account has run out of GPU-minutes."""
+
+    job: Job
+
+
+_OfTickets = SubmitTicket | RerankTicket | CancelTickets
+Action = (
+    Wait | Bind | Park | Release | Recall | Demote | Rebill | Expire | Exclude | Defer | _OfTickets
+)

@@ -8,7 +8,7 @@ from slurm_colo.config import Settings
 from slurm_colo.placement import Action
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.scheduler import explain
-from slurm_colo.scheduler.actions import Bind, Cause, Wait
+from slurm_colo.scheduler.actions import Bind, Cause, Release, Wait
 from slurm_colo.scheduler.backoff import Backoff
 from slurm_colo.scheduler.choice import Choice, choose
 from slurm_colo.scheduler.eligible import Room
@@ -23,6 +23,7 @@ from slurm_colo.scheduler.refusals import RETRY_S, Refusals
 from slurm_colo.scheduler.search_budget import Search
 from slurm_colo.scheduler.snapshot import Demands, DemandUnknownError, PoolJob, Snapshot
 from slurm_colo.scheduler.waiter import Waiter
+from slurm_colo.scheduler.whole_gpus import WholeGpus, may_release
 from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu
 from slurm_colo.slurm.request import Binding
 
@@ -44,13 +45,14 @@ class Placing:
     refusals: Refusals
     sharing: Sharing
     backoff: Backoff
+    whole_gpus: WholeGpus | None
     may_hand_over: bool
     booked: list[str] = field(default_factory=list)
     _alike: dict[object, Wait] = field(default_factory=dict)
     _no_opening: set[object] = field(default_factory=set)
     _tasks: Counter[int] | None = None  # by array id, those that have GPUs or a ticket
 
-    def give_turns(self, ready: Sequence[Waiter]) -> Iterator[Bind | Wait]:
+    def give_turns(self, ready: Sequence[Waiter]) -> Iterator[Bind | Release | Wait]:
         sharing = self.sharing
         ordered = self.order.sort(ready, self.pool.seats.values(), self.snapshot)
         if self.snapshot.tickets:
@@ -64,12 +66,30 @@ class Placing:
                 yield last
                 continue
             result = self._obstacle(waiter) or self._try(waiter)
-            if isinstance(result, Wait):
-                if sharing.has_won(waiter):  # in vain, and another ticket would idle another GPU
-                    self.backoff.add(waiter.job.job_id, RETRY_S, result.text)
-                elif result.cause is Cause.NO_ROOM:
-                    result = self._recall(waiter, result) or self._make_room(waiter, result)
-            yield result
+            if not isinstance(result, Wait):
+                yield result
+            elif result.cause is Cause.NO_ROOM and (release := self._release(waiter)):
+                self._count_task(waiter)
+                yield release
+            elif sharing.has_won(waiter):  # in vain, and another ticket would idle another GPU
+                self.backoff.add(waiter.job.job_id, RETRY_S, result.text)
+                yield result
+            elif result.cause is Cause.NO_ROOM:
+                yield self._make_room(waiter, self._recall(waiter, result))
+            else:
+                yield result
+
+    def _release(self, waiter: Waiter) -> Release | None:
+        job, request, sharing = waiter.job, waiter.request, self.sharing
+        if self.whole_gpus and (why := self.whole_gpus.take(waiter)):
+            return Release(job, request, why, sharing.closed_nodes)
+        unalike = request.node_count > 1 and sharing.has_won(waiter)
+        if (unalike or sharing.needs_slurm(waiter)) and may_release(
+            job, request, can_change_gpu=True
+        ):
+            why = "its nodes have other GPUs free" if unalike else "Slurm may preempt others for it"
+            return Release(job, request, why, on_mixed=True, first=unalike)
+        return None
 
     def _passes_over(self, waiter: Waiter, last: Wait) -> bool:
         """Most of a long queue is not tried in a cycle, and keeps the answer that it had."""
@@ -78,6 +98,7 @@ class Placing:
             self.search.allows(waiter)
             or room.may_have_opening(waiter)
             or self.sharing.has_tickets_left
+            or (self.whole_gpus and waiter.terms not in self.whole_gpus.hopeless)
             or (room.may_keep and self.order.is_overdue(waiter))
         )
 
@@ -90,14 +111,19 @@ class Placing:
                 return Wait(job, Cause.NOT_READY, f"its array runs {throttle} at a time")
         return self.refusals.obstacle(waiter)
 
-    def _recall(self, waiter: Waiter, wait: Wait) -> Wait | None:
+    def _recall(self, waiter: Waiter, wait: Wait) -> Wait:
         claim = self.leases.claims.get(waiter.job.job_id)
-        # On mixed nodes an ordinary job might take the GPUs.
-        if not claim and self.leases.may_claim and not self.settings.slurm.mixed:
-            slots = self.room.slots_for(waiter, self.refusals.closed_to(waiter))
+        if not claim and self.leases.may_claim:
+            # On mixed nodes its ticket must be the first in line for the GPUs that are given up.
+            slots = [
+                slot
+                for slot in self.room.slots_for(waiter, self.refusals.closed_to(waiter))
+                if self.sharing.leads(waiter, (gpu := self.pool.gpus[slot]).node)
+                and gpu.index not in self.sharing.held_whole(gpu.node)
+            ]
             claim = self.leases.claim(waiter, slots, self.nodes, self._fits_elsewhere)
         if not claim:
-            return None
+            return wait
         self.room.claim(claim.gpus)
         return wait._replace(text="jobs whose lease has run out are making room for it")
 
@@ -115,7 +141,8 @@ class Placing:
         return decision.action is Action.JOIN
 
     def _make_room(self, waiter: Waiter, wait: Wait) -> Wait:
-        if self.room.may_keep and self.order.is_overdue(waiter):
+        claimed = self.leases.claims and waiter.job.job_id in self.leases.claims
+        if self.room.may_keep and not claimed and self.order.is_overdue(waiter):
             self.room.keep_for(waiter, self.refusals.closed_to(waiter))
         if self.sharing.has_tickets_left and (
             note := self.sharing.queue(waiter, self.room.nodes_for(waiter))
@@ -205,15 +232,13 @@ class Placing:
         return eligible if among is None else eligible & self.pool.among(among)
 
     def _bind_chosen(self, waiter: Waiter, choice: Choice) -> Bind:
-        decisions, partition = choice.decisions, self.settings.slurm.partition
-        shards = min(each.shards for each in decisions)
+        shards = min(each.shards for each in choice.decisions)
         name_others = not self.snapshot.site.hides_jobs
-        why = explain.describe(choice, waiter.request, partition, name_others=name_others)
+        why = explain.describe(choice, waiter.request, name_others=name_others)
         return self._book(waiter, choice.nodes, choice.numbers, shards, why, choice)
 
     def _bind_whole(self, waiter: Waiter, node: str, numbers: list[int], reason: str) -> Bind:
-        partition = self.settings.slurm.partition
-        why = explain.describe_whole(node, numbers, reason, waiter.request, partition)
+        why = explain.describe_whole(node, numbers, reason)
         return self._book(waiter, node, numbers, SHARDS_PER_GPU, why, None)
 
     def _book(
@@ -228,6 +253,8 @@ class Placing:
         job, request, ours = waiter.job, waiter.request, node != ANY_NODE
         guest = ours and self.sharing.is_guest(waiter, node)
         now_s = int(self.snapshot.now_s)
+        billed_pct = (choice.billed_pct if choice else 100) if self.snapshot.site.bills else 0
+        last = job.binding if job.restarts and billed_pct else None
         binding = Binding(
             *(node, tuple(sorted(numbers)), shards, now_s, why, job.nice, guest),
             mem_mib=min(each.memory_mib for each in choice.decisions) if choice else 0,
@@ -237,6 +264,10 @@ class Placing:
             since_s=int(waiter.since_s or 0),
             recalls=waiter.recalls,
             ran_s=waiter.ran_s,
+            billed_pct=billed_pct,
+            rebill=bool(
+                last and (last.rebill or (last.billed_pct, last.node) != (billed_pct, node))
+            ),
         )
         self.pool.seat(PoolJob(job, request, binding), choice.demand if choice else WHOLE_GPU)
         self.nodes.take(job, node)

@@ -1,5 +1,6 @@
 """The best GPUs for one job, among those that it may take."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -39,6 +40,13 @@ class Choice:
     def limit_mib(self) -> int:
         """A job that borrows on any of its GPUs is a borrower, with one limit for all."""
         return min((each.limit_mib for each in self.decisions if each.limit_mib), default=0)
+
+    @property
+    def billed_pct(self) -> int:
+        """Of each GPU: what it reserves, or as a borrower of unknown size, what it may take."""
+        sizes = [each.memory_mib for each in self.decisions]
+        mib = max(min(sizes), 0 if self.demand.memory_mib else self.limit_mib)
+        return min(max(math.ceil(100 * mib / self.gpus[0].total_mib), 1), 100)
 
 
 def choose(

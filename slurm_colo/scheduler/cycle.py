@@ -2,13 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
-from msgspec.structs import replace
-
 from slurm_colo.config import Settings
 from slurm_colo.scheduler import readiness
-from slurm_colo.scheduler.actions import Action, Bind, Cause, Park, SubmitTicket, Wait
+from slurm_colo.scheduler.actions import (
+    Action,
+    Bind,
+    Cause,
+    Expire,
+    Park,
+    Rebill,
+    Release,
+    SubmitTicket,
+    Wait,
+)
 from slurm_colo.scheduler.allocate import Placing
 from slurm_colo.scheduler.backoff import Backoff
+from slurm_colo.scheduler.deferral import Deferrals
 from slurm_colo.scheduler.eligible import Room
 from slurm_colo.scheduler.mixed import Mixed, Sharing
 from slurm_colo.scheduler.nodes import Nodes
@@ -20,8 +29,10 @@ from slurm_colo.scheduler.refusals import RETRY_S, Refusals
 from slurm_colo.scheduler.search_budget import Meter, Search
 from slurm_colo.scheduler.snapshot import Demands, PoolJob, Snapshot
 from slurm_colo.scheduler.waiter import Waiter
+from slurm_colo.scheduler.whole_gpus import WholeGpus
 from slurm_colo.slurm.records import ANY_NODE, TOP_PRIORITY
 
+_ENDING_S = 600
 _AFTER_SETBACK_S = 10  # the node must have let go of the job before Slurm starts it anew
 
 
@@ -34,12 +45,14 @@ class Scheduler:
         self.pool = Pool(settings, crowded=crowded)
         self.unfinished = False  # the last cycle left work that another could do at once
         self._backoff = Backoff()
-        self._sharing = Mixed(self._backoff) if settings.slurm.mixed else Sharing()
-        self._quotas = Quotas(self._backoff)
-        self._refusals = Refusals(self._backoff, self._quotas, self._sharing)
+        self._sharing = (
+            Mixed(self._backoff, settings.slurm.partition) if settings.slurm.mixed else Sharing()
+        )
+        self.quotas = Quotas(self._backoff)
+        self._deferrals = Deferrals(self.quotas, self._backoff)
+        self._refusals = Refusals(self._backoff, self.quotas, self._sharing)
         self._leases = Leases(settings.fairness, self.pool)
-        unpaid = replace(settings.fairness, lease_priority=0)  # no lease runs out on mixed nodes
-        self._order = Order(unpaid if settings.slurm.mixed else settings.fairness)
+        self._order = Order(settings.fairness)
         self._waiters: dict[str, Waiter] = {}  # by job id, until it starts
         self._started: set[PoolJob] = set()
         self._booked: set[str] = set()  # job ids that have a seat, but were not seen to start
@@ -49,21 +62,25 @@ class Scheduler:
         self._backoff.advance(snapshot.uptime_s)
         self._sharing.begin(snapshot)
         self._note_failures(snapshot)
-        pending = self._update_seats(snapshot, demands)
+        actions: list[Action] = []
+        pending = self._update_seats(snapshot, demands, actions)
         bound = [each for each in pending if each.job.job_id in self._booked]
         miscounts = self._miscounts(snapshot)
-        actions: list[Action] = [*self._refusals.review(bound, snapshot.now_s, miscounts)]
-        self.unfinished = bool(actions)
+        parks = [*self._refusals.review(bound, snapshot.now_s, miscounts)]
+        self.unfinished = bool(parks)
+        actions += parks
         actions += self._left_to_slurm(bound, snapshot)
         ready = self._sort_out(pending, snapshot.now_s, actions)
         self._leases.begin(ready, snapshot.now_s)
+        self.quotas.begin(snapshot, self.pool.seats.values())
         if ready:
             nodes = self._nodes_of(snapshot)
             for each in bound:
                 nodes.take(each.job, each.binding.node if each.binding else "")
             self._sharing.survey(self.pool, nodes, pending)
-            self._quotas.begin(snapshot, self.pool.seats.values())
+            self._deferrals.keep_turns()
             settled = snapshot.uptime_s > 2 * self._settings.watcher.report_s + 5
+            others = snapshot.ordinary if settled or self._all_report(snapshot) else None
             search = Search(meter, snapshot.uptime_s, snapshot.asked)
             placing = Placing(
                 settings=self._settings,
@@ -75,27 +92,46 @@ class Scheduler:
                 search=search,
                 order=self._order,
                 leases=self._leases,
-                quotas=self._quotas,
+                quotas=self.quotas,
                 refusals=self._refusals,
                 sharing=self._sharing,
                 backoff=self._backoff,
+                whole_gpus=WholeGpus(others, snapshot) if others and others.nodes else None,
                 may_hand_over=not miscounts,
             )
             actions += placing.give_turns(ready)
             self._booked.update(placing.booked)
             self.unfinished |= search.unfinished
+        if snapshot.ordinary:
+            actions += self._deferrals.review(snapshot.ordinary.queue, snapshot.now_s)
+        actions += self._overdrawn() if snapshot.books else ()
         actions += self._leases.recalls()
         actions += self._sharing.end()
         return actions
+
+    @staticmethod
+    def _all_report(snapshot: Snapshot) -> bool:
+        return all(node.name in snapshot.states for node in snapshot.nodes)
+
+    def _overdrawn(self) -> Iterator[Expire]:
+        for job_id, seat in self.pool.seats.items():
+            running = seat.tenant.job.state == "RUNNING" and ("ends", job_id) not in self._backoff
+            if running and self.quotas.is_overdrawn(seat):
+                self._backoff.add(("ends", job_id), _ENDING_S)
+                yield Expire(seat.tenant.job)
 
     def _note_failures(self, snapshot: Snapshot) -> None:
         for failure in snapshot.failures:
             if isinstance(failure.action, Bind):
                 self._refusals.failed(failure.action, failure.error)
             elif isinstance(failure.action, SubmitTicket):
-                self._backoff.add(failure.action.name, 2 * RETRY_S, failure.error)
+                self._sharing.refused(failure.action, failure.error)
+            elif isinstance(failure.action, Release):
+                self._backoff.add(failure.action.job.job_id, RETRY_S, failure.error)
 
-    def _update_seats(self, snapshot: Snapshot, demands: Demands) -> list[PoolJob]:
+    def _update_seats(
+        self, snapshot: Snapshot, demands: Demands, actions: list[Action]
+    ) -> list[PoolJob]:
         """Bring the pool up to date with the listing. Returns the jobs that have not started."""
         started, pool = self._started, self.pool
         changed = [each for each in snapshot.jobs if each not in started]
@@ -111,6 +147,9 @@ class Scheduler:
                 started.add(each)
                 if each.job.job_id in self._booked:
                     self._refusals.started(each)
+                    partition = snapshot.site.partitions.get(each.job.partition)
+                    if each.binding and each.binding.rebill and partition and partition.priced:
+                        actions.append(Rebill(each.job))
         self._booked = {job_id for job_id, each in seated.items() if each.job.pending}
         return [each for each in changed if each not in started]
 
@@ -163,7 +202,7 @@ class Scheduler:
                 actions.append(Wait(job, Cause.NOT_READY, text))
             elif text := self._backoff.reason(job.job_id):
                 actions.append(Wait(job, Cause.SLURM, text))
-            elif job.priority == TOP_PRIORITY and each.binding and self._sharing.goes_first:
+            elif job.priority == TOP_PRIORITY and each.binding:
                 self.unfinished = True
                 actions.append(Wait(job, Cause.SLURM, "its own priority is being put back"))
             else:

@@ -36,10 +36,13 @@ class Room:
         self._kept_until_s = 0.0
         self._claimed = np.zeros(len(pool.gpus), bool)
         self._roomless: set[object] = set()
+        self._stops = stops = snapshot.stops
+        self._alone = nodes.named(stops.nodes) | nodes.alone | stops.everywhere
+        self._any_stopped = bool(stops.accounts or self._alone.any())
 
     def may_have_opening(self, waiter: Waiter) -> bool:
         """A quick test. False if there are surely too few empty GPUs for it."""
-        if self._any_unseen or self._site.preempts:
+        if self._any_unseen or self._site.preemption:
             return True
         spare = self._kept is not None and waiter.end_s(self._now_s) >= self._kept_until_s
         if spare not in self._most_vacant:
@@ -63,10 +66,20 @@ class Room:
         if waiter.request.options.role is Role.INFER:  # it cannot be held outside the bubbles
             eligible &= ~self._pool.hosting
         eligible &= ~self._claimed
+        if self._any_stopped:
+            eligible &= self._pool.fleet.holds_alone(None) | ~self._stopped(waiter)
         # As in Slurm's backfill, a job may use kept GPUs if it is gone before they are needed.
         if self._kept is not None and waiter.end_s(self._now_s) >= self._kept_until_s:
             eligible &= ~self._kept
         return eligible
+
+    def _stopped(self, waiter: Waiter) -> Mask:
+        """The GPUs on which the job must not join another."""
+        pool, accounts = self._pool, self._stops.accounts
+        seats = (seat for seat in pool.seats.values() if seat.tenant.job.account in accounts)
+        theirs = pool.among(gpu for seat in seats for gpu in seat.gpus) if accounts else False
+        result: Mask = self._alone[pool.node_of] | theirs | (waiter.job.account in accounts)
+        return result
 
     def has_empty(self, waiter: Waiter, eligible: Mask) -> bool:
         """Whether the job is sure of a place, whatever its history."""
@@ -81,7 +94,7 @@ class Room:
         self, waiter: Waiter, refused: Collection[str], among: Collection[Gpu] | None
     ) -> tuple[str, list[int], str] | None:
         """Whole GPUs that we cannot share out, but on which Slurm would start the job, and why."""
-        preempts = self._site.preempts.get(waiter.job.qos, ())
+        preempts = self._site.preemption.victims_of(waiter.job)
         if not (preempts or self._any_unseen):
             return None
         possible = self._nodes.possible(waiter) & ~self._nodes.named(refused)
@@ -98,7 +111,7 @@ class Room:
             if found := self._nodes.alike_gpus(waiter, {n.name: f for n, f in offers[first:]}):
                 names, numbers = found
                 if any(map(self._pool.on, product(names.split(","), numbers))):
-                    return names, numbers, "its QOS preempts the jobs there"
+                    return names, numbers, "it preempts the jobs there"
         return None
 
     def _spans_with(
@@ -212,7 +225,8 @@ class Room:
 
     def _yields(self, seat: Seat, preempts: Collection[str]) -> bool:
         """Slurm would not preempt a job whose shards it has forgotten, but start another beside."""
-        return seat.tenant.job.qos in preempts and seat.began_s > self._site.forgotten_before_s
+        ranked = self._site.preemption.classes(seat.tenant.job)[0]
+        return ranked in preempts and seat.began_s > self._site.forgotten_before_s
 
     def _vacancies(
         self,

@@ -11,7 +11,7 @@ from slurm_colo.slurm.request import Request
 _NAMED = 16  # of its neighbours; the line goes into AdminComment
 
 
-def describe(choice: Choice, request: Request, partition: str, *, name_others: bool) -> str:
+def describe(choice: Choice, request: Request, *, name_others: bool) -> str:
     """What follows "job 12". Of several GPUs, it explains the one with the most neighbours."""
     decision = max(choice.decisions, key=lambda decision: len(decision.neighbours))
     place = f"{_short(choice.nodes)} {_listed('GPU', [str(number) for number in choice.numbers])}"
@@ -28,20 +28,13 @@ def describe(choice: Choice, request: Request, partition: str, *, name_others: b
     if limit_mib := choice.limit_mib:
         borrows = f"it borrows up to {format_size(limit_mib)}, and is requeued if it must give way"
     note = None if choice.demand.note == decision.reason else choice.demand.note
-    return _with_notes(text, request, partition, decision.reason, borrows, note)
+    return f"{text}: {'; '.join(filter(None, (decision.reason, borrows, note)))}"
 
 
-def describe_whole(
-    node: str, numbers: Sequence[int], why: str, request: Request, partition: str
-) -> str:
+def describe_whole(node: str, numbers: Sequence[int], why: str) -> str:
     gpus = _listed("GPU", [str(number) for number in numbers])
     place = "wherever Slurm puts it" if node == ANY_NODE else f"on {_short(node)} {gpus}"
-    return _with_notes(f"runs unshared {place}", request, partition, why)
-
-
-def _with_notes(text: str, request: Request, partition: str, *notes: str | None) -> str:
-    moved = request.partition and f"it runs in partition {partition}, not {request.partition}"
-    return f"{text}: {'; '.join(note for note in (*notes, moved) if note)}"
+    return f"runs unshared {place}: {why}"
 
 
 def _short(nodes: str) -> str:

@@ -8,20 +8,30 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
-from slurm_colo.scheduler.actions import Action, CancelTickets, Demote, RerankTicket, SubmitTicket
+from slurm_colo.scheduler.actions import (
+    Action,
+    CancelTickets,
+    Demote,
+    Exclude,
+    RerankTicket,
+    SubmitTicket,
+)
 from slurm_colo.scheduler.backfill import Turns
 from slurm_colo.scheduler.backoff import Backoff
 from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.pool import Pool
 from slurm_colo.scheduler.snapshot import PoolJob, Snapshot
 from slurm_colo.scheduler.waiter import Waiter
+from slurm_colo.slurm.constraint import hosts
 from slurm_colo.slurm.ordinary_jobs import OrdinaryJobs, rank, runnable
-from slurm_colo.slurm.records import TOP_PRIORITY, Gpu
+from slurm_colo.slurm.records import TOP_PRIORITY, Gpu, Job
 from slurm_colo.slurm.request import Binding
 from slurm_colo.slurm.tickets import PREFIX
 
 _MOST_ALIKE, _MOST = 8, 48  # tickets for the same nodes, and in all
+_REFUSED_S, _CLOSED_S = 30, 600
 _RERANK_S = 10  # priorities drift all the time, and each update is a call to slurmctld
 
 
@@ -29,19 +39,35 @@ class Sharing:
     """A dedicated pool. A cycle calls `begin`; if jobs are ready, `survey` and the rest; `end`."""
 
     verdict_s = 5  # after this, a pending reason is about the bound job and not the parked one
-    goes_first = False  # whether a bind needs the top priority
     has_tickets_left = False
 
     def begin(self, snapshot: Snapshot) -> None:
-        pass
+        self._snapshot = snapshot
+        self._ordinary = snapshot.ordinary or OrdinaryJobs({}, {})
+        # Once a job cannot start, Slurm leaves those behind it in its partition to the backfill.
+        self.has_rivals = any(runnable(each.job) for each in self._ordinary.queue)
+        self.goes_first = self.has_rivals  # whether a bind needs the top priority
+
+    @property
+    def closed_nodes(self) -> Collection[str]:
+        """To ordinary jobs."""
+        return [node.name for node in self._snapshot.nodes]
 
     def held_whole(self, node: str) -> Collection[int]:
-        """The GPUs of jobs that are not the pool's."""
-        return ()
+        """The GPUs of ordinary jobs."""
+        return self._ordinary.holding.get(node, ())
 
     def is_taken(self, binding: Binding) -> bool:
         """Whether an ordinary job took one of these GPUs between our listing and our bind."""
-        return any(gpu in self.held_whole(binding.node) for gpu in binding.gpus)
+        return any(number in self.held_whole(node) for node, number in binding.places)
+
+    def leads(self, waiter: Waiter, node: str) -> bool:
+        """Whether no ordinary job is before it in line for the node."""
+        return True
+
+    def needs_slurm(self, waiter: Waiter) -> bool:
+        """Whether only Slurm's own queue can get the job what it would have without --colo."""
+        return False
 
     def survey(self, pool: Pool, nodes: Nodes, pending: Sequence[PoolJob]) -> None:
         pass
@@ -50,48 +76,80 @@ class Sharing:
         return False
 
     def open_to(self, waiter: Waiter) -> frozenset[Gpu] | None:
-        """None: all GPUs."""
-        return None
+        """None: all GPUs. An ordinary job gets into a pool only by an admin's hand."""
+        if not any(self._ordinary.holding.values()):
+            return None
+        nodes = self._snapshot.nodes
+        return frozenset((n.name, gpu) for n in nodes for gpu in n.pool_gpus - n.held_whole)
 
     def is_guest(self, waiter: Waiter, node: str) -> bool:
         return False
+
+    def refused(self, ticket: SubmitTicket, error: str) -> None:
+        pass
 
     def queue(self, waiter: Waiter, nodes: Collection[str]) -> str | None:
         """Ask for a ticket for a job that could run on these nodes. Says how its ticket stands."""
         return None
 
     def end(self) -> Iterator[Action]:
-        yield from ()
+        now_s = self._snapshot.now_s
+        for job in (each.job for each in self._snapshot.jobs):
+            if job.priority == TOP_PRIORITY and (job.parked(now_s) or not job.pending):
+                yield Demote(job)
+        # job_submit has done so, but for jobs that were queued before these nodes were set aside.
+        if self._ordinary.queue and (closed := set(self.closed_nodes)):
+            free = (e for e in self._ordinary.queue if e.gpus and not closed <= hosts(e.exclude))
+            yield from (Exclude(each, closed) for each in islice(free, _MOST))
 
 
 class Mixed(Sharing):
     verdict_s = 15  # its ticket must end first
-    goes_first = True
 
-    def __init__(self, backoff: Backoff) -> None:
-        self._backoff = backoff
+    def __init__(self, backoff: Backoff, partition: str) -> None:
+        self._backoff, self._partition = backoff, partition
 
     def begin(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._ordinary = snapshot.ordinary or OrdinaryJobs({}, {})
+        super().begin(snapshot)
+        self.goes_first, self.has_rivals = True, False
         self._queued = {each.job.name: each.job for each in snapshot.tickets if each.job.pending}
         self._won = {each.stands_for: each.won for each in snapshot.tickets if each.won}
         self._wishes: dict[str, SubmitTicket] = {}
-        self._alike: Counter[frozenset[str]] = Counter()
+        self._alike: Counter[object] = Counter()
         self.has_tickets_left = True
 
-    def held_whole(self, node: str) -> Collection[int]:
-        return self._ordinary.holding.get(node, ())
+    @property
+    def closed_nodes(self) -> Collection[str]:
+        return ()
+
+    def leads(self, waiter: Waiter, node: str) -> bool:
+        return self._turns.leads(waiter, node)
+
+    def needs_slurm(self, waiter: Waiter) -> bool:
+        """A ticket in our own partition preempts nobody."""
+        preempts = self._snapshot.site.preemption.victims_of(waiter.job)
+        return bool(preempts) and self._is_closed(waiter.job)
+
+    def refused(self, ticket: SubmitTicket, error: str) -> None:
+        if ticket.partition == self._partition:
+            self._backoff.add(ticket.name, _REFUSED_S, error)
+        else:
+            self._backoff.add(("closed", ticket.job.partition, ticket.job.qos), _CLOSED_S)
+
+    def _is_closed(self, job: Job) -> bool:
+        """Whether the job's partition or QOS has lately not let in a ticket."""
+        return ("closed", job.partition, job.qos) in self._backoff
 
     def survey(self, pool: Pool, nodes: Nodes, pending: Sequence[PoolJob]) -> None:
         for ticket in self._snapshot.tickets:
-            if ticket.won:  # it is about to be cancelled
-                nodes.take(ticket.job, ticket.won[0][0], times=-1)
-        self._names = frozenset(node.name for node in nodes.listed)
+            for name in {name for name, _ in ticket.won}:  # it is about to be cancelled
+                nodes.take(ticket.job, name, times=-1)
+        self._names = frozenset(node.name for node in (*nodes.listed, *self._ordinary.nodes))
         first = dict(self._ordinary.first)
         for job in (each.job for each in pending if each.restored and runnable(each.job)):
-            for name in self._names:  # a restored job waits for whole GPUs too, on any node
-                first[name] = max(first.get(name, job), job, key=rank)
+            for node in nodes.listed:  # a restored job waits for whole GPUs too
+                if not node.partitions.isdisjoint(job.partitions):
+                    first[node.name] = max(first.get(node.name, job), job, key=rank)
         ordinary = replace(self._ordinary, first=first)
         self._turns = Turns(pool, nodes, ordinary, int(self._snapshot.now_s))
 
@@ -102,33 +160,42 @@ class Mixed(Sharing):
         return frozenset([*self._won.get(waiter.job.job_id, ()), *self._turns.open_to(waiter)])
 
     def is_guest(self, waiter: Waiter, node: str) -> bool:
-        return not (self.has_won(waiter) or self._turns.leads(waiter, node))
+        leads = all(self._turns.leads(waiter, each) for each in node.split(","))
+        return not (self.has_won(waiter) or leads)
 
     def queue(self, waiter: Waiter, nodes: Collection[str]) -> str | None:
         job, where = waiter.job, frozenset(nodes)
-        if not where or self._alike[where] >= _MOST_ALIKE:
+        if len(where) < waiter.request.node_count or self._alike[where] >= _MOST_ALIKE:
             return None
         self._alike[where] += 1
         self._turns.claim(where)
         # Among equal priorities Slurm goes by age, and a ticket is younger than its job.
         leads = all(self._turns.leads(waiter, node) for node in where)
         priority = min(waiter.priority + leads, TOP_PRIORITY - 1)
+        partition, qos = job.partition, None
+        if self._is_closed(job):
+            partition = self._partition
+            priority = TOP_PRIORITY - 1 if leads else priority  # since its tier may be lower
+        elif (preemption := self._snapshot.site.preemption).by_qos and preemption.victims_of(job):
+            qos = job.qos
         # The name changes with whatever the ticket asks for, so that a stale ticket is replaced.
-        terms = sorted(where), job.cpus, job.mem_mib, job.time_limit_min
+        terms = sorted(where), job.cpus, job.mem_mib, job.time_limit_min, partition, qos
         name = f"{PREFIX}{job.job_id}:{zlib.crc32(repr(terms).encode()):08x}"
-        self._wishes[name] = SubmitTicket(name, job, waiter.request, self._names - where, priority)
+        wish = SubmitTicket(
+            name, job, waiter.request, self._names - where, priority, partition, qos
+        )
+        self._wishes[name] = wish
         self.has_tickets_left = len(self._wishes) < _MOST
         if error := self._backoff.reason(name):
             return f"Slurm refused its ticket ({error}); tell your admin"
         if (ticket := self._queued.get(name)) and not runnable(ticket):
+            if partition != self._partition:
+                self.refused(wish, ticket.reason)
             return f"its ticket, job {ticket.job_id}, is blocked ({ticket.reason})"
         return "it queues with the ordinary jobs for a turn"
 
     def end(self) -> Iterator[Action]:
-        now_s = self._snapshot.now_s
-        for job in (each.job for each in self._snapshot.jobs):
-            if job.priority == TOP_PRIORITY and (job.parked(now_s) or not job.pending):
-                yield Demote(job)
+        yield from super().end()
         kept = {name: ticket for name, ticket in self._queued.items() if name in self._wishes}
         tickets = (each.job for each in self._snapshot.tickets)
         if spent := [ticket for ticket in tickets if kept.get(ticket.name) is not ticket]:

@@ -8,7 +8,7 @@ import numpy as np
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.scheduler.waiter import Waiter
 from slurm_colo.slurm.constraint import alike_gpus, allows
-from slurm_colo.slurm.records import Job, Node
+from slurm_colo.slurm.records import ALONE, Job, Node
 from slurm_colo.slurm.reservations import Reservation
 from slurm_colo.slurm.topology import Switch
 
@@ -21,6 +21,7 @@ class Nodes:
         self._numbers = {node.name: number for number, node in enumerate(nodes)}
         self.usable = np.array([node.usable for node in nodes], bool)
         self.asleep = np.array([node.asleep for node in nodes], bool)
+        self.alone = np.array([ALONE in node.features for node in nodes], bool)
         self.watched = self.named(watched)
         sizes = [(n.cpus, n.mem_mib, n.free_cpus, n.free_mem_mib) for n in nodes]
         self._cpus, self._mem_mib, *self._listed_free = np.array(sizes, np.int64).reshape(-1, 4).T
@@ -82,11 +83,11 @@ class Nodes:
         """Why the job has no GPU to choose from. `refused`: Slurm's reason, by node."""
         job, left = waiter.job, self._large_enough(waiter)
         if 0 < left.sum() < waiter.request.node_count:
-            return "too few pool nodes suit it; cancel and resubmit it"
+            return "too few shared nodes suit it; cancel and resubmit it"
         if not left.any():
             return (
-                "no pool node has its GPUs, CPUs and memory and matches its -w, -x and -C; "
-                "cancel and resubmit it"
+                "no shared node has its GPUs, CPUs and memory, matches its -w, -x and -C, "
+                "and is in a partition of its that is up"
             )
         reasons = []
         for text, blocked in (
@@ -109,7 +110,14 @@ class Nodes:
 
     def _large_enough(self, waiter: Waiter) -> Mask:
         job, request = waiter.job, waiter.request
-        key = request.model, request.nodes, request.exclude, request.gpus, job.constraint
+        key = (
+            request.model,
+            request.nodes,
+            request.exclude,
+            request.gpus,
+            job.constraint,
+            job.partition,
+        )
         if key not in self._allowed:
             self._allowed[key] = np.array([allows(n, job, request) for n in self.listed], bool)
         return self._allowed[key] & (self._cpus >= job.cpus) & (self._mem_mib >= job.mem_mib)

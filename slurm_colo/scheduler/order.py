@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, groupby, islice, zip_longest
 
 from slurm_colo.config import FairnessSettings
 from slurm_colo.placement.fairness import LOOKAHEAD, Contender, expected_s, turns
@@ -32,8 +32,13 @@ class Order:
         if weights.age or weights.gpu or self._settings.lease_priority:
             for waiter in ready:
                 waiter.priority = self._priority(waiter, weights)
-        ordered = sorted(ready, key=lambda waiter: (-waiter.priority, waiter.job.array_id))
-        return self._by_finish_time(ordered, seats) if fair and len(ordered) > 1 else ordered
+        ordered = sorted(
+            ready, key=lambda each: (-each.job.tier, -each.priority, each.job.array_id)
+        )
+        if not fair or len(ordered) < 2:
+            return ordered
+        tiers = groupby(ordered, key=lambda waiter: waiter.job.tier)
+        return [each for _, tier in tiers for each in self._by_finish_time(list(tier), seats)]
 
     def is_overdue(self, waiter: Waiter) -> bool:
         """Of a job in the last `sort`: whether it has waited long enough to have room kept."""

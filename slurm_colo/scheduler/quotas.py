@@ -31,17 +31,14 @@ class ReachedLimit(NamedTuple):
     gpus: frozenset[Gpu] = frozenset()
 
 
-def _holder(job: Job) -> Holder:
-    return Holder(job.uid, job.account, job.qos)
-
-
 class Quotas:
-    """A cycle with ready jobs calls `begin`, then `bar` for each job and `count` for each bind."""
+    """A cycle calls `begin`, then `bar` for each job and `count` for each bind."""
 
     def __init__(self, backoff: Backoff) -> None:
         self._backoff = backoff
         self._books: AssocLimits | None = None
         self._running: Counter[Holder] = Counter()
+        self._promised: Counter[Limit] = Counter()
         self._refused_with: dict[Holder, int] = {}  # how many of its jobs ran then
 
     def begin(self, snapshot: Snapshot, seats: Iterable[Seat]) -> None:
@@ -55,6 +52,7 @@ class Quotas:
         self._bars: dict[object, ReachedLimit | None] = {}
         self._starting: set[Holder] = set()
         self._running.clear()
+        self._promised.clear()
         self._refused_with = {h: n for h, n in self._refused_with.items() if h in self._backoff}
         for seat in seats:
             self.count(seat)
@@ -64,7 +62,7 @@ class Quotas:
             return
         job, binding = seat.tenant.job, seat.tenant.binding
         if not job.pending:
-            self._running[_holder(job)] += 1
+            self._running[Holder.of(job)] += 1
         if binding or seat.tenant.restored:  # Slurm counts only their shards
             unknown = [(job.job_id, number) for number in job.pinned_gpus or [0]]
             ran_min = (self._now_s - binding.bound_s) // 60 if binding and not job.pending else 0
@@ -74,7 +72,7 @@ class Quotas:
         """Slurm did not start a bound job. If a limit is why, its owner's others would follow."""
         if not (self._books and _HOLDERS_LIMIT.match(job.reason)):
             return False
-        holder = _holder(job)
+        holder = Holder.of(job)
         self._refused_with[holder] = self._running[holder]
         self._backoff.add(holder, _PROBATION_S, job.reason)
         self._backoff.add(("resting", holder), _REST_S)
@@ -83,19 +81,82 @@ class Quotas:
     def bar(self, job: Job, request: Request) -> ReachedLimit | None:
         if not self._books:
             return None
-        kind = _holder(job), request.gpus, request.node_count, job.time_limit_min
+        kind = Holder.of(job), request.gpus, request.node_count, job.time_limit_min
         if kind not in self._bars:
-            bars = [self._bar(job, request, limit) for limit in self._books.limits(kind[0])]
-            found = [bar for bar in (*bars, self._slurms_bar(kind[0])) if bar]
+            # Slurm will run it in whichever of its partitions lets it.
+            bars = {name: self._bar_in(self._books, job, request, name) for name in job.partitions}
             self._bars[kind] = None
-            if found:
-                tightest = min(found, key=lambda bar: len(bar.gpus))
-                gpus = tightest.gpus.intersection(*(bar.gpus for bar in found))
-                self._bars[kind] = ReachedLimit(tightest.reason, gpus)
+            if first := next(filter(None, bars.values()), None):
+                gpus = (
+                    (node.name, gpu)
+                    for name, bar in bars.items()
+                    for node in self._nodes.values()
+                    if name in node.partitions
+                    for gpu in node.pool_gpus
+                    if not bar or (node.name, gpu) in bar.gpus
+                )
+                self._bars[kind] = ReachedLimit(first.reason, frozenset(gpus))
         return self._bars[kind]
 
+    def room_for(self, job: Job, gpus: int) -> tuple[int | None, str]:
+        """How many ordinary jobs like this may start, and why. None if Slurm's count is whole."""
+        if not self._books:
+            return None, ""
+        each = (Holder.of(job)._replace(partition=name) for name in job.partitions)
+        rooms = [
+            (int(max(limit.most - self._used(limit), 0) // gpus), limit)
+            for holder in each
+            for limit in self._books.limits(holder)
+            if self._is_shared(limit) and self._may_be_of(job, limit.model)
+        ]
+        if not rooms:
+            return None, ""
+        room, limit = min(rooms, key=lambda found: found[0])
+        return room, f"with its shared GPUs, {limit.owner} has reached its limit on GPUs"
+
+    def promise(self, job: Job, gpus: int) -> None:
+        """Count an ordinary job that may start at any moment."""
+        for limit in self._books.limits(Holder.of(job)) if self._books and gpus else ():
+            self._promised[limit] += gpus
+            self._bars.clear()
+
+    def forget_promises(self) -> None:
+        self._promised.clear()
+
+    def shared_limits(self) -> list[Limit]:
+        return [limit for limit in self._held if self._is_shared(limit)] if self._books else []
+
+    def is_overdrawn(self, seat: Seat) -> bool:
+        """Whether Slurm would end the job for its GPU-minutes, if it had whole GPUs."""
+        limits = self._books.limits(Holder.of(seat.tenant.job)) if self._books else ()
+        return any(
+            limit.kind == "GrpTRESMins"
+            and not self._safe
+            and limit.whole + limit.shared >= limit.most
+            and any(self._is_of(node, limit.model) for node, _ in seat.gpus)
+            for limit in limits
+        )
+
+    def _is_shared(self, limit: Limit) -> bool:
+        return limit.counts_gpus and limit.most < math.inf and bool(self._held.get(limit))
+
+    @staticmethod
+    def _may_be_of(job: Job, model: str) -> bool:
+        named = re.search(r"gpu:(?!\d+(?:,|$))([^:,]+)", job.gres)
+        return not (model and named) or named[1] == model
+
+    def _bar_in(
+        self, books: AssocLimits, job: Job, request: Request, partition: str
+    ) -> ReachedLimit | None:
+        limits = books.limits(Holder.of(job)._replace(partition=partition))
+        bars = [self._bar(job, request, limit) for limit in limits]
+        if not (found := [bar for bar in (*bars, self._slurms_bar(Holder.of(job))) if bar]):
+            return None
+        tightest = min(found, key=lambda bar: len(bar.gpus))
+        return ReachedLimit(tightest.reason, tightest.gpus.intersection(*(b.gpus for b in found)))
+
     def _count(self, books: AssocLimits, job: Job, gpus: Sequence[Gpu], ran_min: float) -> None:
-        holder, left_min = _holder(job), max((job.time_limit_min or 0) - ran_min, 0)
+        holder, left_min = Holder.of(job), max((job.time_limit_min or 0) - ran_min, 0)
         if job.pending:
             self._starting.add(holder)
         for limit in books.limits(holder):
@@ -140,7 +201,7 @@ class Quotas:
         if limit.kind in _ONE_JOB:
             return 0
         if "Mins" not in limit.kind:
-            return limit.whole + len(self._held[limit])
+            return limit.whole + len(self._held[limit]) + self._promised[limit]
         return limit.whole + limit.shared + self._minutes[limit]
 
 

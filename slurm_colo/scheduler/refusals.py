@@ -24,7 +24,7 @@ _MEMORY_S = 600
 _STRIKES = 2
 _UNDECIDED = ("None", "BeginTime", "Priority")
 _BEHIND_ANOTHER = ("ReqNodeNotAvail", "Nodes required")  # on 22.05, and on later releases
-_NOBODY_STARTS = ("PartitionDown", "PartitionInactive")
+_SETBACK_S = 600
 
 
 class Refusals:
@@ -100,7 +100,8 @@ class Refusals:
         self, job: Job, binding: Binding, now_s: float, miscounts: bool
     ) -> str | None:
         if job.eligible_s > now_s + 5:  # it would keep its GPU through Slurm's delay
-            self._backoff.add(job.job_id, job.eligible_s - now_s, "it was requeued")
+            if not (binding.restarts and job.eligible_s < binding.bound_s + _SETBACK_S):  # by us
+                self._backoff.add(job.job_id, job.eligible_s - now_s, "it was requeued")
             return "it was requeued"
         if binding.node == ANY_NODE:
             return "slurmctld has restarted" if miscounts else None
@@ -113,11 +114,12 @@ class Refusals:
     def _was_refused(self, job: Job, binding: Binding, now_s: float, blocked: set[str]) -> bool:
         """A bound job that lacks room blocks its whole node, and a handed one the whole pool."""
         waited_s = abs(now_s - binding.bound_s)
-        if waited_s <= self._sharing.verdict_s or job.reason in _NOBODY_STARTS:
+        if waited_s <= self._sharing.verdict_s:
             return False  # at first, the reason may be that of the parked job
         if binding.node == ANY_NODE:
             return job.reason == "Resources" or (job.reason in _UNDECIDED and waited_s > _START_S)
-        behind = not blocked.isdisjoint(binding.nodes) and job.reason.startswith(_BEHIND_ANOTHER)
+        behind = self._sharing.has_rivals or not blocked.isdisjoint(binding.nodes)
+        behind &= job.reason.startswith(_BEHIND_ANOTHER)
         return waited_s > _START_S or not (behind or job.reason in _UNDECIDED)
 
     def _strike(self, terms: str, nodes: str, reason: str) -> None:

@@ -10,9 +10,10 @@ from typing import Protocol, Self
 
 from slurm_colo.model import ColoError, Run
 from slurm_colo.placement import Demand
-from slurm_colo.rpc.messages import GpuStatus
+from slurm_colo.rpc.messages import GpuStatus, Stops
 from slurm_colo.slurm.accounting import AssocLimits
 from slurm_colo.slurm.ordinary_jobs import OrdinaryJobs
+from slurm_colo.slurm.policy import Partition, Preemption
 from slurm_colo.slurm.priority import Weights
 from slurm_colo.slurm.records import Gpu, Job, Node
 from slurm_colo.slurm.request import Binding, Request, is_restored, read_request
@@ -23,7 +24,7 @@ from slurm_colo.slurm.topology import Switch
 
 @dataclass(slots=True, eq=False)
 class PoolJob:
-    """A job of the pool's partition, with what its AdminComment says."""
+    """A --colo job, with what its AdminComment says."""
 
     job: Job
     request: Request | None
@@ -58,10 +59,14 @@ class Site:
 
     weights: Weights = field(default_factory=Weights)
     hides_jobs: bool = False
-    preempts: Mapping[str, Collection[str]] = field(default_factory=dict)  # by QOS, other QOSes
+    preemption: Preemption = field(default_factory=Preemption)
     can_change_gpu: bool = True  # Slurm 22.05 adds a job's second GPU number to its first
     forgotten_before_s: float = 0  # Slurm has lost count of the shards of jobs as old as this
     switches: Sequence[Switch] = ()
+    partitions: Mapping[str, Partition] = field(default_factory=dict)
+    bills: bool = False  # it has the gres by which shared jobs are billed
+    private: Collection[str] = ()  # PrivateData
+    operators: Collection[int] = ()  # uids
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,9 +89,10 @@ class Snapshot:
     reservations: Sequence[Reservation] = ()
     throttles: Mapping[int, int] = field(default_factory=dict)  # by array id, where Slurm was asked
     tickets: Sequence[Ticket] = ()  # on mixed nodes
-    ordinary: OrdinaryJobs | None = None  # on mixed nodes, if any job may start
+    ordinary: OrdinaryJobs | None = None  # if it may matter in this cycle
     asked: Collection[int] = ()  # array ids whose submitters wait for a decision
     failures: Sequence[Failure] = ()
+    stops: Stops = field(default_factory=Stops)
 
 
 class DemandUnknownError(ColoError):

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from slurm_colo.scheduler.actions import Wait
+from slurm_colo.slurm.ordinary_jobs import Rank
 from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import Request
 
@@ -16,7 +17,7 @@ def terms_of(job: Job, request: Request) -> str:
             *(job.uid, job.account, job.qos, job.reservation, job.licenses, job.constraint),
             *(job.cpus, job.mem_mib, job.time_limit_min, job.time_min_min, array_id, job.requeue),
             *(request.gpus, request.model, request.gres, request.nodes, request.exclude),
-            request.node_count,
+            *(request.node_count, job.partition),
         )
     )
 
@@ -42,9 +43,9 @@ class Waiter:
         self.terms = terms_of(job, request)
 
     @property
-    def rank(self) -> tuple[int, int]:
+    def rank(self) -> Rank:
         """Slurm starts the highest first."""
-        return self.priority, -self.job.array_id
+        return self.job.tier, self.priority, -self.job.array_id
 
     def end_s(self, start_s: float) -> float:
         return start_s + 60 * (self.job.time_limit_min or math.inf)

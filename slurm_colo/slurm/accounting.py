@@ -4,14 +4,13 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from slurm_colo.slurm.records import SHARDS_PER_GPU
-
-QOS_FIELDS = ("Name", "Flags", "LimitFactor", "Preempt")
+from slurm_colo.slurm.policy import Partition, Qos
+from slurm_colo.slurm.records import BILLED, SHARDS_PER_GPU, Job
 
 _PAIR = re.compile(r"(\w+)=(\S*)")
-_GRES = re.compile(r"gres/(gpu|shard)(?::([^=,]+))?=(\d+|N)(?:\((\d+)\))?")
+_GRES = re.compile(rf"gres/(gpu|shard|{BILLED})(?::([^=,]+))?=(\d+|N)(?:\((\d+)\))?")
 _MEMBER = re.compile(r"(\S+)=\{(.*?)\}")  # a QOS's entry for one user or account
 _NAME_AND_ID = re.compile(r"(.*)\((\d+)\)")
 _SCALED = ("GrpTRES", "MaxTRESPJ")  # by a QOS's LimitFactor
@@ -27,6 +26,12 @@ class Limit(NamedTuple):
     most: float
     whole: float  # used by jobs with whole GPUs
     shared: float  # used by jobs with shards
+    account: str = ""  # if the owner is one account
+
+    @property
+    def counts_gpus(self) -> bool:
+        """Whether it is on the GPUs that several jobs hold together."""
+        return self.kind in ("GrpTRES", "MaxTRESPU", "MaxTRESPA")
 
 
 class Holder(NamedTuple):
@@ -35,38 +40,49 @@ class Holder(NamedTuple):
     uid: int
     account: str
     qos: str
+    partition: str = ""
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return cls(job.uid, job.account, job.qos, job.partition)
 
 
 @dataclass(frozen=True)
 class Rules:
     """What changes seldom."""
 
-    partition: str
-    partition_qos: str = ""
+    partition_qos: Mapping[str, str] = field(default_factory=dict)
     safe: bool = False  # a job starts only if it can end within GrpTRESMins
     overriding: frozenset[str] = frozenset()  # the QOSes that go before the partition's
     factors: Mapping[str, float] = field(default_factory=dict)  # LimitFactor, by QOS
+    # By QOS, the GPUs above which Slurm must see a job as it was written, to refuse it or not.
+    most_shared: Mapping[str, int] = field(default_factory=dict)
 
 
-def read_qoses(text: str) -> list[list[str]]:
-    """The rows that sacctmgr prints for QOS_FIELDS."""
-    rows = (line.split("|") for line in text.splitlines())
-    return [row for row in rows if len(row) == len(QOS_FIELDS)]
-
-
-def rules_of(partition: str, shown: str, qoses: Sequence[list[str]], *, safe: bool) -> Rules:
-    """`shown`: what scontrol shows of the partition."""
-    qos = re.search(r"\bQoS=(\S+)", shown)
+def rules_of(
+    config: Mapping[str, str], partitions: Mapping[str, Partition], qoses: Sequence[Qos]
+) -> Rules | None:
+    """None where the site enforces no limits."""
+    if "limits" not in (enforced := config.get("accountingstorageenforce", "").lower().split(",")):
+        return None
     return Rules(
-        partition,
-        qos[1] if qos else "",
-        safe,
-        frozenset(name for name, flags, _, _ in qoses if "OverPartQOS" in flags),
-        {name: float(factor) for name, _, factor, _ in qoses if factor},
+        {name: each.qos for name, each in partitions.items()},
+        "safe" in enforced,
+        frozenset(qos["Name"] for qos in qoses if "OverPartQOS" in qos["Flags"]),
+        {qos["Name"]: float(qos["LimitFactor"]) for qos in qoses if qos["LimitFactor"]},
+        {qos["Name"]: most for qos in qoses if (most := _most_shared(qos)) is not None},
     )
 
 
-def _limits(owner: str, record: str, uid: int | None = None) -> list[Limit]:
+def _most_shared(qos: Qos) -> int | None:
+    if "gres/gpu" in qos["MinTRES"]:  # Slurm would refuse every job that it sees no GPU in
+        return 0
+    kinds = ("MaxTRES", "MaxTRESPU", "MaxTRESPA", "GrpTRES") * ("DenyOnLimit" in qos["Flags"])
+    limits = (limit for kind in kinds for limit in _limits("", f"GrpTRES={qos[kind]}"))
+    return min((int(e.most) for e in limits if e.most < math.inf and not e.model), default=None)
+
+
+def _limits(owner: str, record: str, uid: int | None = None, account: str = "") -> list[Limit]:
     found = []
     for kind, tres in _PAIR.findall(record):
         if not kind.startswith(("GrpTRES", "MaxTRES")):
@@ -78,14 +94,12 @@ def _limits(owner: str, record: str, uid: int | None = None) -> list[Limit]:
             if name == "gpu" and most != "N":
                 # More shards than GPUs is the admin's own word on sharing, which Slurm enforces.
                 allowed = float("inf") if granted > int(most) else int(most)
-                shared = int(shards or 0) / SHARDS_PER_GPU
-                found.append(Limit(owner, uid, kind, model, allowed, int(used or 0), shared))
+                billed = entries.get((BILLED, model), ("N", ""))[1]
+                shared = int(billed or shards or 0) / SHARDS_PER_GPU
+                found.append(
+                    Limit(owner, uid, kind, model, allowed, int(used or 0), shared, account)
+                )
     return found
-
-
-def limits_shared_jobs(tres: str) -> bool:
-    """Whether the dispatcher holds --colo jobs to a limit that is written so."""
-    return any(math.isfinite(limit.most) for limit in _limits("", f"GrpTRES={tres}"))
 
 
 class AssocLimits:
@@ -106,16 +120,20 @@ class AssocLimits:
                 self._associations[head[1], int(head[2]) if head[2] else None, head[3]] = line
 
     def limits(self, holder: Holder) -> list[Limit]:
-        """Since 24.11 a job may list several QOSes. Slurm picks one later, so all of them hold."""
+        """A pending job may list several QOSes or partitions. Then these are the limits of all."""
         if holder not in self._known:
-            choices = (holder._replace(qos=name) for name in holder.qos.split(","))
+            choices = (
+                holder._replace(qos=qos, partition=partition)
+                for qos in holder.qos.split(",")
+                for partition in holder.partition.split(",")
+            )
             found = (limit for choice in choices for limit in self._in_force(choice))
             self._known[holder] = list(dict.fromkeys(found))
         return self._known[holder]
 
     def _in_force(self, holder: Holder) -> Iterator[Limit]:
         """As in Slurm, a QOS's limit hides the same one of a later QOS and of associations."""
-        names = [self.rules.partition_qos, holder.qos]
+        names = [self.rules.partition_qos.get(holder.partition, ""), holder.qos]
         if holder.qos in self.rules.overriding:
             names.reverse()
         first: dict[tuple[str, str], Limit] = {}
@@ -140,16 +158,27 @@ class AssocLimits:
         entries = self._members[name]
         yield from _limits(f"its user in QOS {name}", entries.get(holder.uid, ""), holder.uid)
         account = holder.account
-        yield from _limits(f"account {account} in QOS {name}", entries.get(account, ""))
+        yield from _limits(
+            f"account {account} in QOS {name}", entries.get(account, ""), None, account
+        )
 
     def _of_associations(self, holder: Holder) -> Iterator[Limit]:
         account, records = holder.account, self._associations
-        own = records.get((account, holder.uid, self.rules.partition))
+        own = records.get((account, holder.uid, holder.partition))
         own = own or records.get((account, holder.uid, ""), "")
         yield from _limits(f"its user in account {account}", own, holder.uid)
-        while record := records.get((account, None, "")):
+        for name, record in self._ancestry(account):
             # The user's association has inherited the limits for one job.
-            limits = _limits(f"account {account}", record)
+            limits = _limits(f"account {name}", record, None, name)
             yield from (limit for limit in limits if limit.kind.startswith("Grp"))
+
+    def accounts_under(self, tops: set[str]) -> set[str]:
+        """These, and those below them."""
+        accounts = (account for account, uid, _ in self._associations if tops and uid is None)
+        return {each for each in accounts if any(name in tops for name, _ in self._ancestry(each))}
+
+    def _ancestry(self, account: str) -> Iterator[tuple[str, str]]:
+        while record := self._associations.get((account, None, "")):
+            yield account, record
             parent = re.search(r" ParentAccount=(\S.*?)\(\d+\) ", record)
             account = parent[1] if parent else ""

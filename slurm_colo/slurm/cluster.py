@@ -2,16 +2,19 @@
 
 import os
 import re
+import threading
 import time
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace as struct_with
+
 from slurm_colo.model import ColoError, ProfileKey
-from slurm_colo.slurm import accounting, hostlist, ordinary_jobs, records
+from slurm_colo.slurm import accounting, hostlist, ordinary_jobs, policy, records
 from slurm_colo.slurm.commands import listing, own_sbatch, raw_listing, read_config, run
 from slurm_colo.slurm.identity import Identity, identify
-from slurm_colo.slurm.records import ANY_NODE, SHARDS_PER_GPU, Gpu, Job, Node
+from slurm_colo.slurm.ordinary_jobs import Queued
+from slurm_colo.slurm.records import ANY_NODE, BILLED, SHARDS_PER_GPU, Gpu, Job, Node
 from slurm_colo.slurm.request import (
     Binding,
     EarlyWarning,
@@ -20,9 +23,18 @@ from slurm_colo.slurm.request import (
     is_restored,
     with_binding,
     with_reason,
+    without_ours,
 )
 from slurm_colo.slurm.reservations import Reservation, read_reservations
+from slurm_colo.slurm.tickets import is_ticket
 from slurm_colo.slurm.topology import Switch, read_switches
+
+_COMPLETING_S = 300
+
+
+def bills(config: Mapping[str, str]) -> bool:
+    """Whether Slurm knows the gres by which shared jobs are billed."""
+    return BILLED in config.get("grestypes", "").split(",")
 
 
 def hides_jobs(config: Mapping[str, str]) -> bool:
@@ -52,14 +64,20 @@ class Cluster:
     def __init__(self) -> None:
         self._listed: dict[str, Job] = {}  # most lines are as they were a tick ago
 
-    def jobs(self, partition: str) -> list[Job]:
-        """The partition's pending and running jobs, each array task by itself."""
+    def jobs(self, partitions: Collection[str] = ()) -> list[Job]:
+        """The pending and running --colo jobs and tickets, each array task by itself.
+
+        `partitions`: if given, it need look only in these.
+        """
         fields, before = records.JOB_FIELDS, self._listed
-        lines = raw_listing(fields, "squeue", "--all", "--array", f"--partition={partition}")
+        only = [f"--partition={','.join(sorted(partitions))}"] if partitions else []
+        lines = raw_listing(fields, "squeue", "--all", "--array", *only)
         self._listed = {
-            line: before.get(line) or records.read_job(records.row(line, fields)) for line in lines
+            line: before.get(line) or records.read_job(records.row(line, fields))
+            for line in lines
+            if "colo" in line or "shard" in line or "Unknown" in line
         }
-        return list(self._listed.values())
+        return [job for job in self._listed.values() if records.is_ours(job) or is_ticket(job)]
 
     def job(self, raw_id: int) -> Job | None:
         """None once Slurm has forgotten it."""
@@ -98,15 +116,26 @@ class Cluster:
     def script(self, job: Job) -> str:
         return run("scontrol", "write", "batch_script", str(job.raw_id), "-")
 
-    def nodes(self, partition: str) -> list[Node]:
-        found = listing(records.NODE_FIELDS, "sinfo", "--Node", f"--partition={partition}")
-        return [records.read_node(row) for row in found]
+    def gpu_nodes(self) -> list[Node]:
+        lines = raw_listing(records.NODE_FIELDS, "sinfo", "--all", "--Node")
+        rows = (records.row(line, records.NODE_FIELDS) for line in lines if "gpu:" in line)
+        return [node for node in records.read_nodes(rows) if node.gpus]
 
-    def switches(self, partition: str, config: Mapping[str, str]) -> list[Switch]:
-        """Those that Slurm heeds there. With topology.yaml, each partition may have its own."""
+    def nodes(self) -> list[Node]:
+        """Those that share."""
+        return [node for node in self.gpu_nodes() if node.pool_gpus]
+
+    def partitions(self) -> dict[str, policy.Partition]:
+        return policy.read_partitions(run("scontrol", "--all", "--oneliner", "show", "partition"))
+
+    def operators(self) -> frozenset[int]:
+        return policy.read_operators(run("scontrol", "-o", "show", "assoc_mgr", "flags=users"))
+
+    def switches(self, config: Mapping[str, str]) -> list[Switch]:
+        """Those that Slurm heeds. With topology.yaml, of the first partition that names its own."""
         if "topooptional" in config.get("topologyparam", "").lower():
             return []
-        name = re.findall(r" Topology=(\S+)", run("scontrol", "show", "partition", partition))
+        name = re.findall(r" Topology=(\S+)", run("scontrol", "--all", "show", "partition"))[:1]
         with suppress(ColoError):  # some releases fail where there is no topology
             return read_switches(run("scontrol", "show", "topology", *name))
         return []
@@ -114,19 +143,16 @@ class Cluster:
     def reservations(self) -> list[Reservation]:
         return read_reservations(run("scontrol", "--oneliner", "show", "reservation"))
 
-    def ordinary_jobs(self, partition: str, nodes: Sequence[Node]) -> ordinary_jobs.OrdinaryJobs:
-        """The queue is read first: a job that starts meanwhile is counted twice, not missed."""
-        members: dict[str, set[str]] = defaultdict(set)
-        names = {node.name for node in nodes}
-        for row in listing(("NodeList", "PartitionName"), "sinfo", "--all", "--Node"):
-            if row["NodeList"] in names and row["PartitionName"] != partition:
-                members[row["PartitionName"]].add(row["NodeList"])
-        query = "squeue", "--all", "--states=PENDING", f"--partition={','.join(members)}"
-        queue = listing(ordinary_jobs.FIELDS, *query) if members else ()
-        first = ordinary_jobs.first_in_line(queue, members, nodes)
-        used = listing(("NodeList", "GresUsed"), "sinfo", "--Node", f"--partition={partition}")
-        holding = {row["NodeList"]: records.whole_gpus(row["GresUsed"]) for row in used}
-        return ordinary_jobs.OrdinaryJobs(holding, first)
+    def ordinary_queue(self) -> list[Queued]:
+        """The pending jobs without --colo."""
+        query = "squeue", "--all", "--states=PENDING"
+        lines = raw_listing(ordinary_jobs.FIELDS, *query)
+        rows = [records.row(e, ordinary_jobs.FIELDS) for e in lines if "\0colo/1?" not in e]
+        # Slurm 22.05 has no long name for this column.
+        excluded = run(*query, "--noheader", "--format=%A %x").splitlines() if rows else ()
+        by_id = dict(line.partition(" ")[::2] for line in excluded)
+        queue = (Queued.read(e, by_id[e["JobID"]]) for e in rows if e["JobID"] in by_id)
+        return [each for each in queue if not (records.is_ours(each.job) or is_ticket(each.job))]
 
     def config(self) -> dict[str, str]:
         return read_config()
@@ -134,13 +160,9 @@ class Cluster:
     def hides_jobs(self) -> bool:
         return hides_jobs(self.config())
 
-    def qoses(self) -> list[list[str]]:
-        fields = ",".join(accounting.QOS_FIELDS)
-        return accounting.read_qoses(run("sacctmgr", "-nP", "show", "qos", f"format={fields}"))
-
-    def rules(self, partition: str, qoses: Sequence[list[str]], *, safe: bool) -> accounting.Rules:
-        shown = run("scontrol", "show", "partition", partition)
-        return accounting.rules_of(partition, shown, qoses, safe=safe)
+    def qoses(self) -> list[policy.Qos]:
+        fields = ",".join(policy.QOS_FIELDS)
+        return policy.read_qoses(run("sacctmgr", "-nP", "show", "qos", f"format={fields}"))
 
     def books(self, rules: accounting.Rules) -> accounting.AssocLimits:
         text = run("scontrol", "--oneliner", "show", "assoc_mgr", "flags=assoc,qos")
@@ -158,6 +180,7 @@ class Cluster:
         """Give a parked job its GPUs and let it start, in one update; `first`: before any other."""
         kinds = ["shard"] if any_gpu else [f"shard:g{gpu}" for gpu in binding.gpus]
         shards = [f"{kind}:{binding.shards}" for kind in kinds]
+        shards += [f"{BILLED}:{binding.billed_pct * request.gpus}"] * bool(binding.billed_pct)
         anywhere = binding.node == ANY_NODE
         self._update(
             job.job_id,
@@ -169,25 +192,71 @@ class Cluster:
         )
 
     def restore(
-        self, job: Job, request: Request, gpus: Collection[int], node: str | None = None
+        self,
+        job: Job,
+        request: Request,
+        gpus: Collection[int],
+        node: str | None = None,
+        *,
+        billed: bool = False,
     ) -> None:
         """Hand a parked job to Slurm with whole GPUs: these, or without any, one that Slurm picks.
 
         It asks for all their shards, since Slurm 22.05 gives a gres/gpu job a GPU with tenants.
         """
         shards = [f"shard:g{gpu}:{SHARDS_PER_GPU}" for gpu in sorted(gpus)]
+        shards = shards or [f"shard:{SHARDS_PER_GPU}"]
+        shards += [f"{BILLED}:{100 * request.gpus}"] * billed
         self._update(
             job.job_id,
-            f"Gres={_gres_with(request, shards or [f'shard:{SHARDS_PER_GPU}'])}",
+            f"Gres={_gres_with(request, shards)}",
             *_leave_to_slurm(job, request, node),
             f"StartTime=now+{max(0, request.begin - int(time.time()))}",
             f"AdminComment={as_restored(job.comment)}",
         )
 
+    def release(
+        self,
+        job: Job,
+        request: Request,
+        exclude: Collection[str],
+        *,
+        on_mixed: bool = False,
+        first: bool = False,
+    ) -> None:
+        """Make a parked job an ordinary one for good. `first`: before any other."""
+        kind = f"gpu:{request.model}" if request.model and not on_mixed else "gpu"
+        excluded = ",".join(filter(None, [request.exclude, hostlist.compress(sorted(exclude))]))
+        self._update(
+            job.job_id,
+            f"Gres={_gres_with(request, [f'{kind}:{request.gpus}'])}",
+            *_leave_to_slurm(job, request if on_mixed else struct_with(request, model=None)),
+            *[f"ExcNodeList={excluded}"] * bool(excluded),
+            f"StartTime=now+{max(0, request.begin - int(time.time()))}",
+            *[f"Priority={records.TOP_PRIORITY - 1}"] * first,
+            f"AdminComment={without_ours(job.comment)}",
+        )
+
     def park(self, job: Job) -> None:
         """Park a bound job again. It keeps its comment, which is our pass through job_submit."""
-        far = time.strftime("%Y-%m-%d", time.localtime(time.time() + records.PARKED_S))
-        self._update(job.job_id, f"StartTime={far}", f"AdminComment={job.comment}")
+        self._update(job.job_id, f"StartTime=uts{records.PARKED}", f"AdminComment={job.comment}")
+
+    def defer(self, tasks: Sequence[str], comment: str, seconds: int) -> None:
+        """Keep an ordinary job from starting for so long, or with 0, no longer."""
+        job_id = hostlist.compress(tasks) if len(tasks) > 1 else tasks[0]
+        self._update(job_id, f"StartTime=now+{seconds}", f"AdminComment={comment}")
+
+    def exclude(self, queued: Queued, nodes: Collection[str]) -> None:
+        names = ",".join(filter(None, [queued.exclude, hostlist.compress(sorted(nodes))]))
+        self._update(re.sub(r"%\d+", "", queued.job.job_id), f"ExcNodeList={names}")
+
+    def rebill(self, job: Job) -> None:
+        """Slurm works a job's billing out anew only when it is resized, so resize it to itself."""
+        self._update(job.job_id, f"NodeList={job.node},{job.node}", f"AdminComment={job.comment}")
+
+    def expire(self, job: Job) -> None:
+        """Bring its time limit to an end."""
+        self._update(job.job_id, "EndTime=now+5")
 
     def signal(self, job: Job, warning: EarlyWarning) -> None:
         to_whom = ["--batch"] * warning.shell_only
@@ -200,7 +269,7 @@ class Cluster:
         self._update(job.job_id, f"AdminComment={comment}")
 
     def requeue(self, job: Job, *, ended: bool) -> bool:
-        """Queue a job again, and park it at once: it must not start on its old GPU unasked.
+        """Queue a job again, and park it: it must not start on its old GPU unasked.
 
         Unless it is known to have `ended`, Slurm is told to requeue it only if it still runs.
         Returns whether it is queued, as it also is if it has requeued itself.
@@ -209,13 +278,23 @@ class Cluster:
             self._update(job.job_id, f"AdminComment={job.comment}", "Requeue=1")
         before = self.job(job.raw_id)
         run("scontrol", "requeue", *["Incomplete"] * (not ended), job.job_id)
-        try:
-            self.park(job)
-        except ColoError:
-            return False  # Slurm parks only a job that is pending
+        after = self.job(job.raw_id)
+        if not (after and (after.pending or after.restarts > job.restarts)):
+            return False
+        threading.Thread(target=self._park_once_queued, args=[job.raw_id], daemon=True).start()
         if before and before.state == "SUSPENDED" and before.held:  # by `scontrol suspend`
             run("scontrol", "release", job.job_id)
         return True
+
+    def _park_once_queued(self, raw_id: int) -> None:
+        """Any sooner, and the accounts would date the run that is ending by the new begin time."""
+        with suppress(ColoError):  # then the dispatcher does
+            for _ in range(_COMPLETING_S):
+                if not (job := self.job(raw_id)) or not job.holds_nodes:
+                    if job and job.pending and job.eligible_s > time.time() + 2:
+                        self.park(job)
+                    return
+                time.sleep(1)
 
     def tell(self, tasks: Sequence[Job], reason: str) -> None:
         """Show why a job waits, or all the tasks in one record of an array, which stays one."""
@@ -238,6 +317,7 @@ class Cluster:
         request: Request,
         *,
         partition: str,
+        qos: str | None,
         exclude: Collection[str],
         priority: int,
         lasts_s: int,
@@ -247,7 +327,8 @@ class Cluster:
             "job-name": name,
             "partition": partition,
             "priority": priority,
-            "nodes": 1,
+            "qos": qos,
+            "nodes": request.node_count,
             "gres": _gres_with(request, [f"gpu:{request.gpus}"]),
             "cpus-per-task": job.cpus,
             "mem": job.mem_mib or None,

@@ -1,4 +1,4 @@
-"""Whether a job's -w, -x, -C and GPU request let it run on one node."""
+"""Whether a job's partition, -w, -x, -C and GPU request let it run on one node."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -25,6 +25,7 @@ def hosts(text: str) -> frozenset[str]:
 def allows(node: Node, job: Job, request: Request) -> bool:
     return (
         len(node.pool_gpus) >= request.gpus
+        and not node.partitions.isdisjoint(job.partitions)
         and (not request.model or request.model in node.features)
         and (not request.nodes or node.name in hosts(request.nodes))
         and not (request.exclude and node.name in hosts(request.exclude))

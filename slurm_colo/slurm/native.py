@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 from slurm_colo.model import ColoError, printable
@@ -79,9 +80,9 @@ class NativeCluster(Cluster):
         if read_release(self.version) != read_release(slurm):
             raise ColoError(f"it is version {self.version}, which is not for {slurm}")
 
-    def jobs(self, partition: str) -> list[Job]:
-        jobs: list[Job] | None = self._ask("jobs", partition)
-        return super().jobs(partition) if jobs is None else jobs
+    def jobs(self, partitions: Collection[str] = ()) -> list[Job]:
+        jobs: list[Job] | None = self._ask("jobs")
+        return super().jobs(partitions) if jobs is None else jobs
 
     def script(self, job: Job) -> str:
         return self._ask("script", job.raw_id) or super().script(job)

@@ -9,7 +9,9 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from slurm_colo.slurm.records import Job
+from slurm_colo.slurm.ordinary_jobs import task_numbers
+from slurm_colo.slurm.records import PARKED, Job, is_ours
+from slurm_colo.slurm.tickets import is_ticket
 
 # What squeue leaves out. A job that is still letting go of its nodes reads COMPLETING.
 _ENDED = {
@@ -20,14 +22,6 @@ _ENDED = {
 
 class _BeyondPyslurmError(Exception):
     pass
-
-
-def _task_numbers(ranges: str) -> Iterator[int]:
-    """Of a list such as 1,4-6,10-20:5."""
-    for item in ranges.split(","):
-        span, _, step = item.partition(":")
-        first, _, last = span.partition("-")
-        yield from range(int(first), int(last or first) + 1, int(step or 1))
 
 
 def _dependency(kinds: Mapping[str, Any] | None) -> str:
@@ -57,7 +51,7 @@ def _read(job: Any) -> Iterator[Job]:
         priority=job.priority or 0,
         cpus=job.cpus,
         mem_mib=mem_mib,
-        eligible_s=job.eligible_time or 0,
+        eligible_s=job.eligible_time or PARKED * (job.state == "PENDING"),  # it reads that as None
         submit_s=job.submit_time or 0,
         time_limit_min=job.time_limit if isinstance(job.time_limit, int) else None,
         dependency=_dependency(job.dependencies),
@@ -71,6 +65,8 @@ def _read(job: Any) -> Iterator[Job]:
         qos=job.qos or "",
         gres=",".join(f"{name}:{count}" for name, count in job.gres_per_node.items()),
         requeue=bool(job.is_requeueable),
+        partition=job.partition or "",
+        restarts=job.requeue_count or 0,
         node=job.allocated_nodes or "",
         reservation=job.reservation or "",
         licenses=",".join(job.licenses or ()),
@@ -79,7 +75,7 @@ def _read(job: Any) -> Iterator[Job]:
     if not (waiting := job.array_tasks_waiting):
         yield whole
         return
-    for number in _task_numbers(waiting):
+    for number in task_numbers(waiting):
         yield replace(whole, job_id=f"{whole.array_id}_{number}")
 
 
@@ -92,12 +88,13 @@ def _answer(question: tuple[Any, ...]) -> object:
                 return str(pyslurm.__version__)
             case ["script", raw_id]:
                 return pyslurm.Job(raw_id).get_batch_script()
-            case ["jobs", partition]:
+            case ["jobs"]:
                 return [
                     task
                     for job in pyslurm.Jobs.load().values()
-                    if partition in (job.partition or "").split(",") and job.state not in _ENDED
+                    if "colo" in (job.admin_comment or "") and job.state not in _ENDED
                     for task in _read(job)
+                    if is_ours(task) or is_ticket(task)
                 ]
     return None
 

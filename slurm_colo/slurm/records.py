@@ -2,20 +2,23 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from slurm_colo.model import SHARDS_PER_GPU as SHARDS_PER_GPU
 from slurm_colo.model import ColoError, parse_size_mib
 from slurm_colo.slurm.job_id import JobId
-from slurm_colo.slurm.request import Binding, is_restored, read_binding, read_request
+from slurm_colo.slurm.request import Binding, has_request, is_restored, read_binding, read_request
 
 Gpu = tuple[str, int]  # its node and number
 
 _WRONG_NODE = ("BadConstraints", "ReqNodeNotAvail", "Nodes required")  # the words vary by release
 
 TOP_PRIORITY = 2**32 - 3  # the two numbers above it mean unset and infinite
-PARKED_S = 5 * 365 * 86400  # as in colo.lua
+PARKED = 2**32 - 1  # as in colo.lua: the begin time that Slurm shows as Unknown
+PARKED_S = 5 * 365 * 86400  # a begin time about as far ahead parks a job too
+BILLED = "colo"  # the gres by which a shared job is billed, in hundredths of a GPU
+ALONE = "colo-alone"  # the feature of a node whose GPUs must each have one job only
 _START_S = 10  # in which Slurm starts a job that has room
 
 JOB_FIELDS = (
@@ -23,9 +26,12 @@ JOB_FIELDS = (
     *("Reason", "PriorityLong", "tres-alloc", "EligibleTime", "SubmitTime", "TimeLimit"),
     *("Dependency", "Feature", "BatchFlag", "Command", "WorkDir", "admin_comment"),
     *("Account", "QOS", "Nice", "tres-per-node", "NodeList", "Reservation", "Licenses", "MinTime"),
-    "Requeue",
+    *("Requeue", "Partition", "RestartCnt"),
 )
-NODE_FIELDS = ("NodeList", "StateLong", "CPUsState", "Memory", "AllocMem", "Features", "Gres")
+NODE_FIELDS = (
+    *("NodeList", "StateLong", "CPUsState", "Memory", "AllocMem", "Features", "Gres", "GresUsed"),
+    *("PartitionName", "Available"),
+)
 
 ANY_NODE = "*"  # in a binding that leaves the choice of node to Slurm
 
@@ -64,6 +70,9 @@ class Job:
     licenses: str = ""
     time_min_min: int | None = None  # --time-min
     requeue: bool = False
+    partition: str = ""  # until it starts it may list several, with commas
+    restarts: int = 0
+    tier: int = 0  # the highest PriorityTier among them, which squeue does not tell
 
     @property
     def task(self) -> int | None:
@@ -89,6 +98,15 @@ class Job:
     def pinned_gpus(self) -> frozenset[int]:
         """The GPU numbers in its request. On Slurm 22.05 a bind to others would add to them."""
         return frozenset(map(int, re.findall(r"shard:g(\d+)", self.gres)))
+
+    @property
+    def partitions(self) -> list[str]:
+        return self.partition.split(",")
+
+    @property
+    def holds_shards(self) -> bool:
+        """Or has asked for them."""
+        return "shard" in self.gres
 
     @property
     def pending(self) -> bool:
@@ -130,6 +148,11 @@ class Node:
     pool_gpus: frozenset[int]  # N for each shard type gN
     cpus: int
     mem_mib: int
+    partitions: frozenset[str] = frozenset([""])  # those that start jobs
+    held_whole: frozenset[int] = frozenset()  # of its pool GPUs
+    gpus: int = 0  # of any type
+    free_gpus: int = 0
+    models: frozenset[str] = frozenset()  # its GPUs' types
 
     @property
     def usable(self) -> bool:
@@ -188,7 +211,7 @@ def read_job(row: Mapping[str, str]) -> Job:
         priority=_whole(row["PriorityLong"]),
         cpus=math.ceil(_whole(tres.get("cpu", "")) / nodes) or 1,
         mem_mib=math.ceil(mem_mib / nodes),
-        eligible_s=_whole(row["EligibleTime"]),
+        eligible_s=PARKED if row["EligibleTime"] == "Unknown" else _whole(row["EligibleTime"]),
         submit_s=_whole(row["SubmitTime"]),
         time_limit_min=_minutes(row["TimeLimit"]),
         dependency=row["Dependency"],
@@ -206,10 +229,18 @@ def read_job(row: Mapping[str, str]) -> Job:
         licenses=row["Licenses"],
         time_min_min=_minutes(row["MinTime"]) or None,
         requeue=_whole(row["Requeue"]) > 0,
+        partition=row["Partition"],
+        restarts=_whole(row["RestartCnt"]),
     )
 
 
 BLANK_JOB = read_job(dict.fromkeys(JOB_FIELDS, "") | {"JobID": "0", "UserID": "0"})
+
+
+def is_ours(job: Job) -> bool:
+    """Whether it is a --colo job, even if another tool has overwritten its request."""
+    parked = job.pending and job.eligible_s == PARKED
+    return has_request(job.comment) or bool(job.pinned_gpus) or parked
 
 
 def whole_gpus(gres: str) -> frozenset[int]:
@@ -217,7 +248,25 @@ def whole_gpus(gres: str) -> frozenset[int]:
     return frozenset(map(int, re.findall(r"\bgpu:g(\d+):1\b", gres)))
 
 
-def read_node(row: Mapping[str, str]) -> Node:
+def _gpu_counts(gres: str) -> list[tuple[str, int]]:
+    found = re.findall(r"(?:^|,)gpu:(?:([^:,]+):)?(\d+)(?=[,(]|$)", gres)
+    return [(model, int(count)) for model, count in found]
+
+
+def read_nodes(rows: Iterable[Mapping[str, str]]) -> list[Node]:
+    """sinfo lists a node once for each of its partitions."""
+    by_name: dict[str, list[Mapping[str, str]]] = {}
+    for each in rows:
+        by_name.setdefault(each["NodeList"], []).append(each)
+    return [
+        _read_node(own[0], (e["PartitionName"] for e in own if e["Available"] in ("up", "drain")))
+        for own in by_name.values()
+    ]
+
+
+def _read_node(row: Mapping[str, str], partitions: Iterable[str]) -> Node:
+    counts = _gpu_counts(row["Gres"])
+    gpus = sum(count for _, count in counts)
     _, idle, _, total = map(int, row["CPUsState"].split("/"))  # allocated/idle/other/total
     return Node(
         name=row["NodeList"],
@@ -228,4 +277,9 @@ def read_node(row: Mapping[str, str]) -> Node:
         pool_gpus=frozenset(map(int, re.findall(rf"shard:g(\d+):{SHARDS_PER_GPU}\b", row["Gres"]))),
         cpus=total,
         mem_mib=_whole(row["Memory"]),
+        partitions=frozenset(partitions),
+        held_whole=whole_gpus(row["GresUsed"]),
+        gpus=gpus,
+        free_gpus=gpus - sum(count for _, count in _gpu_counts(row["GresUsed"])),
+        models=frozenset(model for model, _ in counts),
     )

@@ -20,7 +20,7 @@ from msgspec import Meta, Struct
 
 from slurm_colo.model import ColoError, Endpoint, Options, Role, Slo, parse_size_mib, printable
 
-MAX_ARGUMENT_BYTES = 1000  # as in colo.lua
+MAX_ARGUMENT_BYTES = 1000  # as in colo_state.lua
 ALONE_AFTER = 2  # setbacks
 
 _REQUEST, _BINDING = "colo/1?", "colo-bound/1?"
@@ -50,17 +50,18 @@ class Request(Struct, frozen=True):
     gpus: Annotated[int, Meta(ge=1)] = 1  # on each node
     model: str | None = None
     gres: str = ""  # its gres other than GPUs
-    args: str = ""
+    args: str = ""  # the script's. Others can read the comment, so the dispatcher fills them in
     nodes: str | None = None
     exclude: str | None = None
     begin: int = 0  # Unix time
     throttle: int = 0  # an array's %limit; 0 for none
-    partition: str | None = None  # the one it asked for, if not the pool
     signal: str = ""  # as given to --signal
     node_count: Annotated[int, Meta(ge=1)] = 1
     consent: bool = False  # to being requeued: by --requeue, submitit or the site's preemption
     submitit: bool = False  # which takes any exception in the job for its result
     by_default: bool = False  # its user did not write --colo
+    needs_shards: bool = False  # its srun has asked for them, so it cannot run on a whole GPU
+    args_file: str = ""  # where the dispatcher finds `args`
 
     @property
     def all_gpus(self) -> int:
@@ -89,6 +90,8 @@ class Binding(Struct, frozen=True):
     since_s: int = 0  # when it first became ready, which is its place in the queue
     recalls: int = 0  # how often it was requeued because its lease had run out
     ran_s: int = 0  # in its earlier runs, if it has a lease
+    billed_pct: int = 0  # of each GPU; 0 where the site keeps no accounts
+    rebill: bool = False  # Slurm would keep the bill of an earlier run
 
     @property
     def restarts(self) -> int:
@@ -196,7 +199,7 @@ def with_reason(comment: str, text: str) -> str:
     # The text may quote a user's names. With a space after each "colo", none can be a word of ours.
     words = printable(text)[:_MAX_REASON].split()
     safe = re.sub(r"(?<!\S)colo(?=/\d|-\w+[/:])", "colo ", " ".join(words))
-    kept = comment.partition(f" {_REASON} ")[0]
+    kept = f"{comment} ".partition(f" {_REASON} ")[0].removesuffix(" ")
     return f"{kept} {_REASON} {safe}" if safe else kept
 
 
@@ -211,3 +214,19 @@ def with_binding(comment: str, binding: Binding) -> str:
 
 def as_restored(comment: str) -> str:
     return f"{_unbound(comment)} {_RESTORED}"
+
+
+def has_reason(comment: str) -> bool:
+    return f" {_REASON} " in comment
+
+
+def has_request(text: str) -> bool:
+    return _REQUEST in text
+
+
+def with_consent(comment: str) -> str:
+    return comment.replace(_REQUEST, f"{_REQUEST}consent=1&", 1)
+
+
+def without_ours(comment: str) -> str:
+    return re.sub(r"(?<!\S)colo(-\w+)?/\d\S* ?", "", with_reason(comment, "")).strip()

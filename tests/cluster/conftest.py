@@ -20,6 +20,8 @@ from slurm_colo.sandbox.traffic import Traffic, free_port
 
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"}
 
+os.environ["COLO_NOTICES"] = "1"  # as at a terminal
+
 
 @dataclass
 class Job:
@@ -50,6 +52,10 @@ class Job:
         match = re.search(r"Nodes=(\S+) CPU_IDs.*GRES=.*(?:gpu|shard):.*", self.show())
         number = re.search(r"shard:g(\d+):|IDX:([\d,-]+)", match[0])
         return match[1], number[1] or number[2]
+
+    @property
+    def shares(self):
+        return "colo/1?" in self.show()
 
     def log(self):
         path = self.cluster.work / f"slurm-{self.id}.out"
@@ -105,9 +111,20 @@ class Cluster:
         return wait_for(look, what, timeout_s)
 
     def submit(self, options, wrap=None):
-        done = self.run("sbatch", *shlex.split(options), *(["--wrap", wrap] if wrap else []))
+        """A --colo job that names no place waits for the pool, even beside idle ordinary nodes."""
+        words = shlex.split(options)
+        placed = re.search(r"(^| )(-[wxp]|--(nodelist|exclude|partition|reserv|colo=no))", options)
+        if "--colo" in options and not placed and self.ordinary_nodes:
+            words.insert(0, f"--exclude={self.ordinary_nodes}")
+        done = self.run("sbatch", *words, *(["--wrap", wrap] if wrap else []))
         assert done.returncode == 0, done.stderr
         return Job(self, re.search(r"\d+", done.stdout)[0], done.stderr)
+
+    @property
+    def ordinary_nodes(self):
+        conf = (self.folder / "etc/slurm.conf").read_text()
+        others = re.findall(r"(?m)^NodeName=(\S+) (?!.*shard)", conf)
+        return ",".join(others) if "shard" in conf else ""
 
     def job(self, job_id):
         return Job(self, str(job_id))
@@ -176,10 +193,19 @@ class Cluster:
             return not jobs
 
         self.wait(empty, "the queue to empty")
+        self.wait(lambda: not any(map(self._restores, psutil.process_iter())), "restore to end")
         self.wait(lambda: not list(self.folder.glob("run/*/[je]*/*")), "the watchers to file jobs")
         assert not self.mps_directories()
         assert not self.out("sinfo", "-h", "--list-reasons"), "a node is drained or down"
         assert not [p for p in self.processes() if _stopped(p)]
+
+    def _restores(self, process):
+        """Whether `colo restore` has left it, to hand over the jobs that had to wait."""
+        try:
+            follows = "--follow" in process.cmdline()
+            return follows and process.environ().get("COLO_CONFIG", "").startswith(str(self.folder))
+        except psutil.Error:
+            return False
 
 
 def _stopped(process):

@@ -10,7 +10,7 @@ from pathlib import Path
 from slurm_colo.sandbox.site import Site
 from slurm_colo.sandbox.tools import unpacked_compiler
 
-COMMIT = "b2a3208"  # 0.1.0
+COMMIT = "5531689"  # 0.2.0
 
 _COLO_TOML = """\
 [dispatcher]
@@ -37,9 +37,9 @@ include_dir = "{headers}"
 _SET_UP = """
 import json, sys
 from pathlib import Path
-from slurm_colo.emulator.gpu import NAME
+from slurm_colo.lab.emulator.gpu import NAME
 from slurm_colo.gpu.inventory import Gpu, Inventory
-from slurm_colo.setup.plan import Host, install
+from slurm_colo.admin.setup.plan import Host, install
 
 etc, commands, release, compiler, gpus = json.loads(sys.argv[1])
 etc = Path(etc)

@@ -1,6 +1,5 @@
 """Limits, billing and priority, with a real slurmdbd."""
 
-import json
 import os
 import re
 from functools import partial
@@ -79,25 +78,29 @@ def test_limits_on_one_job(cluster, lab):
     long.wait_reason(r"more GPU-minutes than .*MaxTRESMinsPerJob gres/gpu=60\); lower its --time")
 
 
-def test_doctors_fix_also_holds_whole_gpus_that_come_after_shared_ones(cluster, lab):
-    def warnings():
-        findings = json.loads(cluster.run("colo", "doctor", "--json").stdout)["findings"]
-        return [each for each in findings if each["check"] == "gpu-limits"]
+def test_a_limit_holds_whole_gpus_that_come_after_shared_ones(cluster, lab):
+    ours = lab(parent="GrpTRES=gres/gpu=2")
+    shared = cluster.submit(f"{LARGE} {ours}", FOREVER).wait_running()
+    array = cluster.submit(f"--gres=gpu:1 --array=0-2 {ours}", FOREVER)
+    first, second, third = (cluster.job(f"{array.id}_{task}") for task in range(3))
+    first.wait_running()
+    cluster.wait(lambda: "has reached its limit" in second.show(), "the others to be kept back")
+    cluster.submit(f"--gres=gpu:1 {lab()}", FOREVER).wait_running()
+    assert second.field("JobState") == "PENDING"
+    shared.cancel()
+    second.wait_running()
+    assert (second.field("AdminComment") or "", third.field("JobState")) == ("", "PENDING")
 
-    limits = {"user": "GrpTRESMins=gres/gpu=9000", "parent": "MaxTRES=gres/gpu=3"}
-    ours = lab(qos="MaxTRESPerUser=gres/gpu=1", **limits)
-    name = ours.rpartition("=")[2]
-    assert name in str(warnings())
-    commands = [each for found in warnings() for each in found["fix"].split("`")[1].split("; ")]
-    twins = [command for command in commands if name in command]
-    assert sorted(each.rpartition("=")[2] for each in twins) == ["100", "300", "900000"]
-    cluster.out("sh", "-ec", "\n".join(twins))
-    assert name not in str(warnings())
-    books = "scontrol", "show", "assoc_mgr", "flags=qos", f"qos={name}"
-    cluster.submit(f"{LARGE} {ours}", FOREVER).wait_running()
-    cluster.wait(lambda: "billing=100(75)" in cluster.out(*books), "slurmctld to hear of it")
-    whole = cluster.submit(f"--gres=gpu:1 {ours}", FOREVER)
-    cluster.wait(lambda: whole.field("Reason") == "QOSMaxBillingPerUser", "Slurm to refuse it")
+
+def test_a_limit_holds_jobs_that_are_restored(cluster, lab):
+    ours = lab(qos="MaxTRESPerUser=gres/gpu=1")
+    with cluster.without("dispatcher"):
+        first, second = (cluster.submit(f"{SMALL} {ours}", FOREVER) for _ in range(2))
+        assert "whole GPUs: 1" in cluster.out("colo", "restore")
+        assert "billing=100," in first.wait_running().show()
+        assert second.field("EligibleTime") == "Unknown"
+        first.cancel()
+        second.wait_running()
 
 
 def test_jobs_at_one_of_slurms_own_limits_leave_the_gpus_to_others(cluster, lab):
@@ -112,10 +115,9 @@ def test_sacct_bills_each_job_by_its_share(cluster, lab):
     ours = lab()
     shares = {
         "--gres=gpu:1": "billing=100 gres/gpu=1",
-        "--colo --colo-mem=20G --colo-util=10": "billing=25 gres/shard=25",
-        "--colo --colo-mem=8G --colo-util=10 --gres=gpu:2": "billing=20 gres/shard=20",
-        "--colo": "billing=100 gres/shard=100",
-        "--colo --requeue": "billing=92 gres/shard=92",  # it leaves some for borrowers
+        "--colo --colo-mem=20G --colo-util=10": "billing=25 gres/colo:a100=25",
+        "--colo --colo-mem=8G --colo-util=10 --gres=gpu:2": "billing=20 gres/colo:a100=20",
+        "--colo": "billing=100 gres/colo:a100=100",
     }
     jobs = {cluster.submit(f"{key} {ours}", "true").id: value for key, value in shares.items()}
 
@@ -125,8 +127,20 @@ def test_sacct_bills_each_job_by_its_share(cluster, lab):
         return len(lines) == len(jobs) and dict(line.split("|") for line in lines)
 
     for job_id, tres in cluster.wait(billed, "sacct to list the jobs").items():
-        counted = ("billing=", "gres/gpu=", "gres/shard=")
+        counted = ("billing=", "gres/gpu=", "gres/colo:")
         assert " ".join(t for t in tres.split(",") if t.startswith(counted)) == jobs[job_id]
+
+
+def test_each_run_of_a_requeued_job_is_listed_with_its_own_bill(cluster, lab):
+    job = cluster.submit(f"{SMALL} --requeue {lab()}", FOREVER).wait_running()
+    cluster.wait(lambda: job.status().get("role"), "its watcher to report it")
+    comment = cluster.out("squeue", "-h", "-j", job.id, "-O", "admin_comment:2000").strip()
+    setback = comment.replace("setbacks=0", "setbacks=1").replace("8G", "40G")
+    cluster.out("scontrol", "update", f"JobId={job.id}", f"AdminComment={setback}")
+    cluster.out("scontrol", "requeue", job.id)
+    query = "sacct", "-DnPX", "-S", "now-1hour", "-E", "now", "-o", "JobID,State,AllocTRES"
+    runs = rf"(?ms)^{job.id}\|REQUEUED\|billing=10,.*^{job.id}\|RUNNING\|billing=50,"
+    cluster.wait(lambda: re.search(runs, cluster.out(*query)), "both runs in sacct")
 
 
 def test_the_guides_command_sums_gpu_hours_by_account(cluster, lab):

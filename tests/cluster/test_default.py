@@ -11,7 +11,7 @@ from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """n1 is the pool. Partitions gpu, which shares, and other have n2."""
+    """n1 is the pool. Partition gpu, which shares, has it and n2. Partition other has n2."""
     with temporary_sandbox(1, 2, slurm=os.environ.get("COLO_TEST_SLURM")) as sandbox:
         cluster = Cluster(sandbox, tmp_path_factory.mktemp("default"))
         toml, conf = cluster.folder / "etc/colo.toml", cluster.folder / "etc/slurm.conf"
@@ -28,7 +28,7 @@ def cluster(tmp_path_factory):
 def test_a_gpu_job_shares_without_asking(cluster, options):
     job = cluster.submit(options, "srun --gpus=1 printenv COLO_GPU_UUIDS")
     assert "--colo=no" in job.stderr
-    assert (job.wait_ended(), job.field("Partition")) == ("COMPLETED", "colo")
+    assert (job.wait_ended(), job.field("Partition"), job.shares) == ("COMPLETED", "gpu", True)
     job.wait_log(r"(?m)^GPU-")
 
 
@@ -37,16 +37,10 @@ def test_it_sees_its_gpu_while_the_watcher_is_away(cluster):
         cluster.submit("--gres=gpu:1", "echo has $SLURM_GPUS_ON_NODE").wait_log("has 1")
 
 
-def test_it_is_run_again_if_sharing_left_it_too_little_memory(cluster):
-    train = "colo emulate train --util 10 --mem {}G --seconds {}"
-    owner = cluster.submit("--colo --colo-mem=10G --colo-util=10", train.format(9, 300))
-    owner.wait_log("training on")
-    other = cluster.submit("--colo --no-requeue", "sleep 300").wait_running()
-    job = cluster.submit("--gres=gpu:1 --requeue", f"true; {train.format(75, 1)}")
-    cluster.wait(lambda: job.field("Restarts") == "1", "it to be requeued")
-    owner.cancel()
-    other.cancel()
-    assert job.wait_ended() == "COMPLETED"
+def test_a_launcher_hears_nothing(cluster):
+    for options in ["--gres=gpu:1"], ["--colo"], ["--colo", "--gres=gpu:1", "-wn2"]:
+        done = cluster.run("env", "-u", "COLO_NOTICES", "sbatch", *options, "--wrap=true")
+        assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(
@@ -59,7 +53,7 @@ def test_it_is_run_again_if_sharing_left_it_too_little_memory(cluster):
         "--gres=gpu:1 -p gpu,other",
         "--gres=gpu:1 --exclusive",
         "--gres=gpu:1 --exclusive=user",
-        "--gres=gpu:1 --no-requeue",
+        "--gres=gpu:1 --gpu-freq=high",
         "--gres=gpu:1 --deadline=now+1day --time=5",
         "--gres=gpu:1 --nodelist=n2",
         "--gres=gpu:1 --exclude=n1",
@@ -70,7 +64,6 @@ def test_it_is_run_again_if_sharing_left_it_too_little_memory(cluster):
 def test_any_other_job_is_ordinary_and_hears_nothing(cluster, options):
     job = cluster.submit(f"--hold {options}", "true")
     assert "colo" not in job.stderr
-    assert job.field("Partition") != "colo"
     assert job.field("AdminComment") is None
     job.cancel()
 
@@ -78,20 +71,20 @@ def test_any_other_job_is_ordinary_and_hears_nothing(cluster, options):
 def test_the_command_line_overrides_a_scripts_options(cluster):
     script = cluster.script("#SBATCH --colo=infer --gres=gpu:1\n#SBATCH --colo-mem=4G\ntrue")
     job = cluster.submit(f"--colo=no {script}")
-    assert (job.wait_ended(), job.field("Partition"), job.stderr) == ("COMPLETED", "gpu", "")
+    assert (job.wait_ended(), job.shares, job.stderr) == ("COMPLETED", False, "")
 
 
 def test_a_script_can_leave_and_a_job_can_still_ask(cluster):
     script = cluster.script("#SBATCH --colo=no --gres=gpu:1\ntrue")
-    assert cluster.submit(str(script)).field("Partition") == "gpu"
-    assert cluster.submit(f"--colo {script}").field("Partition") == "colo"
+    assert not cluster.submit(str(script)).shares
+    assert cluster.submit(f"--colo {script}").shares
 
 
 @pytest.mark.parametrize("command", ["srun", "srun --colo=no", "salloc srun"])
 def test_interactive_jobs_get_whole_gpus(cluster, command):
     first, *rest = command.split()
-    shown = cluster.out(first, "--gres=gpu:1", *rest, "printenv", "SLURM_JOB_PARTITION")
-    assert shown == "gpu\n"
+    shown = cluster.out(first, "--gres=gpu:1", *rest, "printenv", "SLURMD_NODENAME")
+    assert shown == "n2\n"
 
 
 def test_what_slurm_would_refuse_is_refused_in_slurms_words(cluster):

@@ -62,7 +62,7 @@ def test_what_the_plugin_accepts_the_dispatcher_reads_unchanged(cluster):
             except ColoError as error:
                 raise AssertionError(given) from error
             assert read_request(saved) == expected
-            cluster.out("scancel", "--partition=colo")
+            cluster.out("scancel", "--partition=gpu")
     assert verdicts == {True, False}
 
 

@@ -47,7 +47,7 @@ def test_a_job_of_two_nodes_is_restored_without_the_dispatcher(cluster):
 @pytest.mark.parametrize(
     ("options", "notice"),
     [
-        ("-N3 --gres=gpu:1", "the pool has fewer than 3 nodes"),
+        ("-N3 --gres=gpu:1", "fewer than 3 shared nodes"),
         ("-N2-3 --gres=gpu:1", "jobs whose nodes may differ"),
         ("-N2 --gpus=3", "jobs whose nodes may differ"),
         ("-N2 --gres=gpu:1 --switches=1", "jobs with --switches"),

@@ -55,11 +55,6 @@ def test_old_slurm_is_refused_with_the_reason(tmp_path):
         Sandbox(tmp_path / "old").up(slurm="22.05", mixed=True)
 
 
-def test_a_user_is_told_that_a_lease_has_no_effect(cluster):
-    options = "--colo --colo-lease=1h --signal=B:USR1@60 --hold --wrap=:"
-    assert "--colo-lease has no effect" in cluster.run("sbatch", *options.split()).stderr
-
-
 def test_a_whole_gpu_job_never_meets_a_tenant(cluster):
     holder = ordinary(cluster, 3).wait_running()
     first, second = cluster.submit(SMALL, SLEEP), cluster.submit(SMALL, SLEEP)

@@ -127,15 +127,13 @@ def test_a_bound_job_that_slurm_refuses_is_parked_again_and_blocks_nobody(cluste
 
 
 def test_a_node_drained_after_the_bind_strands_nothing(cluster):
-    cluster.out("scontrol", "update", "PartitionName=colo", "State=DOWN")  # holds the bound job
+    holder = cluster.submit("-L widget", "sleep 300").wait_running()  # keeps the bound job pending
     try:
-        job = cluster.submit("--colo --colo-mem=8G --colo-util=30", "sleep 300")
-        node = job.field("ReqNodeList")
-        assert node in ("n1", "n2")
+        job = cluster.submit("--colo --colo-mem=8G --colo-util=30 -L widget", "sleep 300")
+        node = cluster.wait(lambda: job.field("ReqNodeList").replace("(null)", ""), "its bind")
         cluster.out("scontrol", "update", f"NodeName={node}", "State=DRAIN", "Reason=test")
-        cluster.out("scontrol", "update", "PartitionName=colo", "State=UP")
+        holder.cancel()
         assert job.gpu()[0] != node
         assert len(gpus(job)) == 1
     finally:
-        cluster.run("scontrol", "update", "PartitionName=colo", "State=UP")
         cluster.run("scontrol", "update", "NodeName=n1,n2", "State=RESUME")

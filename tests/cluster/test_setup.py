@@ -46,7 +46,7 @@ def restart(cluster):
     cluster.daemon("supervisor").send_signal(signal.SIGHUP)
 
     def up():
-        states = cluster.run("sinfo", "-hN", "-o", "%T").stdout.split()
+        states = cluster.run("sinfo", "-hN", "-pgpu", "-o", "%T").stdout.split()
         assert not re.search("drain|inval", str(states)), cluster.out("sinfo", "-R")
         return states == ["idle"] * 2 and (s := cluster.sandbox.status()) and len(s.gpus) == 4
 
@@ -109,7 +109,7 @@ def test_from_observing_to_sharing_and_back(cluster):
     assert "--scan" in cluster.run("colo", "setup", "--pool=n1").stderr
     scan = cluster.out(*on_n1(cluster), "colo", "setup", "--scan", "--node=n1")
     (cluster.work / "gpus.json").write_text(scan)
-    said = cluster.out("colo", "setup", "--pool=n1", "--gpus=gpus.json", "--apply")
+    said = cluster.out("colo", "setup", "--pool=n1", "--no-mixed", "--gpus=gpus.json", "--apply")
     assert {name: (etc / name).read_text() for name in own} == own
     restart(cluster)
     assert doctor(cluster).keys() == {"job-submit", "cli-filter"}
@@ -143,7 +143,7 @@ def test_uninstall_restores_waiting_jobs_and_waits_for_them(cluster):
     before = files(cluster)
     done = cluster.run("colo", "setup", "--uninstall", "--apply")
     assert "restored to whole GPUs: 1" in done.stdout
-    assert f"still has jobs ({job.id})" in done.stderr
+    assert f"await shared GPUs ({job.id})" in done.stderr
     assert files(cluster) == before
     job.wait_running().cancel()
     cluster.wait(lambda: not cluster.out("squeue", "-h"), "the job to leave")
@@ -193,6 +193,6 @@ def test_doctor_finds_each_fault(cluster):
         edited(etc / "colo-setup.json", b"emulated", b"replaced"),
     ):
         assert doctor(cluster).keys() == {"plugin", "files", "mps", "nvml"}
-    cluster.out("scontrol", "update", "PartitionName=gpu", "Nodes=n[1-2]")
+    cluster.out("scontrol", "update", "PartitionName=colo", "Nodes=n[1-2]")
     with cluster.without("dispatcher"):
         assert doctor(cluster).keys() == {"pool", "dispatcher"}

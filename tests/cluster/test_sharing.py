@@ -68,7 +68,10 @@ def test_a_job_without_colo_is_untouched(cluster):
     env = environment(job)
     assert env["CUDA_VISIBLE_DEVICES"] == "0,1"
     ours = {name for name in env if re.search("COLO|MPS|SPANK", name)}
-    assert ours - {"COLO_TEST_SLURM"} == {"COLO_CONFIG", "COLO_EMULATOR"}  # from env.sh
+    assert ours - {"COLO_TEST_SLURM", "COLO_NOTICES"} == {
+        "COLO_CONFIG",
+        "COLO_EMULATOR",
+    }  # from env.sh
     assert "colo:" not in job.log()
     assert neighbour.gpu()[0] != "n3"
 

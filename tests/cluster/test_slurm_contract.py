@@ -13,7 +13,6 @@ from slurm_colo.slurm import native
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.request import Binding, read_request
 
-POOL = "colo"
 HELD = "--colo --colo-mem=4G --hold"
 
 
@@ -44,7 +43,7 @@ def slurm(request, inside, caplog):
 
 
 def listed(slurm, job_id):
-    return next((job for job in slurm.jobs(POOL) if job.job_id == job_id), None)
+    return next((job for job in slurm.jobs() if job.job_id == job_id), None)
 
 
 def test_a_waiting_job(cluster, slurm):
@@ -71,7 +70,7 @@ def test_the_queue_agrees_with_a_job_read_alone(cluster, slurm):
         f"-d afterany:{running.id}?afterok:{running.id}",
     ):
         cluster.submit(f"{HELD} {options}", "true")
-    jobs = slurm.jobs(POOL)
+    jobs = slurm.jobs()
     assert len(jobs) == 5
     for job in jobs:
         alone = Cluster().job(job.raw_id)
@@ -93,7 +92,7 @@ def test_a_singleton_depends(cluster, slurm):
 @pytest.mark.parametrize("tasks", [range(1, 14, 3), [n * n for n in range(31)]])
 def test_each_task_of_an_array_is_listed(cluster, slurm, tasks):
     array = cluster.submit(f"{HELD} --array={','.join(map(str, tasks))}%2", "true")
-    jobs = slurm.jobs(POOL)
+    jobs = slurm.jobs()
     assert sorted(job.job_id for job in jobs) == sorted(f"{array.id}_{task}" for task in tasks)
     assert {job.array_id for job in jobs} == {int(array.id)}
 
@@ -101,7 +100,7 @@ def test_each_task_of_an_array_is_listed(cluster, slurm, tasks):
 def test_a_long_array_with_a_step(cluster, slurm):
     """squeue 22.05 leaves out its last task until few are waiting."""
     array = cluster.submit(f"{HELD} --array=1-19:3", "true")
-    tasks = {job.job_id for job in slurm.jobs(POOL)} | {f"{array.id}_19"}
+    tasks = {job.job_id for job in slurm.jobs()} | {f"{array.id}_19"}
     assert tasks == {f"{array.id}_{task}" for task in range(1, 20, 3)}
 
 
@@ -109,7 +108,7 @@ def test_ended_jobs_and_other_partitions_are_left_out(cluster, slurm):
     cluster.submit("--hold", "true")
     ended = cluster.submit(HELD, "true")
     ended.cancel()
-    assert slurm.jobs(POOL) == []
+    assert slurm.jobs() == []
     assert slurm.job(int(ended.id)).state == "CANCELLED"
     assert slurm.job(60_000_000) is None
 
@@ -138,8 +137,8 @@ def test_a_bound_task_starts_on_its_gpu(cluster, slurm):
         running = listed(slurm, task.job_id)
         assert running.holds_nodes and running.binding == binding
         assert running.pinned_gpus == {3}
-        assert sum(job.pending for job in slurm.jobs(POOL)) == 2
-        nodes = {node.name: node for node in slurm.nodes(POOL)}
+        assert sum(job.pending for job in slurm.jobs()) == 2
+        nodes = {node.name: node for node in slurm.nodes()}
         assert nodes["n1"].free_cpus - nodes["n2"].free_cpus == running.cpus
         assert nodes["n2"].usable and nodes["n2"].pool_gpus == {0, 1, 2, 3}
 
@@ -168,7 +167,7 @@ def test_a_matching_pyslurm_is_chosen(fake_pyslurm, caplog, monkeypatch):
     assert "using pyslurm" in caplog.text
     with monkeypatch.context() as patch:
         patch.setenv("PATH", "/nowhere")
-        assert not shutil.which("squeue") and slurm.jobs(POOL) == []
+        assert not shutil.which("squeue") and slurm.jobs() == []
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,9 @@ SMALL = "--colo --colo-mem=4G --colo-util=10"
         ("--colo --colo-metrics=8000", "add one, such as --colo-slo"),
         ("--colo-mem=4G", "add --colo"),
         ("--colo --exclusive", "drop it or drop --colo"),
-        ("--colo --gres=gpu:h100:1", "ask for a100"),
         ("--colo --gres=shard:10", "the dispatcher assigns the shards"),
-        ("--partition=colo --gres=gpu:1", "add --colo or choose another partition"),
+        ("--partition=colo --gres=gpu:1", "add --colo, or choose other nodes"),
+        ("-w n1 --gres=gpu:1", "add --colo, or choose other nodes"),
     ],
 )
 def test_a_bad_request_is_refused_with_the_way_out(cluster, options, advice):
@@ -69,14 +69,14 @@ def test_a_busy_dispatcher_is_not_reported_as_down(cluster):
 def test_a_job_is_correct_without_the_wrapper(cluster):
     real = "$(dirname $(command -v scontrol))/sbatch"
     done = cluster.run("sh", "-c", f"{real} --parsable {SMALL} --wrap 'sleep 300'")
-    assert "squeue's start date for it means nothing" in done.stderr
+    assert "squeue gives BeginTime as its reason" in done.stderr
     assert cluster.job(done.stdout.strip()).gpu()[0] in ("n1", "n2")
 
 
 def test_every_form_of_gpu_request(cluster):
     forms = {
         "--gres=gpu": {},
-        "--gres=gpu:a100:1 --partition=gpu": {"Partition": "colo"},
+        "--gres=gpu:a100:1 --partition=gpu": {"Partition": "gpu"},
         "--gpus=1 --cpus-per-gpu=3": {"NumCPUs": "3"},
         "-G a100:1 --mem-per-gpu=6G": {"MinMemoryNode": "6G"},
         "--gpus-per-node=1 -c 2 --gres-flags=enforce-binding": {"NumCPUs": "2"},
@@ -125,16 +125,17 @@ def test_an_array_keeps_its_limit(cluster):
 
 def test_a_parked_job_cannot_be_started_by_hand(cluster):
     job = cluster.submit(f"{SMALL} --hold", "true")
-    for change in ("StartTime=now", "Gres=shard:g0:50", "ReqNodeList=n1", "Partition=gpu"):
+    for change in ("StartTime=now", "Gres=shard:g0:50", "ReqNodeList=n1"):
         done = cluster.run("scontrol", "update", f"JobId={job.id}", change)
         assert done.returncode, change
         assert "denied" in done.stderr, change
+    assert job.field("EligibleTime") == "Unknown"
     cluster.out("scontrol", "update", f"JobId={job.id}", "JobName=renamed", "TimeLimit=5")
 
 
 def test_a_parked_job_cannot_outgrow_the_pool(cluster):
     job = cluster.submit(f"{SMALL} --hold --array=1-4%1", "true")
-    assert job.stderr.count("start date for it means nothing") == 1
+    assert job.stderr.count("gives BeginTime as its reason") == 1
     for change in ("MinMemoryNode=300000", "NumCPUs=64", "Features=h100"):
         assert cluster.run("scontrol", "update", f"JobId={job.id}", change).returncode, change
     cluster.out("scontrol", "update", f"JobId={job.id}", "MinMemoryNode=900", "ArrayTaskThrottle=3")
@@ -147,6 +148,7 @@ def test_what_slurm_refuses_is_refused_with_colo_too(cluster):
         "--gres=gpu:1 --mem=300G",
         "--gres=gpu:2 --mem-per-gpu=200G",
         "--gres=gpu:5",
+        "--gres=gpu:h100:1",
         "--gres=gpu:1 --reservation=none",
         "--gres=gpu:1 -w n9",
         "--gres=gpu:1 -C h100",
@@ -157,50 +159,69 @@ def test_what_slurm_refuses_is_refused_with_colo_too(cluster):
     for form in forms:
         for colo in ("", SMALL):
             assert cluster.run("sbatch", *f"{colo} {form} --wrap=true".split()).returncode, form
-    for form in ("-n 64", "-c 64", "--gres=gpu:2 --cpus-per-gpu=32"):  # Slurm lets some wait
-        done = cluster.run("sbatch", *f"{SMALL} {form} --wrap=true".split())
-        assert (done.returncode, "no pool node has 64 CPUs" in done.stderr) == (1, True), form
 
 
 def test_a_job_that_cannot_run_in_the_pool_runs_where_it_would_have(cluster):
     reservation = "ReservationName=far", "Nodes=n3", "StartTime=now+1day", "Duration=5"
     cluster.out("scontrol", "create", *reservation, f"Users={getpass.getuser()}")
-    cluster.out("scontrol", "update", "PartitionName=colo", "MaxTime=60")
     forms = {
-        "-w n3 -t 5": "node n3 is outside the pool",
-        "-x n[1-2] -t 5": "no pool node is outside n[1-2]",
-        "-t 61": "the pool's time limit is 60 minutes",
-        "-p gpu": "without --time, the pool would end it after 60 minutes",
+        "-w n3": "no shared node is the node n3",
+        "-x n[1-2]": "no shared node is outside n[1-2]",
+        "--reservation=far": "no shared node is among the reserved n3",
+        "-p gpu --gpu-freq=high": "jobs with --gpu-freq do not share",
     }
     try:
         for form, why in forms.items():
-            job = cluster.submit(f"{SMALL} --gres=gpu:1 {form}", "true")
+            job = cluster.submit(f"{SMALL} --gres=gpu:1 -t5 {form}", "true")
             assert f"{why}; this job is left to Slurm, on whole GPUs" in job.stderr
-            assert job.field("Partition") == "gpu"
-        reserved = cluster.run("sbatch", *SMALL.split(), "--reservation=far", "-t5", "--wrap=true")
-        assert "no pool node is among the reserved n3" in reserved.stderr
-        interactive = cluster.run("srun", *SMALL.split(), "--gres=gpu:1", "-wn3", "-t5", "true")
-        assert "outside the pool; change that, or drop --colo" in interactive.stderr
-        cluster.out("scontrol", "update", "PartitionName=gpu", "MaxTime=30")
-        endless = cluster.run("sbatch", *SMALL.split(), "-pgpu", "-t45", "--wrap=true")
-        assert "is 30 minutes; lower --time" in endless.stderr
-        assert cluster.submit(f"{SMALL} -p gpu --hold", "true").field("TimeLimit") == "00:30:00"
+            assert not job.shares
+        step = "--gres=gpu:1", "-wn3", "-t5", "printenv", "SLURM_GPUS_ON_NODE"
+        assert cluster.out("srun", *SMALL.split(), *step) == "1\n"
     finally:
-        for partition in ("colo", "gpu"):
-            cluster.out("scontrol", "update", f"PartitionName={partition}", "MaxTime=INFINITE")
         cluster.drain()
         cluster.out("scontrol", "delete", "ReservationName=far")
 
 
+def test_a_job_takes_a_whole_gpu_rather_than_wait_for_a_shared_one(cluster):
+    for node in "n1", "n2":
+        cluster.submit(f"--colo --gres=gpu:4 -w {node}", "sleep 300").wait_running()
+    show = "printenv SLURMD_NODENAME SLURM_GPUS_ON_NODE"
+    job = cluster.submit(
+        "--colo -p gpu --gpus-per-task=a100:2 -n1 --mem-per-gpu=1G", f"srun {show}"
+    )
+    assert "its partition has whole GPUs free" in job.stderr
+    assert (job.wait_ended(), job.log(), job.shares) == ("COMPLETED", "n3\n2\n", False)
+    for command in f"srun --colo --gres=gpu:1 {show}", f"salloc --colo --gpus=1 srun {show}":
+        assert cluster.out(*command.split()) == "n3\n1\n"
+
+
+def test_a_shared_job_starts_past_ordinary_ones_that_wait_for_other_nodes(cluster):
+    cluster.submit("--gres=gpu:4", "sleep 300").wait_running()
+    blocked = cluster.submit("--gres=gpu:1", "true")
+    job = cluster.submit(f"{SMALL} --nice=5", "sleep 300").wait_running()
+    cluster.wait(lambda: job.field("Nice") == "5" and int(job.field("Priority")) < 2**31, "its own")
+    assert (job.field("Partition"), blocked.field("JobState")) == ("gpu", "PENDING")
+
+
+def test_a_jobs_arguments_key_its_history_and_show_nowhere(cluster):
+    script = cluster.script("colo emulate train --util 10 --mem 2G --seconds 1")
+    job = cluster.submit(f"--colo {script} --token hush")
+    assert job.wait_ended() == "COMPLETED"
+    assert "hush" not in job.field("AdminComment")
+    (file,) = (e for e in cluster.folder.glob("state/arguments/*") if e.name in job.show())
+    assert (file.read_text(), file.parent.stat().st_mode & 0o77) == ("--token hush", 0)
+    cluster.wait(lambda: "--token hush" in cluster.out("colo", "history", "export"), "its run")
+
+
 def test_a_job_with_a_deadline_runs(cluster):
-    step = "srun --gres=gpu:1 printenv COLO_GPU_UUIDS"
-    job = cluster.submit(f"{SMALL} --gres=gpu:a100:1 --deadline=now+1hour -t 5", step)
+    step = "srun --gres=gpu:1 printenv SLURM_GPUS_ON_NODE"
+    job = cluster.submit(f"{SMALL} -pgpu --gres=gpu:a100:1 --deadline=now+1hour -t 5", step)
     assert job.wait_ended() == "COMPLETED", job.log()
-    assert (job.field("Partition"), job.log()[:4]) == ("colo", "GPU-")
+    assert job.log() == "1\n"
     assert job.field("Deadline") != "N/A"
 
 
-@pytest.mark.parametrize("options", ["--gres=gpu:2 --gpu-bind=map_gpu:1,0"])
+@pytest.mark.parametrize("options", ["-pgpu --gres=gpu:2 --gpu-bind=map_gpu:1,0"])
 def test_a_job_with_its_own_gpu_map_runs_unshared(cluster, options):
     job = cluster.submit(f"--colo {options}", "sleep 300")
     assert "mask_gpu jobs do not share" in job.stderr
@@ -209,7 +230,7 @@ def test_a_job_with_its_own_gpu_map_runs_unshared(cluster, options):
 
 @pytest.mark.parametrize("options", ["--gres=gpu:0", "--gres=none", "--gpus-per-node=0"])
 def test_a_job_that_asks_for_no_gpu_gets_none(cluster, options):
-    job = cluster.submit(f"--colo {options}", "echo sees=$CUDA_VISIBLE_DEVICES.")
+    job = cluster.submit(f"--colo -pgpu {options}", "echo sees=$CUDA_VISIBLE_DEVICES.")
     assert (job.wait_ended(), job.log()) == ("COMPLETED", "sees=.\n")
 
 

@@ -95,7 +95,7 @@ def compare(cluster, forms, script):
     }
     faults = []
     for form, (plain, shared) in twins.items():
-        assert shared.field("Partition") == "colo", (form, shared.stderr)
+        assert shared.shares, (form, shared.stderr)
         expected = outcome(plain)
         assert expected[-1], (form, plain.log())
         faults += [f"{form}: {fault}" for fault in differences(expected, outcome(shared))]

@@ -45,7 +45,8 @@ def test_one_part_at_a_time_loses_no_job_and_no_history(cluster, paused_trainer)
     assert "/previous/" in cluster.daemon("dispatcher").cmdline()[0]
     running = cluster.submit("--colo --colo-mem=75G --colo-util=10", f"{TRAIN}; {UNTIL_TOLD}")
     running.wait_log("attached to MPS")
-    waiting = cluster.submit("--colo --colo-mem=75G --colo-util=10 --nice=1000", TRAIN)
+    waiting = cluster.submit("--colo --colo-mem=75G --colo-util=10 --nice=1000 --no-requeue", TRAIN)
+    assert waiting.field("Partition") == "colo"
     newcomers = []
 
     def all_is_well():
@@ -88,6 +89,10 @@ def test_one_part_at_a_time_loses_no_job_and_no_history(cluster, paused_trainer)
     (folder / "bin/sbatch").unlink()
     (folder / "bin/sbatch").symlink_to("colo-sbatch")
     all_is_well()
+
+    named = cluster.submit("--colo --colo-mem=2G --colo-util=5 -p colo", "true")
+    assert (named.wait_ended(), newcomers[-1].field("Partition")) == ("COMPLETED", "gpu")
+    assert "RootOnly=NO" in cluster.out("scontrol", "show", "partition", "colo")
 
     (cluster.work / "go").touch()
     assert running.wait_ended() == waiting.wait_ended() == "COMPLETED"

@@ -89,9 +89,9 @@ def test_test_only_submits_nothing_and_explains_its_date(cluster):
 
 
 def test_a_heterogeneous_job_runs_unshared(cluster):
-    job = cluster.submit(f"{SMALL} --gres=gpu:1 : --colo --gres=gpu:1", "true")
+    job = cluster.submit(f"{SMALL} -pgpu --gres=gpu:1 : --colo --gres=gpu:1", "true")
     assert "heterogeneous jobs do not share" in job.stderr
-    assert job.field("Partition") == "gpu"
+    assert not job.shares
 
 
 def test_submitit(cluster):

@@ -35,6 +35,7 @@ def job(number, options="mem=60G", waited_s=0, **fields):
         "comment": f"colo/1?role=train&util=10&{options}",
         "account": "physics",
         "qos": "normal",
+        "partition": "gpu",
     }
     return replace(records.BLANK_JOB, **usual | fields)
 
@@ -54,9 +55,9 @@ def running(parked, node, *gpus, shards=75, bound_s=NOW_S, **more):
     return replace(bound(parked, binding), state="RUNNING", node=node)
 
 
-def node(name, gpus=4, state="idle", model="a100", free_cpus=64):
-    numbers = frozenset(range(gpus))
-    return records.Node(name, state, free_cpus, 2**20, frozenset([model]), numbers, 64, 2**20)
+def node(name, gpus=4, state="idle", model="a100", free_cpus=64, partition="gpu"):
+    numbers, own = frozenset(range(gpus)), frozenset([partition])
+    return records.Node(name, state, free_cpus, 2**20, frozenset([model]), numbers, 64, 2**20, own)
 
 
 def settings(**sections):
@@ -105,6 +106,9 @@ class Site:
         return SimpleNamespace(
             actions=actions, placed=by_id[Bind], parked=by_id[Park], waiting=by_id[Wait]
         )
+
+    def did(self, kind, after_s=0):
+        return [each for each in self.tick(after_s).actions if isinstance(each, kind)]
 
     def run(self, seconds):
         for _ in range(seconds // 3):

@@ -8,9 +8,19 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 from scheduler.queueing import NOW_S, Site, bound, job, node, running, settings
 
-from slurm_colo.scheduler.actions import CancelTickets, Demote, RerankTicket, SubmitTicket
+from slurm_colo.scheduler import snapshot
+from slurm_colo.scheduler.actions import (
+    Bind,
+    CancelTickets,
+    Demote,
+    Recall,
+    Release,
+    RerankTicket,
+    SubmitTicket,
+)
 from slurm_colo.scheduler.snapshot import Failure
 from slurm_colo.slurm.ordinary_jobs import OrdinaryJobs
+from slurm_colo.slurm.policy import Preemption
 from slurm_colo.slurm.records import TOP_PRIORITY
 from slurm_colo.slurm.request import Binding
 from slurm_colo.slurm.tickets import Ticket
@@ -102,8 +112,10 @@ def test_a_tickets_life():
 
 def test_a_refused_ticket_is_reported_and_not_asked_for_at_once():
     site = mixed([job(6)], rival=job(5), holding=(0, 1, 2))
-    [wish] = only(SubmitTicket, site.tick())
-    site.facts["failures"] = [Failure(wish, "no account")]
+    for partition in "gpu", "colo":
+        [wish] = only(SubmitTicket, site.tick())
+        assert wish.partition == partition
+        site.facts["failures"] = [Failure(wish, "no account")]
     [wait] = site.tick().actions
     assert "Slurm refused its ticket (no account)" in wait.text
     site.facts["failures"] = []
@@ -126,8 +138,34 @@ def test_the_top_priority_of_a_bind_is_undone_once_the_job_runs():
     assert mixed([started]).tick().actions == [Demote(started)]
 
 
-def test_a_lease_that_never_runs_out_earns_no_priority():
-    chosen = settings(slurm={"mixed": True}, fairness={"lease_priority": 10})
-    jobs = [opener(10), job(2, "mem=60G"), job(3, "mem=60G&lease=30m")]
-    site = Site([node("n1", 1, "mixed")], jobs, chosen, ordinary=OrdinaryJobs({}, {}))
-    assert site.tick().placed.keys() == {"2"}
+def test_a_closed_partitions_job_that_may_preempt_is_left_to_slurm():
+    site = mixed([job(6)], holding=(0, 1, 2))
+    site.facts["site"] = snapshot.Site(preemption=Preemption(False, {"gpu": ["scavenge"]}))
+    site.facts["failures"] = [Failure(site.did(SubmitTicket)[0], "not this account")]
+    assert [each.on_mixed for each in site.did(Release)] == [True]
+
+
+def test_a_higher_tier_goes_before_a_higher_priority():
+    site = mixed([job(6, "mem=80G", tier=2, priority=1)], rival=job(5, tier=1))
+    assert site.tick().placed.keys() == {"6"}
+
+
+@pytest.mark.parametrize(("won", "outcome"), [((1, 1), Bind), ((0, 1), Release)])
+def test_a_job_of_two_nodes_takes_what_its_ticket_has_won(won, outcome):
+    names, ordinary = ("n1", "n2"), OrdinaryJobs({}, {})
+    nodes, chosen = [node(name, 2) for name in names], settings(slurm={"mixed": True})
+    site = Site(nodes, [job(6, "mem=60G&node_count=2")], chosen, ordinary=ordinary)
+    site.facts["site"] = snapshot.Site(can_change_gpu=False)  # or Slurm would be left to pick
+    [wish] = site.did(SubmitTicket)
+    ticket = job(7, name=wish.name, state="RUNNING")
+    site.facts["tickets"] = [Ticket(ticket, tuple(zip(names, won, strict=True)))]
+    assert len(site.did(outcome)) == 1
+
+
+@pytest.mark.parametrize(("rival", "recalls"), [(None, 1), (job(1, priority=999), 0)])
+def test_a_lease_runs_out_only_for_a_job_that_is_first_in_line(rival, recalls):
+    holder = job(2, "mem=60G&lease=1m", time_limit_min=6000)
+    waiter = job(3, waited_s=7200, time_limit_min=10)
+    site = mixed([running(holder, "n1", 0, bound_s=NOW_S - 7200), waiter], rival, holding=(1, 2))
+    outcome = site.tick()
+    assert (len(only(Recall, outcome)), len(only(SubmitTicket, outcome))) == (recalls, 1)

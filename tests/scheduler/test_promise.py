@@ -12,6 +12,7 @@ from slurm_colo.rpc.messages import JobStatus
 from slurm_colo.scheduler import snapshot
 from slurm_colo.scheduler.actions import Cause
 from slurm_colo.scheduler.snapshot import Failure, NodeState
+from slurm_colo.slurm.policy import Preemption
 from slurm_colo.slurm.records import ANY_NODE
 from slurm_colo.slurm.reservations import Reservation
 
@@ -62,13 +63,15 @@ def test_a_node_without_a_watcher_gets_whole_gpus_once_all_have_had_time_to_repo
 def test_a_job_takes_the_gpu_of_jobs_that_its_qos_preempts():
     tenants = running(job(1), "n1", 0), running(job(2, qos="low"), "n2", 0)
     site = two_nodes(*tenants, job(3), job(4, qos="high"), job(5, qos="high"))
-    site.facts["site"] = snapshot.Site(preempts={"high": ["low"]})
+    site.facts["site"] = snapshot.Site(preemption=Preemption(victims={"high": ["low"]}))
     assert {key: each.binding.node for key, each in site.tick().placed.items()} == {"4": "n2"}
 
 
 def test_no_job_preempts_one_that_slurm_has_forgotten():
     site = Site([node("n1", 1)], [running(job(1, qos="low"), "n1", 0), job(2, qos="high")])
-    site.facts["site"] = snapshot.Site(preempts={"high": ["low"]}, forgotten_before_s=NOW_S + 1)
+    site.facts["site"] = snapshot.Site(
+        preemption=Preemption(victims={"high": ["low"]}), forgotten_before_s=NOW_S + 1
+    )
     assert not site.tick(2).placed
 
 

@@ -48,7 +48,10 @@ def test_each_release_spells_gres_its_own_way(gres):
 )
 def test_nodes(state, usable):
     cells = "n1", state, "2/30/0/32", "1000", "300", "a100,ib", "gpu:g1:1(S:0),shard:g1:100(S:0)"
-    node = records.read_node(dict(zip(records.NODE_FIELDS, cells, strict=True)))
+    ends = ("gpu:g1:1(IDX:1)", "a", "up"), ("", "b", "down"), ("", "c", "drain")
+    rows = (dict(zip(records.NODE_FIELDS, cells + end, strict=True)) for end in ends)
+    (node,) = records.read_nodes(rows)
+    assert (node.partitions, node.held_whole, node.free_gpus) == ({"a", "c"}, {1}, 0)
     assert (node.usable, node.free_cpus, node.free_mem_mib, node.pool_gpus) == (
         usable,
         30,

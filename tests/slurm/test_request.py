@@ -40,7 +40,7 @@ def test_version_1():
         "a b",
     )
     assert read_request(VERSION_1) == Request(
-        options, 2, "a100", "gres:nic:1", "--lr 0.1", "n1", "n2", 1800000000, 4, "gpu"
+        options, 2, "a100", "gres:nic:1", "--lr 0.1", "n1", "n2", 1800000000, 4
     )
     assert read_binding(VERSION_1) == Binding("n1", (0, 3), 15, 1798193545, "takes n1")
 

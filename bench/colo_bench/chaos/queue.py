@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 
 from colo_bench.chaos.jobs import Order
 from colo_bench.chaos.site import Cluster
@@ -19,7 +20,10 @@ class Queue:
         """Mostly past the wrapper, which costs a start of Python."""
         sbatch = "sbatch" if self._rng.random() < 0.1 else self._cluster.sbatch
         account = ["--account=lab"] * self._cluster.preempts
-        arguments = [*account, *options, *order.arguments()]
+        if order.deadline_s and not self._cluster.release.startswith("22."):
+            order = replace(order, colo="")  # it would be left to Slurm
+        pool = ["--partition=colo"] * bool(order.colo)
+        arguments = [*account, *pool, *options, *order.arguments()]
         done = self._cluster.run(sbatch, "--parsable", *arguments, uid=order.uid)
         if done.returncode:
             self._refused(f"{' '.join(arguments)}: {' '.join(done.stderr.split())}")

@@ -59,6 +59,7 @@ class _ChaosSite(AccountedSite):
             text = re.sub(rf"(NodeName={node} .*)CPUs=.* Features=\S+", rf"\1{size}", text)
         text = re.sub("AuthInfo=.*", rf"\g<0>,cred_expire={REQUEUE_DELAY_S}", text)
         text = re.sub("MinJobAge=.*", "MinJobAge=120", text)  # each look lists every job
+        text += f"PartitionName=colo Nodes={','.join(POOL)}\n"  # so that jobs wait for the pool
         conf.write_text(_POWER.format(root=self.root) + text)
         boot.write_text(_BOOT.format(root=self.root))
         boot.chmod(0o755)

@@ -21,7 +21,7 @@ CHECKS: dict[str, Callable[[Facts], Iterable[Finding]]] = {
     "job-submit": cluster.job_submit,
     "cli-filter": cluster.cli_filter,
     "default-memory": cluster.default_memory,
-    "gpu-limits": billing.gpu_limits,
+    "gpu-limits": billing.billing,
     "shared-memory": sharing.shared_memory,
     "pipe-path": sharing.pipe_path,
     "device-names": sharing.device_names,

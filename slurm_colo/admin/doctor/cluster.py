@@ -2,21 +2,23 @@
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from slurm_colo.admin.doctor.facts import Facts
+from slurm_colo.admin.doctor.facts import Facts, UnknownError
 from slurm_colo.admin.doctor.finding import Finding, broken, ok, warning
 from slurm_colo.admin.setup import plugin
 from slurm_colo.admin.setup.hooks import CLI_FILTER, JOB_SUBMIT, LuaHook
 from slurm_colo.admin.setup.plan import plugin_path
 from slurm_colo.model import ColoError
 from slurm_colo.slurm.commands import run
+from slurm_colo.slurm.conf import Pairs
 from slurm_colo.slurm.hostlist import compress
 from slurm_colo.slurm.release import OLDEST_SLURM, read_release, release_name
 
 SETUP = "run `colo setup --apply`"
 RESTART = f"{SETUP}, then restart slurmctld and every slurmd"
+_ACCESS = "AllowGroups", "AllowAccounts", "AllowQos", "DenyAccounts", "DenyQos"
 
 
 def version(facts: Facts) -> Iterator[Finding]:
@@ -73,20 +75,14 @@ def pool(facts: Facts) -> Iterator[Finding]:
         faults.append(broken(f"{plain} in partition {name} has no shards", RESTART))
     if out := compress(node for node in nodes if re.search("DRAIN|DOWN|INV", nodes[node]["State"])):
         faults.append(warning(f"{out} takes no jobs", "see why with `sinfo -R`, and resume it"))
-    others = {} if facts.settings().slurm.mixed else facts.partitions()
-    for other, partition in others.items():
-        if other != name and (both := compress(n for n in facts.members(partition) if n in nodes)):
-            message = f"{both} is also in partition {other}, whose jobs may get a GPU in use"
-            faults.append(warning(message, RESTART))
-    placed = {node for each in facts.partitions().values() for node in facts.members(each)}
-    dynamic = (node for node, values in facts.nodes().items() if "DYNAMIC" in values["State"])
-    if orphans := compress(node for node in dynamic if node not in placed):
-        fix = "give a partition a NodeSet of a feature that it has and the pool's nodes lack"
-        faults.append(warning(f"the dynamic node {orphans} is in no partition", fix))
-    if not members or facts.pool()["State"] != "UP":
-        fix = f"give it nodes, and run `scontrol update PartitionName={name} State=UP`"
-        faults.append(warning(f"partition {name} is empty or not up", fix))
-    yield from faults or [ok(f"partition {name} shares {compress(members)}")]
+    if facts.pool()["RootOnly"] != "YES":
+        for other, partition in facts.partitions().items():
+            closed = any(partition[key] not in ("ALL", "", facts.pool()[key]) for key in _ACCESS)
+            if closed and (both := compress(n for n in facts.members(partition) if n in nodes)):
+                message = f"partition {name} lets users onto {both} past the rules of {other}"
+                fix = f"once no script names {name}, run `colo setup --close-partition --apply`"
+                faults.append(warning(message, fix))
+    yield from faults or [ok(f"the GPUs of {compress(members)} are shared")]
 
 
 def spank_plugin(facts: Facts) -> Iterator[Finding]:
@@ -110,12 +106,15 @@ def _unhooked(facts: Facts, hook: LuaHook) -> str | None:
 
 def job_submit(facts: Facts) -> Iterator[Finding]:
     """Asks slurmctld about a job that our hook would refuse. Nothing is submitted."""
-    probe = ["--test-only", f"--partition={facts.pool()['PartitionName']}", "--wrap=true"]
+    facts.partition()
+    probe = ["--test-only", "--colo", "--exclusive", "--wrap=true"]
     try:
         run(str(facts.host().commands / "sbatch"), "--time=1", *probe)
         refusal = None
     except ColoError as error:
         refusal = str(error)
+    if refusal and "unrecognized option" in refusal:
+        raise UnknownError("needs the plugin")
     fix = _unhooked(facts, JOB_SUBMIT)
     if refusal and "colo: " in refusal:
         yield ok("slurmctld runs our job_submit hook")
@@ -139,7 +138,13 @@ def cli_filter(facts: Facts) -> Iterator[Finding]:
 
 
 def default_memory(facts: Facts) -> Iterator[Finding]:
-    partition, config = facts.pool(), facts.config()
+    shared = set(facts.members(facts.pool()))
+    theirs = [e for e in facts.partitions().values() if e["RootOnly"] != "YES"]
+    found = [_default_memory(e, facts.config()) for e in theirs if shared & {*facts.members(e)}]
+    yield from dict.fromkeys(found)
+
+
+def _default_memory(partition: Pairs, config: Mapping[str, str]) -> Finding:
     counted = (
         "memory" in (partition["SelectTypeParameters"] + config["selecttypeparameters"]).lower()
     )
@@ -147,9 +152,10 @@ def default_memory(facts: Facts) -> Iterator[Finding]:
     defaults = [(k, v) for k in keys for v in (partition[k], config.get(k.lower(), ""))]
     if not counted:
         message = "Slurm does not count host memory, so jobs on one node can exhaust it"
-        yield warning(message, "set SelectTypeParameters=CR_Core_Memory and DefMemPerCPU")
-    elif given := [f"{key}={value}" for key, value in defaults if value.strip("0").isdecimal()]:
-        yield ok(f"a job without --mem gets {given[0]}")
-    else:
-        message = "a job without --mem takes all of its node's memory, so none can join it"
-        yield warning(message, "set DefMemPerCPU in slurm.conf, or on the pool's partition")
+        return warning(message, "set SelectTypeParameters=CR_Core_Memory and DefMemPerCPU")
+    if given := [f"{key}={value}" for key, value in defaults if value.strip("0").isdecimal()]:
+        return ok(f"a job without --mem gets {given[0]}")
+    if "DefMemPerGPU" in partition["JobDefaults"] or config.get("defmempergpu"):
+        return ok("a job without --mem gets DefMemPerGPU")
+    message = "a job without --mem takes all of its node's memory, so none can join it"
+    return warning(message, f"set DefMemPerCPU in slurm.conf, or on {partition['PartitionName']}")

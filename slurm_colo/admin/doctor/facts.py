@@ -6,7 +6,7 @@ from functools import wraps
 from typing import TypeVar, cast
 
 from slurm_colo.admin.setup import admin, pool
-from slurm_colo.admin.setup.conffile import Conf, Pairs, lists
+from slurm_colo.admin.setup.conffile import Conf
 from slurm_colo.admin.setup.plan import Host
 from slurm_colo.config import Settings, load_settings
 from slurm_colo.gpu.inventory import Inventory, scan
@@ -14,6 +14,7 @@ from slurm_colo.model import ColoError
 from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.rpc.messages import Status
 from slurm_colo.slurm.commands import read_config, run
+from slurm_colo.slurm.conf import Pairs, lists
 from slurm_colo.slurm.hostlist import expand
 
 Fact = TypeVar("Fact")

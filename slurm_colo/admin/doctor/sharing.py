@@ -13,7 +13,7 @@ def _findings(found: Iterable[hazards.Hazard], otherwise: str) -> Iterator[Findi
 
 def shared_memory(facts: Facts) -> Iterator[Finding]:
     nodes = [found.node for found in facts.scans()]
-    found = hazards.private_shm(facts.host().tree, facts.slurm_conf(), nodes)
+    _, found = hazards.private_shm(facts.host().tree, facts.slurm_conf(), nodes)
     return _findings(found, "jobs see the /dev/shm that their MPS server uses")
 
 

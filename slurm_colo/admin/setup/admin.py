@@ -14,7 +14,7 @@ from slurm_colo.admin.setup.tree import Tree
 from slurm_colo.config import settings_path
 from slurm_colo.gpu.inventory import Inventory, scan
 from slurm_colo.model import ColoError
-from slurm_colo.slurm.cluster import Cluster
+from slurm_colo.slurm.cluster import Cluster, bills
 from slurm_colo.slurm.commands import read_config, run
 from slurm_colo.slurm.hostlist import compress, expand
 from slurm_colo.slurm.release import read_release
@@ -84,9 +84,16 @@ def choose_pool(
     return [found[name] for name in names]
 
 
-def live_pool(partition: str) -> set[str]:
+def live_pool() -> set[str]:
     """The nodes that slurmctld shares now, whatever the files say."""
-    return {node.name for node in Cluster().nodes(partition) if node.pool_gpus}
+    return {node.name for node in Cluster().nodes()}
+
+
+def unbilled() -> set[str]:
+    """The nodes that share, and have yet to get the gres by which shared jobs are billed."""
+    config = read_config()
+    lacking = "slurmdbd" in config.get("accountingstoragetype", "") and not bills(config)
+    return live_pool() if lacking else set()
 
 
 def runs_our_scripts() -> bool:
@@ -107,13 +114,12 @@ def require_idle(nodes: Collection[str]) -> None:
         )
 
 
-def require_empty(partition: str) -> None:
-    """Slurm would end the jobs of a partition that goes."""
-    if jobs := [job.job_id for job in Cluster().jobs(partition)]:
+def require_empty() -> None:
+    """Slurm would end the jobs of a partition that goes, and strand those that ask for shards."""
+    if jobs := [job.job_id for job in Cluster().jobs()]:
         raise ColoError(
-            f"partition {partition} still has jobs ({', '.join(jobs[:5])}), and no file changed; "
-            f"close it with `scontrol update PartitionName={partition} State=DRAIN`, let them "
-            "end, and run this again"
+            f"jobs hold or await shared GPUs ({', '.join(jobs[:5])}), and no file changed; "
+            "let them end, and run this again"
         )
 
 

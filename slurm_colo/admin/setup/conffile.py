@@ -4,60 +4,17 @@ A line of ours ends in a mark, and a line that it stands in for stays as a comme
 undoes both, so setup always starts from what the site wrote.
 """
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from slurm_colo.admin.setup.tree import Tree
 from slurm_colo.model import ColoError
+from slurm_colo.slurm.conf import Pairs, included, lists, statements
 
 _MARK = " # colo setup"
 _WAS = "#colo-was: "
-_PAIR = re.compile(r'([\w.]+)\s*=\s*("[^"]*"|\S*)')
 _RECORDS = ("nodename", "partitionname", "nodeset", "downnodes", "frontendname")
-
-
-def lists(value: str, item: str) -> bool:
-    """Slurm takes a plugin's name with its kind too, as in job_submit/lua."""
-    items = value.lower().split(",")
-    return item.lower() in (re.sub("^(job_submit|cli_filter)/", "", each) for each in items)
-
-
-class Pairs:
-    """A line's keys, which Slurm reads in any case, and their values."""
-
-    def __init__(self, text: str = "") -> None:
-        self._pairs = {pair[1].lower(): (pair[1], pair[2]) for pair in _PAIR.finditer(text)}
-
-    def __getitem__(self, key: str) -> str:
-        return self._pairs.get(key.lower(), ("", ""))[1].strip('"')
-
-    def __contains__(self, key: str) -> bool:
-        return key.lower() in self._pairs
-
-    def __str__(self) -> str:
-        return " ".join(map("=".join, self._pairs.values()))
-
-    @property
-    def kind(self) -> str:
-        return next(iter(self._pairs), "")
-
-    def items(self, key: str) -> list[str]:
-        return [item for item in self[key].split(",") if item]
-
-    def changed(self, changes: Mapping[str, str | None]) -> "Pairs":
-        """None drops a key."""
-        result = Pairs(str(self))
-        for key, value in changes.items():
-            if value is None:
-                result._pairs.pop(key.lower(), None)
-            else:
-                result._pairs[key.lower()] = (
-                    key,
-                    value if re.fullmatch(r"\S+", value) else f'"{value}"',
-                )
-        return result
 
 
 @dataclass
@@ -80,19 +37,12 @@ class Line:
 
 
 def _read_lines(text: str) -> Iterator[Line]:
-    source: list[str] = []
-    joined = ""
-    for line in text.split("\n"):
-        if not line.rstrip().endswith(_MARK):
-            source.append(line.removeprefix(_WAS))
-            joined += re.split(r"(?<!\\)#", source[-1])[0].rstrip()
-            if joined.endswith("\\"):
-                joined = joined[:-1]
-            else:
-                yield Line(source, joined, Pairs(joined))
-                source, joined = [], ""
-    if source:
-        yield Line(source, joined, Pairs(joined))
+    theirs = (each.removeprefix(_WAS) for each in text.split("\n") if not _is_ours(each))
+    return (Line(source, joined, Pairs(joined)) for source, joined in statements(theirs))
+
+
+def _is_ours(line: str) -> bool:
+    return line.rstrip().endswith(_MARK)
 
 
 class Conf:
@@ -101,16 +51,19 @@ class Conf:
     def __init__(self, tree: Tree, path: Path, *, includes: bool = True) -> None:
         self.path = path
         self.lines: list[Line] = []
+        self.written: list[Pairs] = []  # by an earlier run of setup
         self._tree, self._includes = tree, includes
         self._files: dict[Path, list[Line]] = {}
         self._read(path)
 
     def _read(self, path: Path) -> None:
-        self._files[path] = list(_read_lines(self._tree.text(path) or ""))
+        text = self._tree.text(path) or ""
+        self._files[path] = list(_read_lines(text))
+        self.written += map(Pairs, filter(_is_ours, text.split("\n")))
         for line in self._files[path]:
             self.lines.append(line)
-            if self._includes and (match := re.match(r"\s*include\s+(\S+)", line.text, re.I)):
-                other = path.parent / match[1].replace("%c", self["ClusterName"].lower())
+            if self._includes and (name := included(line.text)):
+                other = path.parent / name.replace("%c", self["ClusterName"].lower())
                 if other in self._files or self._tree.read(other) is None:
                     fault = "twice" if other in self._files else "but it is missing"
                     raise ColoError(f"{path} includes {other} {fault}; mend that line")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_colo.admin.setup.conffile import Pairs
 from slurm_colo.gpu.inventory import Gpu, Inventory
 from slurm_colo.model import ColoError
+from slurm_colo.slurm.conf import Pairs
 from slurm_colo.slurm.hostlist import compress, expand
 
 

@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from slurm_colo.admin.setup.conffile import Conf, Pairs
+from slurm_colo.admin.setup.conffile import Conf
 from slurm_colo.admin.setup.tree import Tree
 from slurm_colo.config import Settings
 from slurm_colo.gpu.inventory import Inventory
 from slurm_colo.gpu.mps import MAX_DIRECTORY_BYTES
 from slurm_colo.model import ColoError
 from slurm_colo.slurm.commands import run
+from slurm_colo.slurm.conf import Pairs
 from slurm_colo.slurm.hostlist import compress, expand
 
 _SHM = "/dev/shm"
@@ -28,9 +29,9 @@ class Hazard(NamedTuple):
         return f"Warning: {self.fault}; {self.fix}."
 
 
-def private_shm(tree: Tree, slurm: Conf, nodes: Collection[str]) -> Iterator[Hazard]:
-    """An MPS server and its clients meet in /dev/shm."""
-    plugin = slurm["NamespaceType"] or slurm["JobContainerType"]
+def private_shm(tree: Tree, slurm: Conf, nodes: Collection[str]) -> tuple[list[str], list[Hazard]]:
+    """The nodes on which a job has a /dev/shm of its own, where it cannot meet its MPS server."""
+    plugin, private, fix = slurm["NamespaceType"] or slurm["JobContainerType"], [], ""
     if plugin.endswith("tmpfs"):
         conf = Conf(tree, slurm.path.with_name("job_container.conf"))
         private = [node for node in nodes if _tmpfs_hides_shm(conf, node)]
@@ -39,11 +40,9 @@ def private_shm(tree: Tree, slurm: Conf, nodes: Collection[str]) -> Iterator[Haz
         text = tree.text(slurm.path.with_name("namespace.yaml")) or ""
         private = list(nodes) if _namespace_hides_shm(text) else []
         fix = f"in namespace.yaml, set dirs to a list without {_SHM}"
-    else:
-        return
-    if private:
-        fault = f"{plugin} gives each job on {compress(private)} its own {_SHM}"
-        yield Hazard(f"{fault}, so --colo jobs there run without MPS and its limits", fix)
+    fault = f"{plugin} gives each job on {compress(private)} its own {_SHM}, where MPS cannot work"
+    hazard = Hazard(f"{fault}, so each job there has its GPUs alone", f"{fix}, and run setup again")
+    return private, [hazard] * bool(private)
 
 
 def _tmpfs_hides_shm(conf: Conf, node: str) -> bool:
@@ -72,7 +71,7 @@ def ipc_removed() -> Iterator[Hazard]:
     if "true" in answer:
         yield Hazard(
             f"when a user logs out of this node, logind deletes their MPS server's files in {_SHM}",
-            "set RemoveIPC=no in /etc/systemd/logind.conf, and restart systemd-logind",
+            "after `colo setup --apply`, which sets RemoveIPC=no, restart systemd-logind",
         )
 
 

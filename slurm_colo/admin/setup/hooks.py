@@ -37,7 +37,10 @@ class LuaHook:
 
 
 JOB_SUBMIT = LuaHook(
-    "JobSubmitPlugins", "job_submit.lua", "colo_submit.lua", ("colo.lua", "colo_fit.lua")
+    "JobSubmitPlugins",
+    "job_submit.lua",
+    "colo_submit.lua",
+    ("colo.lua", "colo_fit.lua", "colo_ordinary.lua", "colo_state.lua"),
 )
 CLI_FILTER = LuaHook("CliFilterPlugins", "cli_filter.lua", "colo_filter.lua", ("colo_cli.lua",))
 

@@ -3,19 +3,22 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
-from slurm_colo.admin.setup.conffile import Conf, Pairs
+from slurm_colo.admin.setup.conffile import Conf
 from slurm_colo.admin.setup.pool import Pool
 from slurm_colo.config import Settings
 from slurm_colo.model import ColoError
+from slurm_colo.slurm.conf import Pairs
+from slurm_colo.slurm.hostlist import compress
+from slurm_colo.slurm.release import Release
 
 
-def fields(slurm: Conf, pool: Pool, partition: str, settings: Settings, mixed: bool) -> str:
+def fields(slurm: Conf, pool: Pool, partition: str, settings: Settings, release: Release) -> str:
     """Of the table that colo.lua takes."""
-    per_gpu = {"": _per_gpu(slurm)}
+    mixed, per_gpu = settings.slurm.mixed, {"": _per_gpu(slurm)}
     for _, values in slurm.records("PartitionName"):
         per_gpu[values["PartitionName"]] = _per_gpu(values)
-    per_gpu.setdefault(partition, per_gpu[pool.copied_partition])
     known = per_gpu.keys() - {"", "DEFAULT", partition}
     if unknown := [name for name in settings.slurm.share_by_default if name not in known]:
         raise ColoError(
@@ -24,10 +27,14 @@ def fields(slurm: Conf, pool: Pool, partition: str, settings: Settings, mixed: b
         )
     table = {
         "partition": partition,
+        "gres_prefix": "gres/" if release >= (23, 11) else "gres:",
+        "hosts": compress(pool.devices),
+        "state_dir": str(Path(settings.history.path).parent),
         "gpu_mib": dict(sorted(pool.gpu_mib.items())),
         "gpus_per_node": max(map(len, pool.devices.values())),
         "per_gpu": {name: defaults for name, defaults in per_gpu.items() if defaults},
         "mixed": mixed or None,
+        "unlike": pool.unlike if mixed else None,
         "slo_users": settings.access.slo_users,
         "by_default": settings.slurm.share_by_default or None,
     }

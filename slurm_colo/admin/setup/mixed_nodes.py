@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from slurm_colo.admin.setup import pool
 from slurm_colo.admin.setup.conffile import Conf
 from slurm_colo.model import ColoError
 
@@ -10,9 +9,8 @@ from slurm_colo.model import ColoError
 def check(slurm: Conf, models: Mapping[str, set[str]]) -> list[str]:
     """`models`: of each mixed node's GPUs. Returns notes for the admin, or else raises."""
     renamed = set().union(*models.values())
-    for name, node in pool.nodes(slurm).items():
-        own = models.get(name) or pool.gpu_types(node)
-        if len(own) > 1 and own & renamed:
+    for name, own in models.items():
+        if len(own) > 1:
             raise ColoError(
                 f"{name} has GPUs of several models ({', '.join(sorted(own))}), so with mixed "
                 "nodes a job that names one could get another; use --no-mixed"

@@ -1,62 +1,48 @@
-"""The pool's own partition, made from the partitions that had its nodes."""
+"""What setup adds to the site's partitions: prices for shared GPUs, and a partition of our own."""
 
-import math
 import re
 from collections.abc import Sequence
 
-from slurm_colo.admin.setup.conffile import Pairs
-from slurm_colo.slurm.records import SHARDS_PER_GPU
+from slurm_colo.slurm.conf import Pairs
+from slurm_colo.slurm.records import BILLED
 
-_NOT_FOR_SHARING = ("OverSubscribe", "Shared", "ExclusiveUser", "DefMemPerGPU", "DefCpuPerGPU")
-_NO_LIMIT = {
-    "MaxTime": "UNLIMITED",
-    "MaxCPUsPerNode": "UNLIMITED",
-    "MaxCPUsPerSocket": "UNLIMITED",
-    "MaxMemPerCPU": "0",
-    "MaxMemPerNode": "0",
-}
+_GPU_WEIGHT = re.compile(r"gres/gpu(:[^=]+)?=(\d*\.?\d+)", re.I)
 
 
-def wider_limits(former: Sequence[Pairs]) -> dict[str, str]:
-    """Those that the first must be given, so that a job that fitted any of them can run."""
-    first, wider = former[0], {}
-    for key, no_limit in _NO_LIMIT.items():
-        widest = max((values[key] for values in former), key=_size)
-        if _size(widest) > _size(first[key]):
-            wider[key] = widest or no_limit
-    return wider
+def own(name: str, hostlist: str, sites: Sequence[Pairs]) -> Pairs:
+    """It lists the nodes that share, and takes the tickets that the site's partitions will not.
+
+    Its tier is the lowest of theirs, so that it preempts nobody.
+    """
+    tier = min((int(each["PriorityTier"] or each["Priority"] or 1) for each in sites), default=1)
+    return Pairs(
+        f"PartitionName={name} Nodes={hostlist} Default=NO RootOnly=YES Hidden=YES "
+        f"PriorityTier={tier} MaxTime=INFINITE AllowAccounts=ALL AllowQos=ALL"
+    )
 
 
-def not_copied(line: Pairs) -> list[str]:
-    """The defaults per GPU are left out too, but job_submit still applies those."""
-    return [key for key in _NOT_FOR_SHARING if key in line and not key.endswith("PerGPU")]
+def is_open(line: Pairs) -> bool:
+    """Earlier releases moved every shared job to our partition, and scripts may still name it."""
+    return line["RootOnly"].upper() != "YES"
 
 
-def for_sharing(line: Pairs, former: Sequence[Pairs]) -> Pairs:
-    """`line` is the first of `former` as it was written, without the values of DEFAULT lines."""
-    first, changes = former[0], wider_limits(former)
-    if "MaxTime" in changes:  # which is also the limit of a job that gives none
-        changes["DefaultTime"] = first["DefaultTime"] or first["MaxTime"]
-    if first["MinNodes"] not in ("", "0", "1"):  # most jobs that share have one node
-        changes["MinNodes"] = "1"
-    if first["OverSubscribe"].upper() == "EXCLUSIVE":
-        changes["OverSubscribe"] = "NO"
-    changes |= _shard_billing(first["TRESBillingWeights"])
-    return line.changed(dict.fromkeys(_NOT_FOR_SHARING)).changed(changes)
+def priced(weights: Sequence[str], models: set[str], *, billed: bool) -> list[str]:
+    """A partition's TRESBillingWeights, with a hundredth of each GPU weight for what shares.
+
+    `models`: of its shared GPUs. `billed`: whether their nodes have the gres that is made for
+    this. Shards stand in until they do, but cannot tell models apart or count what is borrowed.
+    """
+    found = filter(None, map(_GPU_WEIGHT.fullmatch, weights))
+    of_gpus = {match[1] or "": float(match[2]) / 100 for match in found}
+    others = [each for each in weights if not each.lower().startswith("gres/shard")]
+    typed = {f":{model}": of_gpus.get(f":{model}", 0) for model in sorted(models)}
+    if billed:
+        ours = {"": of_gpus.get("", 0), **typed}
+        added = [f"GRES/{BILLED}{kind}={_plain(each)}" for kind, each in ours.items() if each]
+        return [*others, *added] if added else list(weights)
+    least = of_gpus.get("", 0) + min(typed.values())
+    return [*weights, f"GRES/shard={_plain(least)}"] if least and others == weights else [*weights]
 
 
-def _size(limit: str) -> float:
-    """A count, or a time in minutes: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
-    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
-        return math.inf
-    days, parts = match[1], match[2].split(":")
-    units = (60, 1, 1 / 60) if days or len(parts) == 3 else (1, 1 / 60)
-    size = sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
-    return size + 24 * 60 * int(days or 0) or math.inf
-
-
-def _shard_billing(weights: str) -> dict[str, str]:
-    match = re.search(r"gres/gpu=(\d*\.?\d+)", weights, re.I)
-    if not match or "gres/shard" in weights.lower():
-        return {}
-    return {"TRESBillingWeights": f"{weights},GRES/shard={float(match[1]) / SHARDS_PER_GPU:g}"}
+def _plain(weight: float) -> str:
+    return f"{weight:.10f}".rstrip("0").rstrip(".")

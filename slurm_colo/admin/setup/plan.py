@@ -20,12 +20,24 @@ from slurm_colo.admin.setup.tree import Change, Tree, encode
 from slurm_colo.config import Settings, parse_settings
 from slurm_colo.gpu.inventory import Inventory
 from slurm_colo.model import ColoError
-from slurm_colo.slurm.release import OLDEST_SLURM, Release, release_name, require_mixed
+from slurm_colo.slurm.release import (
+    COUNTS_SHARDS,
+    OLDEST_SLURM,
+    Release,
+    release_name,
+    require_mixed,
+)
 
 _SLURM_CONF = Path("/etc/slurm/slurm.conf")
 _CACHED_CONF = Path("/run/slurm/conf/slurm.conf")
 _OBSERVING_UNITS = ("colo-dispatcher.service", "colo-watcher.service")
 _SHARING_UNITS = ("colo-restore.service", "colo-restore.timer")
+_LOGIND_FILE = "logind.conf.d/slurm-colo.conf"
+_LOGIND = b"""\
+# Written by `colo setup`. Otherwise a logout deletes the files of that user's MPS servers.
+[Login]
+RemoveIPC=no
+"""
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
@@ -104,12 +116,14 @@ class _Draft:
         for key in ("Prolog", "Epilog"):
             self.hooks.add_script(key, sys.executable, run_dir)
         # "optional": if it cannot load, as after a Slurm upgrade, only --colo stops working.
-        mode = "observe_only" if only else f"partition={self.settings.slurm.partition}"
-        self.plugstack.append(f"optional {library} run_dir={run_dir} {mode}")
+        self.plugstack.append(f"optional {library} run_dir={run_dir}" + " observe_only" * only)
         self._files[library] = self._plugin(library)
         self._add_units(_OBSERVING_UNITS)
 
-    def add_sharing(self, partition: str, inventories: Sequence[Inventory], mixed: bool) -> None:
+    def add_sharing(
+        self, partition: str, inventories: Sequence[Inventory], *, anew: bool, keep_open: bool
+    ) -> None:
+        tree, settings, mixed = self.host.tree, self.settings, self.settings.slurm.mixed
         if not has_cons_tres(self.slurm["SelectType"], self.host.release):
             raise ColoError("shards need SelectType=select/cons_tres; set that in slurm.conf first")
         pool = Pool(self.slurm, self.gres, {found.node: found for found in inventories})
@@ -117,18 +131,19 @@ class _Draft:
             require_mixed(self.host.release)
             self.notes += mixed_nodes.check(self.slurm, pool.models)
             self.hooks.add_mixed()
-        pool.write(partition, mixed)
-        self.notes += pool.notes
+        private, warnings = hazards.private_shm(tree, self.slurm, pool.devices)
+        pool.alone.update(private)
+        pool.write(partition, mixed, self.host.release, anew=anew, keep_open=keep_open)
+        self.notes += [*pool.notes, *map(str, warnings)]
         self.slurm.add_to("PrologFlags", "Alloc")
-        table = lua_pool.fields(self.slurm, pool, partition, self.settings, mixed)
+        table = lua_pool.fields(self.slurm, pool, partition, settings, self.host.release)
         for hook in (JOB_SUBMIT, CLI_FILTER):
             self.hooks.add_lua(hook, table)
         self._add_units(_SHARING_UNITS)
         if self.settings.watcher.preload:
             library = self.settings.setup.preload_path
             self._files[library] = self._preload(library)
-        tree, settings = self.host.tree, self.settings
-        self.notes += map(str, hazards.private_shm(tree, self.slurm, pool.devices))
+        self._files[Path(settings.setup.unit_dir).parent / _LOGIND_FILE] = _LOGIND
         self.notes += map(str, hazards.long_pipes(settings.watcher.run_dir, inventories))
         self.notes += map(str, hazards.stray_numbers(tree, self.slurm, settings))
 
@@ -185,25 +200,43 @@ def _encoded(texts: Mapping[Path, str | None]) -> dict[Path, bytes | None]:
 
 
 def install(
-    host: Host, partition: str, pool: Sequence[Inventory], mixed: bool | None = None
+    host: Host,
+    partition: str,
+    pool: Sequence[Inventory],
+    mixed: bool | None = None,
+    *,
+    anew: bool = True,
+    keep_open: bool = True,
 ) -> Plan:
-    """With no pool, the toolkit only observes. Unless `mixed` is given, colo.toml says."""
+    """With no pool, the toolkit only observes. `anew`: the admin has just named the pool.
+
+    Unless `mixed` is given, a site keeps what it has, and a new one has mixed nodes if it can.
+    """
     if host.release < OLDEST_SLURM:
         raise ColoError(f"Slurm {release_name(host.release)} is too old; 22.05 is needed")
     slurm, path = host.read_slurm(), host.colo_toml
+    if (
+        pool
+        and mixed is None
+        and host.release >= COUNTS_SHARDS
+        and not (host.record or Record()).pool
+    ):
+        try:
+            return install(host, partition, pool, True)
+        except ColoError as error:
+            plan = install(host, partition, pool, False)
+            plan.notes.append(f"The nodes are set aside for --colo jobs, since {error}.")
+            return plan
     mixed = bool(pool) and (host.settings().slurm.mixed if mixed is None else mixed)
+    # To a job that loses MPS, its GPU's number means another GPU, perhaps an ordinary job's.
+    uuids = mixed and not hazards.devices_constrained(host.tree, slurm)
     toml = settings_file.updated(
-        host.tree.text(path), path, slurm, partition if pool else "", mixed
+        host.tree.text(path), path, slurm, partition if pool else "", mixed, uuids=uuids
     )
     draft = _Draft(host, slurm, parse_settings(toml, path))
     draft.add_observing(only=not pool)
     if pool:
-        draft.add_sharing(partition, pool, mixed)
-        if draft.settings.slurm.lend and not host.settings().slurm.lend:
-            draft.notes.append(
-                "Memory that a --colo job does not use is lent to other --colo jobs, which are "
-                f"requeued if it is needed. To turn that off, set lend = false in {path}."
-            )
+        draft.add_sharing(partition, pool, anew=anew, keep_open=keep_open)
     else:
         draft.drop_sharing()
     draft.notes += hazards.site_notes(slurm)

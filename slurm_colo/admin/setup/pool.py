@@ -1,18 +1,21 @@
 """The edits to slurm.conf and gres.conf that make a pool of some nodes."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 from slurm_colo.admin.setup import partitions
-from slurm_colo.admin.setup.conffile import Conf, Pairs
+from slurm_colo.admin.setup.conffile import Conf
 from slurm_colo.admin.setup.devices import Device, describe
 from slurm_colo.gpu.inventory import Inventory
 from slurm_colo.model import ColoError
+from slurm_colo.slurm.conf import Pairs
 from slurm_colo.slurm.hostlist import compress, expand
-from slurm_colo.slurm.records import SHARDS_PER_GPU
+from slurm_colo.slurm.records import ALONE, BILLED, SHARDS_PER_GPU
+from slurm_colo.slurm.release import Release
 
 _GPU_GRES = ("gpu", "shard", "mps")
+_BILLED_PER_GPU = 10000  # never the limit: it has room for a hundred tenants that pay in full
 _ONE_PER_NODE = ("NodeName", "NodeHostname", "NodeAddr", "BcastAddr", "Port")
 
 
@@ -53,7 +56,8 @@ class Pool:
     def __init__(self, slurm: Conf, gres: Conf, inventories: Mapping[str, Inventory]) -> None:
         self._slurm, self._gres, self.nodes = slurm, gres, nodes(slurm)
         self.notes: list[str] = []
-        self.copied_partition = ""
+        self.alone: set[str] = set()  # nodes where no GPU is to have two jobs
+        self.billed = self._keep_open = False
         self._gpu_lines = defaultdict(list)  # of gres.conf, by node
         for line in gres.lines:
             for name in self._served_by(line.pairs) if line.pairs["Name"] == "gpu" else ():
@@ -70,13 +74,29 @@ class Pool:
     def models(self) -> dict[str, set[str]]:
         return {name: {d.model for d in devices} for name, devices in self.devices.items()}
 
-    def write(self, partition: str, mixed: bool) -> None:
-        self._slurm.add_to("GresTypes", "gpu", "shard")
-        if "slurmdbd" in self._slurm["AccountingStorageType"]:  # without it, slurmctld would stop
-            self._slurm.add_to("AccountingStorageTRES", "gres/shard")
+    @property
+    def unlike(self) -> dict[str, str]:
+        """By model, the other nodes that have it beside another type of GPU, such as MIG's."""
+        types = {name: gpu_types(self.nodes[name]) for name in self._outside(self.nodes)}
+        several = {name: kinds for name, kinds in types.items() if len(kinds) > 1}
+        found = {m: [n for n, kinds in several.items() if m in kinds] for m in self.gpu_mib}
+        return {model: compress(names) for model, names in found.items() if names}
+
+    def write(
+        self, partition: str, mixed: bool, release: Release, *, anew: bool, keep_open: bool
+    ) -> None:
+        """`anew`: the nodes are idle. A new gres would drain a node whose slurmd lacks it."""
+        accounted = "slurmdbd" in self._slurm["AccountingStorageType"]
+        earlier = [each.items("GresTypes") for each in self._slurm.written if "GresTypes" in each]
+        self.billed = accounted and (anew or not earlier or BILLED in earlier[-1])
+        self._keep_open = keep_open
+        self._slurm.add_to("GresTypes", "gpu", "shard", *[BILLED] * self.billed)
+        if accounted:  # without it, slurmctld would stop
+            kinds = [BILLED, *(f"{BILLED}:{model}" for model in sorted(self.gpu_mib))] * self.billed
+            self._slurm.add_to("AccountingStorageTRES", *(f"gres/{k}" for k in ["shard", *kinds]))
         self._write_partitions(partition, mixed)
         self._write_nodes(mixed)
-        self._write_gres()
+        self._write_gres(release)
         self._note_meanings(mixed)
 
     def _note_meanings(self, mixed: bool) -> None:
@@ -100,7 +120,8 @@ class Pool:
     def features(self, name: str) -> str:
         """A GPU's type now numbers it, so its model becomes a feature."""
         models = (device.model for device in self.devices[name])
-        return ",".join(dict.fromkeys([*_features(self.nodes[name]), *models]))
+        alone = [ALONE] * (name in self.alone)
+        return ",".join(dict.fromkeys([*_features(self.nodes[name]), *models, *alone]))
 
     def _describe(self, found: Inventory) -> list[Device]:
         name = found.node
@@ -133,7 +154,8 @@ class Pool:
             key = "Feature" if "Feature" in values else "Features"
             # Once requests for these models ask for a feature, other nodes need it too.
             lacking = sorted(gpu_types(values) & self.gpu_mib.keys() - set(_features(values)))
-            named = {key: ",".join([*_features(values), *lacking])} if mixed and lacking else {}
+            uniform = mixed and lacking and len(gpu_types(values)) == 1
+            named = {key: ",".join([*_features(values), *lacking])} if uniform else {}
             if alike or named:
                 line.replace(*([_only(line.pairs, rest).changed(named)] if rest else []))
             for (gres, features), group in alike.items():
@@ -141,10 +163,15 @@ class Pool:
 
     def _retyped(self, name: str) -> str:
         gres = [f"gpu:g{n}:1,shard:g{n}:{SHARDS_PER_GPU}" for n in range(len(self.devices[name]))]
+        gres += [f"{BILLED}:{model}:{count}" for model, count in self._billed(name).items()]
         others = self.nodes[name].items("Gres")
         return ",".join(gres + [item for item in others if item.partition(":")[0] not in _GPU_GRES])
 
-    def _write_gres(self) -> None:
+    def _billed(self, name: str) -> dict[str, int]:
+        models = Counter(device.model for device in self.devices[name] if self.billed)
+        return {model: count * _BILLED_PER_GPU for model, count in models.items()}
+
+    def _write_gres(self, release: Release) -> None:
         for line in self._gres.lines:
             pairs = line.pairs
             detects = "AutoDetect" in pairs and "NodeName" in pairs and "Name" not in pairs
@@ -164,6 +191,13 @@ class Pool:
         # Slurm numbers a node's GPUs in the order of their lines.
         for text in sorted(alike, key=lambda text: int(Pairs(text)["Type"][1:])):
             self._gres.append(f"NodeName={compress(alike[text])} {text.rstrip()}")
+        # Without Explicit, an --exclusive job would be given all of it, and billed for that.
+        flags, counts = "CountOnly" + ",Explicit" * (release >= (23, 2)), defaultdict(list)
+        for name in self.devices:
+            for model, count in self._billed(name).items():
+                counts[f"Name={BILLED} Type={model} Count={count} Flags={flags}"].append(name)
+        for text, names in counts.items():
+            self._gres.append(f"NodeName={compress(names)} {text}")
 
     def _members(self, hostlist: str) -> list[str]:
         sets = {line.pairs["NodeSet"]: line.pairs for line in self._slurm.lines}
@@ -180,55 +214,40 @@ class Pool:
         return list(dict.fromkeys(names))
 
     def _write_partitions(self, partition: str, mixed: bool) -> None:
-        pool, former, defined = compress(self.devices), [], False
+        """The nodes stay where they are, so each job keeps its partition's rules."""
+        pool, sites, defined = compress(self.devices), [], False
         for line, values in self._slurm.records("PartitionName"):
             name, members = values["PartitionName"], self._members(values["Nodes"])
-            rest = self._outside(members)
-            if name == partition:
-                defined = True
-                if set(members) != set(self.devices):
-                    raise ColoError(
-                        f"partition {name} exists with other nodes than {pool}; give it the "
-                        "pool's nodes, or name another with --partition"
-                    )
-            elif rest != members:
-                former.append((line, values))
-                if not mixed:
-                    line.replace(line.pairs.changed({"Nodes": compress(rest)}))
-                if not mixed and self._is_open_ended(values["Nodes"]):
-                    self.notes.append(
-                        f"Partition {name} now lists its nodes, in place of {values['Nodes']}. A "
-                        "node added to slurm.conf joins it when you run setup again, and a "
-                        "dynamic node does not join it. To keep it open, give it a NodeSet of a "
-                        "feature that the pool's nodes lack, or use --mixed."
-                    )
-                if not (rest or mixed):
-                    self.notes.append(f"Partition {name} is left with no nodes.")
-        ours = {"PartitionName": partition, "Nodes": pool, "Default": "NO"}
+            if name == partition and set(members) != set(self.devices):
+                raise ColoError(
+                    f"partition {name} exists with other nodes than {pool}; give it the "
+                    "pool's nodes, or name another with --partition"
+                )
+            defined |= name == partition
+            if (rest := self._outside(members)) == members:
+                continue
+            sites.append((line, values))
+            if prices := self._prices(values, members):
+                line.replace(line.pairs.changed(prices))
+            if not (
+                mixed
+                or name == partition
+                or any(has_gpus(self.nodes[n]) for n in rest if n in self.nodes)
+            ):
+                self.notes.append(f"Partition {name} is left with no GPUs for jobs without --colo.")
         if defined:
             return
-        if not former:
-            self._slurm.append(Pairs().changed(ours))
-            return
-        # Whoever could not use these nodes before must not reach them through the pool.
-        line, values = former[0]
-        every = [values for _, values in former]
-        line.follow_with(partitions.for_sharing(line.pairs, every).changed(ours))
-        self.copied_partition = values["PartitionName"]
-        self.notes.append(
-            f"Partition {partition} copies the limits and access of {self.copied_partition}."
-        )
-        if dropped := partitions.not_copied(line.pairs):
-            self.notes.append(f"It goes without {', '.join(dropped)}, so that jobs can share.")
-        if wider := partitions.wider_limits(every):
-            names = ", ".join(values["PartitionName"] for values in every)
-            self.notes.append(
-                f"So that every job of {names} fits, it has {Pairs().changed(wider)}. That holds "
-                "for all who may use it; for other rules, define the partition yourself."
-            )
+        ours = partitions.own(partition, pool, [values for _, values in sites])
+        for earlier in self._slurm.written if self._keep_open else ():
+            if earlier["PartitionName"] == partition and partitions.is_open(earlier):
+                ours = earlier.changed({"Nodes": pool} | self._prices(earlier, self.devices))
+        if sites:  # under the same DEFAULT lines
+            sites[0][0].follow_with(ours)
+        else:
+            self._slurm.append(ours)
 
-    def _is_open_ended(self, hostlist: str) -> bool:
-        """Whether a node that is added later could belong to this list."""
-        pairs = [line.pairs for line in self._slurm.lines]
-        by_feature = {line["NodeSet"] for line in pairs if "NodeSet" in line and line["Feature"]}
-        return any(name.upper() == "ALL" or name in by_feature for name in expand(hostlist))
+    def _prices(self, values: Pairs, members: Collection[str]) -> dict[str, str]:
+        models = {device.model for name in members for device in self.devices.get(name, ())}
+        before = values.items("TRESBillingWeights")
+        after = partitions.priced(before, models, billed=self.billed)
+        return {"TRESBillingWeights": ",".join(after)} if after != before else {}

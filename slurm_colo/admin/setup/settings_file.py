@@ -1,18 +1,15 @@
 """The few keys that setup puts in colo.toml. The rest of the file is the admin's."""
 
-import json
 import re
-import tomllib
-from contextlib import suppress
 from pathlib import Path
+
+import tomlkit
 
 from slurm_colo.admin.setup.conffile import Conf
 from slurm_colo.config import parse_settings
 from slurm_colo.model import ColoError
 
 _HEADER = "# slurm-colo's settings. After a change, run `colo setup` and restart the services.\n"
-# Only for a new file, so that an upgrade changes nothing for a site's jobs.
-_NEW = f'{_HEADER}\n[watcher]\ndevice_names = "numbers"\n'
 
 
 def _controller(slurm: Conf) -> str:
@@ -26,55 +23,34 @@ def _controller(slurm: Conf) -> str:
     return primary.partition(",")[0].rstrip(")").rpartition("(")[2]
 
 
-def updated(text: str | None, path: Path, slurm: Conf, partition: str, mixed: bool) -> str:
+def updated(
+    text: str | None, path: Path, slurm: Conf, partition: str, mixed: bool, *, uuids: bool = False
+) -> str:
     """Sets the partition and `mixed`, and a few more keys unless the file has them already."""
-    # An upgrade adds no key: hosts that still run the release before would refuse the file.
     before = parse_settings(text or "", path).slurm
-    starts_sharing = bool(partition) and not (before.partition and _has_partition(text))
-    text = _with(_NEW if text is None else text or _HEADER, path, "slurm", "partition", partition)
-    if mixed != _table(text)["slurm"].get("mixed", False):
-        text = _with(text, path, "slurm", "mixed", mixed)
+    body = (text or _HEADER).removeprefix("\ufeff")
+    document = tomlkit.parse(body)
+    if document.get("slurm", {}).get("partition") != partition:
+        document.setdefault("slurm", {})["partition"] = partition
+    if mixed != before.mixed:
+        document.setdefault("slurm", {})["mixed"] = mixed
     munge = re.search(r"(?:^|,)(?:socket=|(?=/))([^,]+)", slurm["AuthInfo"])
     for section, key, value in [
-        ("slurm", "lend", starts_sharing),
         ("slurm", "munge_socket", munge and munge[1]),
         ("dispatcher", "user", slurm["SlurmUser"] or "root"),
         ("dispatcher", "host", _controller(slurm)),
+        ("watcher", "device_names", uuids and "uuids"),
     ]:
-        if value and key not in _table(text).get(section, {}):
-            text = _with(text, path, section, key, value)
-    return text
-
-
-def _has_partition(text: str | None) -> bool:
-    return "partition" in _table(text or "").get("slurm", {})
+        if value and key not in document.get(section, {}):
+            document.setdefault(section, {})[key] = value
+    edited = tomlkit.dumps(document)
+    edited = re.sub(r"\r?\n", "\r\n", edited) if "\r\n" in body else edited
+    return (text or "").removesuffix(body) + edited
 
 
 def is_as_written(text: str, path: Path, slurm: Conf) -> bool:
     """Whether the file holds nothing of the admin's."""
-    ours = parse_settings(text, path).slurm
-    # The last is of a site that shared before setup turned lending on.
-    starts = _NEW, _HEADER, _with(_HEADER, path, "slurm", "partition", ours.partition)
-    return any(text == updated(start, path, slurm, ours.partition, ours.mixed) for start in starts)
-
-
-def _table(text: str) -> dict[str, dict[str, object]]:
-    return tomllib.loads(text.removeprefix("\ufeff"))
-
-
-def _with(text: str, path: Path, section: str, key: str, value: str | bool) -> str:
-    wanted = _table(text)
-    if wanted.setdefault(section, {}).get(key) == value:
-        return text
-    wanted[section][key] = value
-    line, end = f"{key} = {json.dumps(value)}", "\r\n" if "\r\n" in text else "\n"
-    header = rf"^\ufeff?[ \t]*\[[ \t]*{section}[ \t]*\][^\r\n]*"
-    for edited in (
-        re.sub(rf"""\b{key}[ \t]*=[ \t]*("[^"]*"|'[^']*'|true|false)""", lambda _: line, text),
-        re.sub(header, lambda match: match[0] + end + line, text, flags=re.M),
-        end.join([text, f"[{section}]", line, ""]),
-    ):
-        with suppress(tomllib.TOMLDecodeError):
-            if _table(edited) == wanted:
-                return edited
-    raise ColoError(f"setup cannot edit {path}; write {line} under [{section}] yourself")
+    ours = parse_settings(text, path)
+    uuids = ours.slurm.mixed and ours.watcher.device_names == "uuids"
+    written = updated(None, path, slurm, ours.slurm.partition, ours.slurm.mixed, uuids=uuids)
+    return parse_settings(written, path) == ours and "#" not in text.replace(_HEADER, "", 1)

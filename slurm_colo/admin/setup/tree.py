@@ -10,7 +10,8 @@ from pathlib import Path
 
 from slurm_colo.model import ColoError
 
-_LONG_MODULES = ("colo.lua", "colo_cli.lua", "colo_fit.lua")  # installed as they are shipped
+# These are installed as they are shipped.
+_LONG_MODULES = ("colo.lua", "colo_cli.lua", "colo_fit.lua", "colo_ordinary.lua", "colo_state.lua")
 
 
 def encode(text: str) -> bytes:

@@ -6,22 +6,25 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from slurm_colo.admin.doctor import CHECKS, billing, examine, services
+from slurm_colo.admin.doctor import CHECKS, examine, services
 from slurm_colo.admin.doctor.facts import Facts
-from slurm_colo.admin.setup.conffile import Pairs
 from slurm_colo.admin.setup.record import Record
 from slurm_colo.config import DispatcherSettings, Settings
 from slurm_colo.gpu import inventory
 from slurm_colo.gpu.inventory import Gpu, Inventory
+from slurm_colo.slurm.conf import Pairs
 
 
-def check(name, *, config=(), partition="", gpus=(), settings=None):
+def check(name, *, config=(), partition="", ours="RootOnly=YES", gpus=(), settings=None):
     facts, found = Facts("n1"), Inventory("n1", gpus)
     facts.known = {
         "colo.toml": settings or Settings(),
         "slurmctld": {"selecttypeparameters": "CR_CORE_MEMORY", **dict(config)},
         "Slurm's commands": SimpleNamespace(record=Record(pool=(found,)), release=(22, 5)),
-        "Slurm's partitions": {"colo": Pairs(f"PartitionName=colo {partition}")},
+        "Slurm's partitions": {
+            "colo": Pairs(f"PartitionName=colo Nodes=n1 {ours}"),
+            "gpu": Pairs(f"PartitionName=gpu Nodes=n1 {partition}"),
+        },
         "Slurm's nodes": {"n1": Pairs("NodeAddr=192.0.2.1 Gres=gpu:2 State=IDLE+DYNAMIC_NORM")},
         "NVML": found,
     }
@@ -34,25 +37,18 @@ def test_a_job_without_mem_must_not_take_the_node():
     assert "not count" in check("default-memory", config={"selecttypeparameters": "CR_CORE"})[0]
 
 
-def test_gpu_limits_that_shards_escape_are_named(monkeypatch):
-    listings = {
-        "qos": "normal||||\nsmall|||gres/gpu=2,gres/shard=200|\nmended||billing=200,gres/gpu=2|\n"
-        "granted|gres/gpu=0,gres/shard=200|\n",
-        "assoc": "root|||c||\nvision|||c|cpu=9,gres/gpu:a100=8|\n",
-    }
-    monkeypatch.setattr(billing, "run", lambda *command: listings[command[3]])
+def test_a_price_that_shared_jobs_escape_is_named():
     config = {"accountingstoragetype": "accounting_storage/slurmdbd"}
-    assert check("gpu-limits", config=config, partition="TRESBillingWeights=CPU=1,GRES/gpu=9") == [
-        "warning: TRESBillingWeights weighs GPUs, but not shards",
-        "warning: shards are not accounted",
-        "warning: whole GPUs taken after shared ones can pass the GPU limits of QOS small",
-        "warning: whole GPUs taken after shared ones can pass the GPU limits of account vision",
-    ]
+    assert "billed by shards" in check("gpu-limits", config=config)[0]
+    config["accountingstoragetres"] = "gres/gpu,gres/colo"
+    for weights, level in ("GRES/gpu=9", "warning"), ("GRES/gpu=9,GRES/colo=0.09", "ok"):
+        found = check("gpu-limits", config=config, partition=f"TRESBillingWeights={weights}")
+        assert found[0].startswith(level)
 
 
-def test_a_dynamic_node_that_joined_no_partition_is_named():
-    assert "n1 is in no partition" in str(check("pool", partition="Nodes=(null) State=UP"))
-    assert "no partition" not in str(check("pool", partition="Nodes=n1 State=UP"))
+def test_an_open_partition_of_ours_that_passes_a_closed_one_is_named():
+    assert "past the rules of gpu" in str(check("pool", partition="AllowGroups=lab", ours=""))
+    assert "past the rules" not in str(check("pool", partition="AllowGroups=lab"))
 
 
 def test_slurm_settings_that_shards_need():

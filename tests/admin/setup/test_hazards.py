@@ -66,7 +66,8 @@ def test_numbers_without_constrained_devices(site):
     host = replace(site.host(), release=(24, 11))
     plan = install(host, "colo", host.record.pool, mixed=True)
     host.tree.apply(plan.changes)
-    assert "without ConstrainDevices" in str(plan.notes)
+    assert site.host().settings().watcher.device_names == "uuids"
+    site.write("colo.toml", site.read("colo.toml").replace("uuids", "numbers"))
     site.write("cgroup.conf", "ConstrainDevices=yes\n")
     assert doctor(site, "device-names").level == "warning"  # only task/cgroup reads that
     site.add("TaskPlugin=task/affinity,task/cgroup\n")

@@ -37,7 +37,7 @@ def test_twice_changes_nothing_and_uninstall_restores_every_byte(site, saved_as)
     for nodes in ([], ["gpu01"], ["gpu02", "gpu03"], [], ["gpu01"]):
         assert site.install(*nodes).changes
         assert not site.install(*nodes).changes
-    assert b"Nodes=gpu[02-03],cpu[1-9]" in site.path("slurm.conf").read_bytes()
+    assert b"PartitionName=colo Nodes=gpu01 " in site.path("slurm.conf").read_bytes()
     site.uninstall()
     assert site.snapshot() == before
     assert not site.uninstall().changes
@@ -54,7 +54,6 @@ def test_observing_leaves_scheduling_alone(site):
     assert not list(site.root.rglob("*.lua"))
     assert site.ours("plugstack.conf")[0].endswith(" observe_only")
     assert tomllib.loads(site.read("colo.toml")) == {
-        "watcher": {"device_names": "numbers"},
         "slurm": {"partition": ""},
         "dispatcher": {"host": "10.0.0.1", "user": "slurm"},
     }
@@ -63,10 +62,9 @@ def test_observing_leaves_scheduling_alone(site):
 def test_an_earlier_releases_settings_stay_as_they_are_and_go_with_the_rest(site):
     before = site.snapshot()
     site.install("gpu01")
-    earlier = site.read("colo.toml").replace('\n[watcher]\ndevice_names = "numbers"\n', "")
+    earlier = site.read("colo.toml") + '\n[watcher]\ndevice_names = "numbers"\n'
     site.write("colo.toml", earlier)
     assert not site.install("gpu01").changes
-    assert site.host().settings().watcher.device_names == "uuids"
     site.uninstall()
     assert site.snapshot() == before
 

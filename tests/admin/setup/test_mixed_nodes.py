@@ -40,7 +40,27 @@ def test_the_choice_is_kept_until_it_is_undone(site):
     set_up(site, False)
     assert not site.host().settings().slurm.mixed
     assert not site.path("colo_mixed.lua").exists()
-    assert "PartitionName=main Nodes=gpu[02-03]" in "".join(site.ours("slurm.conf"))
+
+
+@pytest.mark.parametrize(
+    ("line", "release", "mixed"),
+    [
+        ("", (24, 11), True),
+        ("", (24, 5), False),
+        ("AccountingStorageTRES=gres/gpu:a100\n", (24, 11), False),
+    ],
+)
+def test_a_new_site_has_mixed_nodes_if_it_can(site, line, release, mixed):
+    site.add(line)
+    set_up(site, None, release)
+    assert site.host().settings().slurm.mixed is mixed
+
+
+def test_a_mig_node_elsewhere_is_left_alone_and_kept_from_jobs_that_name_the_model(site):
+    site.add("NodeName=mig Gres=gpu:a100:1,gpu:1g.10gb:7\n")
+    set_up(site, True)
+    assert "NodeName=mig" not in str(site.ours("slurm.conf"))
+    assert 'unlike = { ["a100"] = "mig" }' in site.read("colo_submit.lua")
 
 
 @pytest.mark.parametrize(
@@ -48,7 +68,6 @@ def test_the_choice_is_kept_until_it_is_undone(site):
     [
         ("", (24, 5), "need Slurm 24.11 or later, and this is 24.05"),
         ("AccountingStorageTRES=gres/gpu,gres/gpu:a100\n", (24, 11), "would match no job"),
-        ("NodeName=odd Gres=gpu:a100:1,gpu:t4:1\n", (24, 11), "odd has GPUs of several models"),
     ],
 )
 def test_a_site_that_it_would_harm_is_refused(site, line, release, reason):

@@ -1,15 +1,19 @@
 """The pool's lines in slurm.conf and gres.conf, for clusters as people write them."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from slurm_colo.admin.setup.plan import install
 from slurm_colo.admin.setup.record import read_scans
 from slurm_colo.gpu.inventory import Gpu
 from slurm_colo.model import ColoError
 from slurm_colo.slurm.hostlist import compress, expand
 
 HEAD = "ClusterName=Lab\nSlurmctldHost=head\nSelectType=select/cons_tres\n"
+ACCOUNTED = "AccountingStorageType=accounting_storage/slurmdbd\n"
 TYPED = "gpu:g0:1,shard:g0:100,gpu:g1:1,shard:g1:100"
 
 
@@ -59,31 +63,6 @@ def test_the_sites_links_follow_their_gpus_or_it_is_told(site):
     assert "gpu01 gets its Links from its scan" in site.install("gpu01", gpus=gpus).notes[0]
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "limits"),
-    [
-        ("MaxTime=90", "MaxTime=1-0", "MaxTime=1-0 DefaultTime=90"),
-        ("MaxTime=2:00:00 DefaultTime=5", "", "MaxTime=UNLIMITED DefaultTime=5"),
-        ("MaxTime=0-2", "MaxTime=119:59", "MaxTime=0-2"),
-        ("MaxMemPerNode=9 MinNodes=2", "MaxMemPerNode=10", "MaxMemPerNode=10 MinNodes=1"),
-        ("", "MaxTime=5", ""),
-    ],
-)
-def test_a_job_that_fitted_any_partition_of_the_pools_nodes_fits_it(site, first, second, limits):
-    partitions = f"PartitionName=a Nodes=gpu01 {first}\nPartitionName=b Nodes=gpu01 {second}\n"
-    site.write("slurm.conf", f"{HEAD}NodeName=gpu01 Gres=gpu:2\n{partitions}")
-    notes = site.install("gpu01").notes
-    (line,) = lines(site, "slurm.conf", "PartitionName=colo")
-    assert line.split()[2:-1] == limits.split()
-    assert any("every job of a, b fits" in note for note in notes) == (limits != first)
-
-
-def test_a_partition_that_later_nodes_no_longer_join_is_named(site):
-    site.add("NodeSet=fixed Nodes=gpu01\nPartitionName=listed Nodes=fixed,cpu1\n")
-    (note,) = (note for note in site.install("gpu01").notes if "dynamic" in note)
-    assert note.startswith("Partition main")
-
-
 def test_a_gpu_that_cannot_share_is_refused_by_name(site):
     gpus = [Gpu("P100", 1, minor, unfit="Tesla P100 is older than Volta") for minor in range(2)]
     with pytest.raises(ColoError, match="gpu01 cannot share: Tesla P100"):
@@ -119,22 +98,44 @@ def test_a_line_of_nodes_is_split_in_the_file_that_has_it(site):
     )
 
 
-def test_pool_nodes_leave_every_partition_and_keep_their_access_rules(site):
-    site.write(
-        "slurm.conf",
-        HEAD + "NodeName=gpu[01-02] Gres=gpu:a100:2 Features=big\nNodeSet=large Feature=big\n"
-        "PartitionName=lab Nodes=gpu01 Default=YES AllowGroups=lab DefMemPerGPU=9 "
-        'OverSubscribe=FORCE TRESBillingWeights="CPU=1,GRES/gpu=50"\n'
-        "PartitionName=all Nodes=large\n",
-    )
+def test_the_sites_partitions_stay_as_they_are_and_ours_is_closed(site):
+    theirs = "PartitionName=lab Nodes=gpu01 AllowGroups=lab PriorityTier=9\n"
+    theirs += "PartitionName=all Nodes=large PriorityTier=3\n"
+    nodes = "NodeName=gpu[01-02] Gres=gpu:a100:2 Features=big\nNodeSet=large Feature=big\n"
+    site.write("slurm.conf", HEAD + nodes + theirs)
     plan = site.install("gpu01")
-    assert lines(site, "slurm.conf", "PartitionName")[1:] == [
-        "PartitionName=colo Nodes=gpu01 Default=NO AllowGroups=lab "
-        "TRESBillingWeights=CPU=1,GRES/gpu=50,GRES/shard=0.5",
-        "PartitionName=all Nodes=gpu02",
-    ]
-    assert 'PartitionName=lab Nodes="" ' in site.read("slurm.conf")
-    assert "Partition lab is left with no nodes." in plan.notes
+    (ours,) = lines(site, "slurm.conf", "PartitionName")
+    assert {"PartitionName=colo", "RootOnly=YES", "PriorityTier=3"} < set(ours.split())
+    assert "Partition lab is left with no GPUs for jobs without --colo." in plan.notes
+
+
+def test_a_shared_gpu_is_priced_at_its_partitions_and_its_models_weight(site):
+    weights = "CPU=1,GRES/gpu=50,GRES/gpu:a100=0.001,GRES/gpu:t4=3"
+    site.add(f'{ACCOUNTED}PartitionName=paid Nodes=ALL TRESBillingWeights="{weights},GRES/shard=1"')
+    site.install("gpu01")
+    assert lines(site, "slurm.conf", "PartitionName=paid")[0].endswith(
+        f"={weights},GRES/colo=0.5,GRES/colo:a100=0.00001"
+    )
+    assert site.ours("gres.conf")[-1].endswith("Name=colo Type=a100 Count=20000 Flags=CountOnly")
+
+
+def test_an_upgrade_keeps_an_open_partition_and_gives_busy_nodes_no_new_gres(site):
+    site.add(f"{ACCOUNTED}PartitionName=paid Nodes=ALL TRESBillingWeights=GRES/gpu=50\n")
+    site.install("gpu01")
+    earlier = "PartitionName=colo Nodes=gpu01 Default=NO MaxTime=90"
+    text = re.sub("PartitionName=colo .* #", f"{earlier} #", site.read("slurm.conf"))
+    site.write("slurm.conf", text.replace("shard,colo", "shard"))
+
+    def upgrade(**choices):
+        host = site.host()
+        host.tree.apply(install(host, "colo", host.record.pool, anew=False, **choices).changes)
+
+    upgrade()
+    assert lines(site, "slurm.conf", "PartitionName=colo") == [earlier]
+    assert lines(site, "slurm.conf", "PartitionName=paid")[0].endswith("GRES/shard=0.5")
+    assert "colo:" not in site.read("slurm.conf")
+    upgrade(keep_open=False)
+    assert "RootOnly=YES" in lines(site, "slurm.conf", "PartitionName=colo")[0]
 
 
 def test_the_sites_own_pool_partition_is_kept(site):
@@ -148,7 +149,9 @@ def test_shards_are_accounted_only_where_there_is_a_database(site):
     assert not lines(site, "slurm.conf", "Accounting")
     site.add("AccountingStorageType=accounting_storage/slurmdbd\nAccountingStorageTRES=gres/gpu\n")
     site.install("gpu01")
-    assert lines(site, "slurm.conf", "Accounting") == ["AccountingStorageTRES=gres/gpu,gres/shard"]
+    assert lines(site, "slurm.conf", "Accounting") == [
+        "AccountingStorageTRES=gres/gpu,gres/shard,gres/colo,gres/colo:a100"
+    ]
 
 
 def test_a_node_with_mig_is_refused(site):
@@ -179,9 +182,9 @@ def test_a_compressed_list_expands_to_the_same_names_in_order(names):
 
 def test_what_changes_in_meaning_is_said(site):
     text = site.read("slurm.conf").replace("gpu:a100:2", "gpu:a100:2,mps:200")
-    site.write("slurm.conf", text.replace("Default=YES", "Default=YES ExclusiveUser=YES"))
+    site.write("slurm.conf", text)
     said = "\n".join(site.install("gpu01").notes)
-    for words in ("a100 a feature", "loses the gres/mps", "PrologFlags", "without ExclusiveUser"):
+    for words in ("a100 a feature", "loses the gres/mps", "PrologFlags"):
         assert words in said
     site.add("PrologFlags=Contain\n")
     assert "PrologFlags" not in str(site.install("gpu01").notes)
