@@ -111,7 +111,7 @@ class Scheduler:
 
     @staticmethod
     def _all_report(snapshot: Snapshot) -> bool:
-        return all(node.name in snapshot.states for node in snapshot.nodes)
+        return bool(snapshot.nodes) and all(n.name in snapshot.states for n in snapshot.nodes)
 
     def _overdrawn(self) -> Iterator[Expire]:
         for job_id, seat in self.pool.seats.items():

@@ -66,7 +66,9 @@ class OrdinaryJobs:
     @classmethod
     def of(cls, queue: Iterable[Queued], nodes: Sequence[Node]) -> Self:
         ordered = sorted(queue, key=lambda each: rank(each.job), reverse=True)
-        shared, others = ([n for n in nodes if bool(n.pool_gpus) is it] for it in (True, False))
+        shared = [node for node in nodes if node.pool_gpus]
+        # Until it has registered with a new slurmctld, a node that shares shows no shards.
+        others = [n for n in nodes if not (n.pool_gpus or "g0" in n.models)]
         first = _first_in_line(ordered, shared)
         first |= _first_in_line((each for each in ordered if each.gpus), others)
         return cls({node.name: node.held_whole for node in shared}, first, ordered, others)
