@@ -117,11 +117,11 @@ class Results:
             self._tally.differences.append(f"{pair.shared.folder.name}: {'; '.join(differences)}")
             self._say(f"DIFFERENCE {self._tally.differences[-1]}")
 
-    def _running(self, *, restartable: bool = False) -> str | None:
+    def _running(self, suits: Callable[[scripts.Script], bool]) -> str | None:
         jobs = [
             pair.job_ids[0]
             for pair in self._pairs
-            if pair.sharing and pair.script.restartable >= restartable
+            if pair.sharing and suits(pair.script)
             if self._states.get(pair.job_ids[0]) == "RUNNING"
         ]
         return self._rng.choice(jobs) if jobs else None
@@ -142,13 +142,14 @@ class Results:
 
     @contextmanager
     def _requeue(self, _: str) -> Iterator[None]:
-        if job_id := self._running(restartable=True):
+        if job_id := self._running(lambda script: script.restartable):
             self._cluster.run("scontrol", "requeue", "Incomplete", job_id)
         yield
 
     @contextmanager
     def _suspend(self, _: str) -> Iterator[None]:
-        if job_id := self._running():
+        """A script with job control takes Slurm's own suspension for Ctrl-Z."""
+        if job_id := self._running(lambda script: "set -m" not in script.text):
             self._cluster.run("scontrol", "suspend", job_id)
         yield
         if job_id:
