@@ -172,6 +172,7 @@ class ServiceStatus(Struct, frozen=True):
     port: int  # its COLO_PORT, until it is ready on any
     state: Literal["starting", "ready", "ending"]
     url: str | None = None  # once it is ready
+    host: str = ""  # its node's own name, which tells whose loopback a URL means
 
 
 def parse_size_mib(text: str) -> int:

@@ -19,14 +19,14 @@ _PLACEHOLDER = "{port}"
 _THIS_HOST = ("127.0.0.1", "localhost", "0.0.0.0", "::", "::1")
 
 
-def _address(text: str) -> Address:
+def address(text: str) -> Address:
     host, _, port = text.rpartition(":")
     if not (port.isascii() and port.isdigit() and int(port) < 65536) or "/" in host:
         raise click.BadParameter(f"{text!r} is not an address; write 8000 or HOST:8000")
     return Address(host.strip("[]") or "127.0.0.1", int(port))
 
 
-def _key() -> str | None:
+def given_key() -> str | None:
     key = os.environ.get(KEY_VARIABLE)
     if key is not None and not re.fullmatch("[!-~]+", key):
         raise ColoError(f"{KEY_VARIABLE} must be one word of plain ASCII; correct it, or unset it")
@@ -36,18 +36,18 @@ def _key() -> str | None:
 def _job_address(key: str | None) -> Address:
     if "COLO_PORT" not in os.environ:
         raise click.UsageError("give --listen, since only a --colo=infer job has a COLO_PORT")
-    return _address(f"{'0.0.0.0' if key else '127.0.0.1'}:{os.environ['COLO_PORT']}")
+    return address(f"{'0.0.0.0' if key else '127.0.0.1'}:{os.environ['COLO_PORT']}")
 
 
-def _unused(address: Address) -> Address:
+def _unused(wanted: Address) -> Address:
     """Were another job's server there, we would relay to its model."""
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    family = socket.AF_INET6 if ":" in wanted.host else socket.AF_INET
     try:
-        with socket.create_server(address, family=family) as probe:
-            return Address(address.host, probe.getsockname()[1])
+        with socket.create_server(wanted, family=family) as probe:
+            return Address(wanted.host, probe.getsockname()[1])
     except (OSError, UnicodeError) as error:
         raise ColoError(
-            printable(f"the server cannot have {address} ({error}); drop --to and write {{port}}")
+            printable(f"the server cannot have {wanted} ({error}); drop --to and write {{port}}")
         ) from error
 
 
@@ -66,13 +66,13 @@ async def _start(server: tuple[str, ...], port: int) -> asyncio.subprocess.Proce
 @click.command("proxy", context_settings={"allow_interspersed_args": False})
 @click.option(
     "--listen",
-    type=_address,
+    type=address,
     metavar="[HOST:]PORT",
     help="Where clients connect. HOST is 127.0.0.1 unless given. Without this option it is "
     "$COLO_PORT, which other machines can reach only if COLO_API_KEY is set.",
 )
 @click.option(
-    "--to", type=_address, metavar="[HOST:]PORT", help="The server. Not needed with a command."
+    "--to", type=address, metavar="[HOST:]PORT", help="The server. Not needed with a command."
 )
 @click.option(
     "--ignore",
@@ -93,7 +93,7 @@ def command(
 
     If COLO_API_KEY is set, every request must carry `Authorization: Bearer` and that key.
     """
-    key = _key()
+    key = given_key()
     listen = listen or _job_address(key)
     if server:
         if listen.port and any(re.search(rf"(^|[=: ]){listen.port}( |$)", w) for w in server):

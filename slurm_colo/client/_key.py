@@ -8,6 +8,11 @@ KEY_VARIABLE = "COLO_API_KEY"
 _MAX_HEAD_BYTES = 1 << 17
 
 
+def is_bearer(authorization: bytes, key: bytes) -> bool:
+    scheme, _, given = authorization.partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), key)
+
+
 class KeyCheck:
     """Holds back the head of each request of one connection until it has shown the key."""
 
@@ -42,8 +47,7 @@ class KeyCheck:
         while True:
             yield from first_line(REQUEST_LINE)
             framing = yield from headers()
-            scheme, _, key = framing.authorization.partition(b" ")
-            if scheme.lower() != b"bearer" or not hmac.compare_digest(key.strip(), self._key):
+            if not is_bearer(framing.authorization, self._key):
                 raise ValueError("not the key")
             self._head_at = None
             if framing.headers.get(b"upgrade") == b"websocket":

@@ -19,6 +19,7 @@ class JobStatus(Struct, kw_only=True):
     reserved_mib: int | None = None
     borrowed_mib: int | None = None  # a borrower's limit
     memory_mib: int | None = None
+    swapped_out: bool = False
     util_pct: float | None = None
     paused_pct: float = 0.0
     holdable: bool = True  # False for a training job that its watcher will not pause

@@ -32,7 +32,7 @@ _ENDPOINT = re.compile(
     r"(\d{1,5}|auto)(/[\w.~/-]*)?(?:#([A-Za-z_:][\w:]*))?(?:#?\{([^{}]+)\})?", re.ASCII
 )
 _LABEL = re.compile(r'([A-Za-z_]\w*)(!?)="?([^",]*)', re.ASCII)
-_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,62}", re.ASCII)
+SERVICE_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,62}", re.ASCII)
 
 
 class EarlyWarning(NamedTuple):
@@ -123,7 +123,7 @@ def _endpoint(text: str) -> Endpoint:
 
 
 def _name(text: str) -> str:
-    if not _NAME.fullmatch(text):
+    if not SERVICE_NAME.fullmatch(text):
         raise ValueError(f"{text!r} is not a service's name")
     return text
 

@@ -41,7 +41,7 @@ class Inference(Session):
             return ServiceStatus(tenant.options.name, tenant.port, "starting")
         host = socket.gethostname() if ready.ip in ("0.0.0.0", "::") else ready.ip
         url = f"http://{f'[{host}]' if ':' in host else host}:{ready.port}"
-        return ServiceStatus(tenant.options.name, ready.port, "ready", url)
+        return ServiceStatus(tenant.options.name, ready.port, "ready", url, socket.gethostname())
 
     def obey(self, peer: Peer, words: list[bytes]) -> None:
         match words:

@@ -1,0 +1,1 @@
+"""`colo serve`: keeps the replicas of a service running, behind one address."""
