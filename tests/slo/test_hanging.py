@@ -52,3 +52,12 @@ def test_a_page_that_stops_answering_proves_nothing():
     control.scraped(1, FINE, 0)
     assert verdicts(control, 1) == ("met", True)
     assert verdicts(control, 100) == ("stale", None)
+
+
+def test_requests_that_pile_up_one_by_one_all_count():
+    control = controller("p95:200ms")
+    control.scraped(1, Window(100, 4000), 0)
+    for now_s in range(1, 40):
+        control.scraped(1, Window(0, 0, unfinished=min(now_s, 10)), now_s)
+    assert verdicts(control, 40) == ("missed", False)
+    assert control.attainment(1).requests == 110
