@@ -32,13 +32,13 @@ def keep_promises(gpu: GpuView) -> Iterator[Action]:
     staying = _youngest_first([job for job in gpu.jobs if not job.phase.departs])
     if len(staying) < 2:
         return
-    owed_mib = sum(job.memory_mib if job.borrows else _needs_mib(job) for job in staying)
+    owed_mib = sum(map(_needs_mib, staying))
     short_mib = owed_mib - gpu.total_mib
-    for job in [job for job in staying if job.borrows and job.memory_mib and job.evictable]:
+    for job in [job for job in staying if job.borrows and _needs_mib(job) and job.evictable]:
         if short_mib > 0 and not all(each.borrows for each in staying):
             yield Evict(job.job_id, Cause.MEMORY, _OWNER_NEEDS_IT)
             staying.remove(job)
-            short_mib -= job.memory_mib
+            short_mib -= _needs_mib(job)
     within = [job for job in staying if not (job.borrows or _outgrown(job))]
     if within:
         taken_mib = sum(job.memory_mib for job in staying if job not in within)
@@ -119,7 +119,9 @@ def _outgrown(job: JobView) -> bool:
 
 
 def _needs_mib(job: JobView) -> float:
-    """What borrowers must leave to an owner."""
+    """A borrower between two programs holds nothing, but the next must not find the GPU full."""
+    if job.borrows:
+        return job.memory_mib or job.peak_mib or job.reserved_mib * job.declared
     return job.memory_mib * (1 + _HEADROOM) if _lends(job) else _promised_mib(job)
 
 

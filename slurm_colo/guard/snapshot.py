@@ -42,6 +42,7 @@ class JobView(NamedTuple):
     setbacks: int = 0
 
     memory_mib: float = 0.0
+    peak_mib: float = 0.0
     reserved_mib: float = 0.0  # for a borrower, its limit
     declared: bool = False  # its user gave that size, with --colo-mem
     borrows: bool = False

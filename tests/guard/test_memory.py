@@ -24,6 +24,8 @@ DECLARED = {"declared": True}
         ([job(1, 40, 80, **LENDS), job(2, 39, 70, phase=Phase.SUSPENDED, **BORROWS)], {2: Evict}),
         ([job(1, 40, 80, **LENDS), job(2, 39, 70, borrows=True)], {}),  # it withdrew its consent
         ([job(1, 4, 80), job(2, 39, 70, **BORROWS)], {2: Evict}),  # and here the owner did
+        ([job(1, 40, 80, **LENDS), job(2, 0, 70, peak_mib=39 * GIB, **BORROWS)], {2: Evict}),
+        ([job(1, 40, 80, **LENDS), job(2, 0, 41, **DECLARED, **BORROWS)], {2: Evict}),
         # Declared memory is lent only if allocations can wait for it.
         ([job(1, 4, 60, **DECLARED, **LENDS), job(2, 50, 55, **BORROWS)], {2: Evict}),
         ([job(1, 4, 60, waits=True, **DECLARED), job(2, 50, 55, **BORROWS)], {}),

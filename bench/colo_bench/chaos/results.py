@@ -142,7 +142,8 @@ class Results:
 
     @contextmanager
     def _requeue(self, _: str) -> Iterator[None]:
-        if job_id := self._running(lambda script: script.restartable):
+        """Slurm's own requeue lets the line after an `srun` run, so such scripts are spared."""
+        if job_id := self._running(lambda each: each.restartable and "srun" not in each.text):
             self._cluster.run("scontrol", "requeue", "Incomplete", job_id)
         yield
 

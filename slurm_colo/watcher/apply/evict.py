@@ -159,9 +159,12 @@ class Evictions:
             if frozen and not frozen.has_steps():
                 break
             await asyncio.sleep(_POLL_S)
-        if frozen:
-            frozen.doom()
-        await self._persist(job, lambda: self._requeue(job, ended=False))
+        # Slurm ends a job's `srun` before it signals the script, which would go on meanwhile.
+        with (
+            frozen if frozen and frozen.holds else FrozenScript(job, joblog.Script.of(job)) as last
+        ):
+            last.doom()
+            await self._persist(job, lambda: self._requeue(job, ended=False))
 
     async def _requeue(self, job: NodeJob, *, ended: bool) -> None:
         """A job that its user has cancelled meanwhile stays so."""

@@ -40,6 +40,7 @@ def view(job: NodeJob, now_s: float, slo: SloView | None, out_of_credit: bool) -
         retries=not request.submitit,
         pausable=job.pausable,
         setbacks=binding.setbacks,
+        peak_mib=record.recording.peak_mem_mib or 0,
         reserved_mib=options.mem_mib or job.borrowed_mib or job.reserved_mib or 0,
         declared=options.mem_mib is not None,
         borrows=job.borrows,

@@ -31,6 +31,10 @@ class FrozenScript(ExitStack):
                 if shell.is_running():  # so the handle is to that process, and no heir of its pid
                     held.engage()
 
+    @property
+    def holds(self) -> bool:
+        return bool(self._shells)
+
     def has_steps(self) -> bool:
         """True if that is not known."""
         return self._sruns is None or any(map(_is_srun, self._sruns))
