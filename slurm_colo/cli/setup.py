@@ -36,6 +36,7 @@ _OWN_LINES = (
     default=None,
     help="Keep ordinary jobs on the pool's nodes too. A new pool's default from Slurm 24.11.",
 )
+@click.option("--preload/--no-preload", default=None, help="Load the preload into --colo jobs.")
 @click.option("--partition", metavar="NAME", help="Our own partition, if not colo.")
 @click.option(
     "--close-partition", is_flag=True, help="Close that partition to users, if it is still open."
@@ -63,6 +64,7 @@ def command(
     observe_only: bool,
     pool: str | None,
     mixed: bool | None,
+    preload: bool | None,
     partition: str | None,
     close_partition: bool,
     gpus: Sequence[IO[str]],
@@ -82,7 +84,7 @@ def command(
     """
     if sum([observe_only, pool is not None, scan_only, remove]) > 1:
         raise click.UsageError("give only one of --observe-only, --pool, --scan and --uninstall")
-    chosen_here = pool, mixed, partition, managed, gpus or None, observe_only or None
+    chosen_here = pool, mixed, preload, partition, managed, gpus or None, observe_only or None
     chooses = any(each is not None for each in chosen_here) or close_partition
     if node_only and (chooses or remove):
         raise click.UsageError("--node-only follows the controller's choices; give none here")
@@ -107,6 +109,8 @@ def command(
         raise click.UsageError("--gpus describes a pool; add --pool NODES")
     if pool is None and mixed:
         raise click.UsageError("--mixed is a kind of pool; add --pool NODES")
+    if preload and (pool is None or remove):
+        raise click.UsageError("--preload is for jobs that share; add --pool NODES")
     scans = [*before.pool, *(found for file in gpus for found in read_scans(file, file.name))]
     chosen = [] if pool is None else admin.choose_pool(pool, host.read_slurm(), scans, node)
     if remove:
@@ -117,6 +121,7 @@ def command(
             partition or before.partition,
             chosen,
             mixed,
+            preload=preload,
             anew=anew,
             keep_open=not close_partition,
         )

@@ -200,6 +200,7 @@ class Sandbox:
             status
             and len({gpu.node for gpu in status.gpus}) == len(states)
             and any(gpu.pool for gpu in status.gpus)
+            and not any("will be once a GPU is idle" in problem for problem in status.problems)
         )
 
     def _end_without_supervisor(self) -> None:

@@ -119,10 +119,11 @@ class Site:
                 address,
             ]
             emulator += ["--node", node, "--gpus", str(self.gpus)]
+            drivers = f"{root}/lib/nvml:{root}/lib/cuda"
             driver = {
                 "SLURMD_NODENAME": node,
                 "PATH": f"{root}/lib/{node}:{env['PATH']}",
-                "LD_LIBRARY_PATH": f"{root}/lib/nvml:{self.slurm.library_path}".rstrip(":"),
+                "LD_LIBRARY_PATH": f"{drivers}:{self.slurm.library_path}".rstrip(":"),
             }
             watcher = [*colo, "watcher", "--node", node]
             daemons += [

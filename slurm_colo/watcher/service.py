@@ -11,6 +11,7 @@ from pathlib import Path
 from slurm_colo.config import Settings
 from slurm_colo.daemon.problems import Problems
 from slurm_colo.gpu.nvml import Nvml
+from slurm_colo.gpu.report import proof_path
 from slurm_colo.history.series import thin
 from slurm_colo.model import ColoError, Run
 from slurm_colo.rpc.client import Dispatcher
@@ -24,6 +25,7 @@ from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
 from slurm_colo.watcher.observe.endings import Endings
 from slurm_colo.watcher.observe.sampler import Sampler
+from slurm_colo.watcher.preload.proof import Proof
 from slurm_colo.watcher.sessions.manager import Sessions
 from slurm_colo.watcher.uplink import Uplink
 
@@ -32,14 +34,24 @@ log = logging.getLogger(__name__)
 _CHECK_S, _MEND_S = 20.0, 3.0
 _RUNNING_SAMPLES = 256
 _RETRY_S = 10.0
+_PROVE_S = 2.0
+_UNLIMITED = "without MPS no job can be limited, so none gets a neighbour; run `colo doctor` there"
 
 
 class Watcher:
     def __init__(self, settings: Settings, node: str) -> None:
         self._settings, self._node = settings.watcher, node
         nvml, cluster = Nvml(), Cluster()
+        report = proof_path(settings.watcher.spool_dir, node)
+        self._proof = Proof(settings.setup.preload_path, report, lambda: nvml.driver)
         self._jobs = Jobs(
-            settings, node, lambda: nvml.devices, self._changed, self._ended, self._finished
+            settings,
+            node,
+            lambda: nvml.devices,
+            self._changed,
+            self._ended,
+            self._finished,
+            self._gives_preload,
         )
         folder = self._jobs.folder
         self._sessions = Sessions(
@@ -78,6 +90,8 @@ class Watcher:
                 await self._sample()
                 tasks.create_task(_repeat(self._sample, self._settings.sample_s))
                 tasks.create_task(_repeat(self._report, self._settings.report_s, self._report_now))
+                if self._settings.preload and self._jobs.shares:
+                    tasks.create_task(_repeat(self._prove, _PROVE_S))
                 tasks.create_task(_repeat(self._check, _CHECK_S))
                 tasks.create_task(_repeat(lambda: daemons.check(only_broken=True), _MEND_S))
 
@@ -104,7 +118,22 @@ class Watcher:
         await self._listen()
         self._start(self._check())
 
+    def _gives_preload(self) -> bool:
+        return self._settings.preload and not self._proof.objection()
+
+    def _idle_gpus(self) -> list[str]:
+        taken = {uuid for job in self._jobs.jobs.values() for uuid in job.uuids}
+        return [
+            uuid
+            for uuid, reading in self._sampler.readings.items()
+            if not (uuid in taken or reading.problem)
+        ]
+
+    async def _prove(self) -> None:
+        await self._proof.attempt(self._idle_gpus)
+
     def _changed(self) -> None:
+        self._proof.give_way(self._idle_gpus())
         self._sessions.sync(self._jobs.tenants())
         self._report_now.set()
 
@@ -162,6 +191,11 @@ class Watcher:
         fault = self._disk_fault = await asyncio.to_thread(write_fault, self._jobs.folder.jobs)
         self._problems.note("run_dir", fault and f"{fault}; no --colo job comes until it has room")
         self._problems.check_clock()
+        if self._settings.preload and self._jobs.shares:
+            why = self._proof.objection()
+            self._problems.note("the preload", why and f"jobs run without the preload: {why}")
+        limits = status.can_limit(self._jobs, preload=self._gives_preload())
+        self._problems.note("MPS", None if limits else _UNLIMITED)
         hung = self._sampler.hangs()
         self._problems.note("NVML", "NVML hangs; check the driver" if hung else None)
         now_s = time.monotonic()
@@ -179,7 +213,13 @@ class Watcher:
                     job.recalled = self._uplink.recalled.get(job.record.slurm.job_id)
 
     def _gpus(self) -> list[GpuStatus]:
-        return status.gpus(self._jobs, self._sampler, self._sessions, usable=not self._disk_fault)
+        return status.gpus(
+            self._jobs,
+            self._sampler,
+            self._sessions,
+            usable=not self._disk_fault,
+            preload=self._gives_preload(),
+        )
 
 
 async def _guarded(work: Awaitable[None], subject: str = "") -> bool:

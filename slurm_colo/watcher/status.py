@@ -7,8 +7,10 @@ from slurm_colo.watcher.observe.sampler import Sampler
 from slurm_colo.watcher.sessions.manager import Sessions
 
 
-def gpus(node_jobs: Jobs, sampler: Sampler, sessions: Sessions, *, usable: bool) -> list[GpuStatus]:
-    """`usable`: nothing is wrong with the node as a whole."""
+def gpus(
+    node_jobs: Jobs, sampler: Sampler, sessions: Sessions, *, usable: bool, preload: bool
+) -> list[GpuStatus]:
+    """`usable`: nothing is wrong with the node as a whole. `preload`: new jobs get that."""
     numbered, found = node_jobs.gpus(), []
     for number, gpu in numbered.items():
         if not (reading := sampler.readings.get(gpu.uuid)):
@@ -34,6 +36,20 @@ def gpus(node_jobs: Jobs, sampler: Sampler, sessions: Sessions, *, usable: bool)
             )
         )
     return found
+
+
+def can_limit(node_jobs: Jobs, *, preload: bool) -> bool:
+    """Whether MPS or the preload holds the node's jobs, and would hold another."""
+    if any(map(_has_lost_its_limits, node_jobs.jobs.values())):
+        return False
+    return preload or not node_jobs.shares or node_jobs.daemons.installed()
+
+
+def _has_lost_its_limits(job: NodeJob) -> bool:
+    record = job.record
+    return bool(record.request and record.request.options.mps) and not (
+        record.mps or record.preload
+    )
 
 
 def _job(job: NodeJob, sessions: Sessions) -> JobStatus:

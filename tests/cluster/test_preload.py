@@ -11,6 +11,7 @@ import psutil
 import pytest
 from cluster.conftest import Cluster
 
+from slurm_colo.atomic import write_whole
 from slurm_colo.sandbox.lifecycle import temporary_sandbox
 
 TRAIN = "colo emulate train --util {} --mem {}G --seconds {}"
@@ -122,3 +123,17 @@ def test_an_owner_s_allocation_waits_for_the_borrower_to_leave(cluster, site):
     assert "steps=" in site.sleeper.log() and site.sleeper.field("Restarts") == "0"
     borrower.wait_log("that it borrowed needs it, so it is requeued")
     borrower.cancel()
+
+
+def test_a_changed_library_is_used_only_once_an_idle_gpu_has_proved_it(cluster):
+    options = "--colo --colo-mem=5G --colo-util=5 -w n2"
+    cluster.drain()
+    tenant = cluster.submit(options, "sleep 300").wait_running()
+    library = cluster.folder / "lib/colo-preload.so"
+    write_whole(library, library.read_bytes() + b"newer", 0o644)
+    problem = "n2: jobs run without the preload"
+    cluster.wait(lambda: problem in cluster.out("colo-status"), "the node to say so")
+    assert "LD_PRELOAD" not in variables(cluster.submit(options, SHOW))
+    tenant.cancel()
+    cluster.wait(lambda: "without the preload" not in cluster.out("colo-status"), "new proofs")
+    assert variables(cluster.submit(options, SHOW))["LD_PRELOAD"] == str(library)

@@ -205,6 +205,7 @@ def install(
     pool: Sequence[Inventory],
     mixed: bool | None = None,
     *,
+    preload: bool | None = None,
     anew: bool = True,
     keep_open: bool = True,
 ) -> Plan:
@@ -222,16 +223,22 @@ def install(
         and not (host.record or Record()).pool
     ):
         try:
-            return install(host, partition, pool, True)
+            return install(host, partition, pool, True, preload=preload)
         except ColoError as error:
-            plan = install(host, partition, pool, False)
+            plan = install(host, partition, pool, False, preload=preload)
             plan.notes.append(f"The nodes are set aside for --colo jobs, since {error}.")
             return plan
     mixed = bool(pool) and (host.settings().slurm.mixed if mixed is None else mixed)
     # To a job that loses MPS, its GPU's number means another GPU, perhaps an ordinary job's.
     uuids = mixed and not hazards.devices_constrained(host.tree, slurm)
     toml = settings_file.updated(
-        host.tree.text(path), path, slurm, partition if pool else "", mixed, uuids=uuids
+        host.tree.text(path),
+        path,
+        slurm,
+        partition if pool else "",
+        mixed,
+        uuids=uuids,
+        preload=preload,
     )
     draft = _Draft(host, slurm, parse_settings(toml, path))
     draft.add_observing(only=not pool)
@@ -239,6 +246,11 @@ def install(
         draft.add_sharing(partition, pool, anew=anew, keep_open=keep_open)
     else:
         draft.drop_sharing()
+    if preload:
+        draft.notes.append(
+            "Each node tries the preload on an idle GPU before its jobs get it. Until it has "
+            "passed, colo-status says so."
+        )
     draft.notes += hazards.site_notes(slurm)
     if draft.hooks.configless and not draft.hooks.scripts_handed_out:
         draft.notes.append(

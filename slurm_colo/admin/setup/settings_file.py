@@ -24,9 +24,16 @@ def _controller(slurm: Conf) -> str:
 
 
 def updated(
-    text: str | None, path: Path, slurm: Conf, partition: str, mixed: bool, *, uuids: bool = False
+    text: str | None,
+    path: Path,
+    slurm: Conf,
+    partition: str,
+    mixed: bool,
+    *,
+    uuids: bool = False,
+    preload: bool | None = None,
 ) -> str:
-    """Sets the partition and `mixed`, and a few more keys unless the file has them already."""
+    """Sets the partition, `mixed` and `preload`, and a few more keys unless the file has them."""
     before = parse_settings(text or "", path).slurm
     body = (text or _HEADER).removeprefix("\ufeff")
     document = tomlkit.parse(body)
@@ -34,6 +41,8 @@ def updated(
         document.setdefault("slurm", {})["partition"] = partition
     if mixed != before.mixed:
         document.setdefault("slurm", {})["mixed"] = mixed
+    if preload not in (None, parse_settings(text or "", path).watcher.preload):
+        document.setdefault("watcher", {})["preload"] = preload
     munge = re.search(r"(?:^|,)(?:socket=|(?=/))([^,]+)", slurm["AuthInfo"])
     for section, key, value in [
         ("slurm", "munge_socket", munge and munge[1]),
@@ -52,5 +61,13 @@ def is_as_written(text: str, path: Path, slurm: Conf) -> bool:
     """Whether the file holds nothing of the admin's."""
     ours = parse_settings(text, path)
     uuids = ours.slurm.mixed and ours.watcher.device_names == "uuids"
-    written = updated(None, path, slurm, ours.slurm.partition, ours.slurm.mixed, uuids=uuids)
+    written = updated(
+        None,
+        path,
+        slurm,
+        ours.slurm.partition,
+        ours.slurm.mixed,
+        uuids=uuids,
+        preload=ours.watcher.preload,
+    )
     return parse_settings(written, path) == ours and "#" not in text.replace(_HEADER, "", 1)

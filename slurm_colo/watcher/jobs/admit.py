@@ -31,7 +31,9 @@ class Admission:
         folder: NodeDir,
         daemons: Daemons,
         devices: Callable[[], Sequence[Device]],
+        gives_preload: Callable[[], bool],
     ) -> None:
+        self._gives_preload = gives_preload
         self._settings, self._folder, self._daemons = settings, folder, daemons
         self._devices, self._cluster = devices, Cluster()
         self._arriving: dict[int, NodeJob] = {}
@@ -78,8 +80,8 @@ class Admission:
         time_credit.open_account(record, settings.control.max_credit_pct)
         if job.serves:
             self._give_port(job, [*present.values(), *self._arriving.values()])
-        if settings.watcher.preload and options.preload:
-            self._give_preload(job)
+        if options.preload and self._gives_preload():
+            record.preload = str(settings.setup.preload_path)
         if job.borrows:
             job.expose()
         if (binding := record.slurm.binding) and binding.restarts:
@@ -89,13 +91,6 @@ class Admission:
                 await self._daemons.acquire(job)
         except MpsError as error:
             record.notices.append(f"MPS could not start ({error}), {environment.WITHOUT_MPS}")
-
-    def _give_preload(self, job: NodeJob) -> None:
-        record, library = job.record, self._settings.setup.preload_path
-        if not library.exists():
-            record.notices.append(f"{library} is missing, so it runs without; tell your admin")
-            return
-        record.preload = str(library)
 
     def _give_port(self, job: NodeJob, jobs: Sequence[NodeJob]) -> None:
         record, given = job.record, {each.record.port or 0 for each in jobs}

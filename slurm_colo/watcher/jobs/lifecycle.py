@@ -37,6 +37,7 @@ class Jobs:
         on_change: Callable[[], None],
         on_end: Callable[[NodeJob], Awaitable[None]],
         on_run: Callable[[Run], None],
+        gives_preload: Callable[[], bool] = lambda: False,
     ) -> None:
         self.jobs: dict[int, NodeJob] = {}
         self.folder = NodeDir(settings.watcher.run_dir, node)
@@ -46,7 +47,7 @@ class Jobs:
         self.shares = bool(settings.slurm.partition)
         self._devices, self.on_end, self._on_run = devices, on_end, on_run
         self._cluster = Cluster()
-        self._admission = Admission(settings, self.folder, self.daemons, devices)
+        self._admission = Admission(settings, self.folder, self.daemons, devices, gives_preload)
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     def gpus(self) -> dict[int, Device]:

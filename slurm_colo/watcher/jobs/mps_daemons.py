@@ -6,6 +6,7 @@ A client that crashes or is killed can fail every other client of its server. So
 
 import asyncio
 import itertools
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -46,6 +47,9 @@ class Daemons:
         self._program, self._folder = program, folder
         self._entries: dict[str, _Entry] = {}
         self._problems = Problems()
+
+    def installed(self) -> bool:
+        return bool(shutil.which(self._program))
 
     def of(self, job: NodeJob) -> MpsDaemon | None:
         entry = self._entries.get(job.daemon_name)

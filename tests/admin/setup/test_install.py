@@ -221,3 +221,19 @@ def test_systemd_accepts_the_units(site, tmp_path, monkeypatch):
     done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
     assert len(units) == 4
     assert "colo-" not in done.stdout + done.stderr
+
+
+def test_the_preload_is_one_step_and_stays_until_it_is_turned_off(site, monkeypatch):
+    monkeypatch.setattr("slurm_colo.admin.setup.plan.build_preload", lambda _: b"library")
+    before = site.snapshot()
+    site.install("gpu01")
+    pool = site.host().record.pool
+    for given, on in (True, True), (None, True), (False, False), (True, True):
+        site.host().tree.apply(install(site.host(), "colo", pool, preload=given).changes)
+        settings = site.host().settings()
+        assert (settings.watcher.preload, site.path(settings.setup.preload_path).exists()) == (
+            on,
+            on,
+        )
+    site.uninstall()
+    assert site.snapshot() == before
