@@ -37,7 +37,7 @@ class Room:
         self._claimed = np.zeros(len(pool.gpus), bool)
         self._roomless: set[object] = set()
         self._stops = stops = snapshot.stops
-        self._alone = nodes.named(stops.nodes) | nodes.alone | stops.everywhere
+        self._alone = nodes.named(stops.nodes | pool.unlimited) | nodes.alone | stops.everywhere
         self._any_stopped = bool(stops.accounts or self._alone.any())
 
     def may_have_opening(self, waiter: Waiter) -> bool:

@@ -59,6 +59,7 @@ class Pool:
         self._on: dict[Gpu, dict[str, Seat]] = defaultdict(dict)
         self._states: Mapping[str, NodeState] = {}
         self._nodes: Sequence[Node] = ()
+        self.unlimited: set[str] = set()  # nodes that can limit no job, so that none may share
         self._layout: list[object] = []
         self._owner_numbers: dict[object, int] = {}
         self.fleet = self._new_fleet()
@@ -77,6 +78,7 @@ class Pool:
         self._nodes, self._states = nodes, states
         rebuilt = self._lay_out(nodes)
         self.usable = np.array([gpu.usable for gpu in self.gpus], bool)
+        self.unlimited = {gpu.node for gpu in self.gpus if not gpu.limits}
         self._seen: dict[str, list[Gpu]] = defaultdict(list)
         self._unholdable: set[str] = set()
         self._protected: set[str] = set()

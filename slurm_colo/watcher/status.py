@@ -11,6 +11,7 @@ def gpus(
     node_jobs: Jobs, sampler: Sampler, sessions: Sessions, *, usable: bool, preload: bool
 ) -> list[GpuStatus]:
     """`usable`: nothing is wrong with the node as a whole. `preload`: new jobs get that."""
+    limits = can_limit(node_jobs, preload=preload)
     numbered, found = node_jobs.gpus(), []
     for number, gpu in numbered.items():
         if not (reading := sampler.readings.get(gpu.uuid)):
@@ -30,6 +31,8 @@ def gpus(
                 util_pct=reading.util_pct,
                 links=[other for other, peer in numbered.items() if peer.index in gpu.links],
                 usable=usable and not (problem or node_jobs.daemons.broken(gpu.uuid)),
+                preload=preload,
+                limits=limits,
                 sharing=None if len(jobs) < 2 else "mps" if len(servers) == 1 else "time-sliced",
                 problem=problem or node_jobs.daemons.problem(gpu.uuid),
                 jobs=[_job(job, sessions) for job in jobs],

@@ -9,12 +9,13 @@ SMALL = "--colo --colo-mem=8G --colo-util=30 --gres=gpu:1 -w n1"
 TRAIN = "colo emulate train --util 30 --mem 4G --seconds 300"
 
 
-def test_a_job_is_told_when_mps_cannot_start(cluster):
+def test_a_job_is_told_when_mps_cannot_start_and_gets_no_neighbour(cluster):
     with cluster.fault("n1", "no-start"):
         job = cluster.submit(SMALL, TRAIN)
         job.wait_log("colo: MPS could not start .* no thread or memory limit")
     job.wait_log("without MPS")
     cluster.wait(lambda: "MPS cannot start" in cluster.out("colo-status"), "the problem to show")
+    assert cluster.submit(SMALL, TRAIN).gpu() != job.gpu()
 
 
 def test_a_restarted_watcher_adopts_jobs_and_mps(cluster):

@@ -134,3 +134,11 @@ def test_a_job_that_was_set_back_never_borrows_again_and_at_last_runs_alone(setb
     site.states["n1"] = NodeState([gpu("n1", 0)], {"2": run([0] * 40, peak_mem_mib=0)})
     site.submit(restartable(3))
     assert bool(site.tick().placed) == lends
+
+
+def test_where_no_job_can_be_limited_none_gets_a_neighbour():
+    site = Site([node("n1", 2)], [job(number, "mem=8G") for number in (1, 2, 3)])
+    for each in site.states["n1"].gpus:
+        each.limits = False
+    site.run(6)
+    assert [site.place(number) for number in (1, 2, 3)] == [("n1", 0), ("n1", 1), None]
