@@ -7,7 +7,7 @@
 local PARKED = 4294967295 -- as a begin time, Slurm shows this as Unknown
 local ENFORCE_BINDING, TASKS_SET, CPUS_SET = 16, 16384, 32768 -- bitflags, from slurm.h
 local GPU_FIELDS = { "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task" }
-local OPTIONS = "role,mem,util,threads,slowdown,slo,metrics,profile,mps,lease,name,preload"
+local OPTIONS = "role,mem,util,threads,slowdown,slo,metrics,profile,mps,lease,name,preload,swap"
 local NOTES = "model,deadline,reserved,whole,wrapper,signal,default,gpus,bound,reader"
 local MIB = { M = 1, G = 1024, T = 1024 * 1024 }
 

@@ -95,6 +95,8 @@ class Options(Struct, frozen=True):
     shares_server: bool = False  # of MPS, with its user's other jobs that ask for the same
     lease_s: int | None = None
     name: str | None = None  # of the service that it is a replica of
+    swap: bool = True  # where the site swaps
+    swap_after_s: int | None = None
     preload: bool = True  # where the site has turned it on
 
 
@@ -127,6 +129,9 @@ class Sharing(Struct, frozen=True, kw_only=True):
     paused_s: Amount = 0.0
     slowed_s: Amount = 0.0  # lost to its neighbours' load while it ran, by their measured loads
     guessed_s: Amount = 0.0  # the most that it can have lost while loads were not measured
+    swaps: int = 0  # how often it was swapped out
+    swapped_s: Amount = 0.0
+    swap_wait_s: Amount = 0.0  # the part of that in which it wanted its GPU; also in `paused_s`
     slowdown: float | None = None  # that it accepted
     reserved_mib: int | None = None
     borrowed: bool = False

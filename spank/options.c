@@ -12,6 +12,7 @@
 #define MAX_VALUE 200
 
 static bool above_zero(const char *text) { return strtod(text, NULL) > 0; }
+static bool time_or_no(const char *text) { return *text == 'n' || above_zero(text); }
 static bool percentage(const char *text) { return strtod(text, NULL) <= 100; }
 static bool thread_share(const char *text) { return above_zero(text) && percentage(text); }
 static bool at_least_one(const char *text) { return strtod(text, NULL) >= 1; }
@@ -34,7 +35,7 @@ static bool objective(const char *text)
 	return above_zero(strchr(text, ':') + 1);
 }
 
-enum { ROLE, MEM, UTIL, THREADS, SLOWDOWN, SLO, METRICS, PROFILE, MPS, LEASE, NAME, PRELOAD, COUNT };
+enum { ROLE, MEM, UTIL, THREADS, SLOWDOWN, SLO, METRICS, PROFILE, MPS, LEASE, NAME, PRELOAD, SWAP, COUNT };
 
 static struct option_rule {
 	char *name, *key, *argument, *help;
@@ -73,6 +74,8 @@ static struct option_rule {
 		    "^[0-9]{1,6}[smh]$", above_zero, "a time with s, m or h, such as --colo-lease=30m", "" },
 	[PRELOAD] = { "colo-preload", "preload", "yes|no", "[colo] With no, run without the site's preloaded library.",
 		      "^(yes|no)$", NULL, "--colo-preload=no or --colo-preload=yes", "" },
+	[SWAP] = { "colo-swap", "swap", "TIME|no", "[colo] After this long without GPU work, the job's memory may be swapped out.",
+		   "^([0-9]{1,6}[smh]|no)$", time_or_no, "a time with s, m or h, such as --colo-swap=10m, or no", "" },
 };
 
 static bool given(int option) { return rules[option].value[0]; }

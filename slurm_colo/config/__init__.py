@@ -49,6 +49,8 @@ class WatcherSettings(_Section, frozen=True):
     mps_control: str = "nvidia-cuda-mps-control"
     device_names: Literal["numbers", "uuids"] = "numbers"
     preload: bool = False
+    swap_gib: Annotated[float, Meta(ge=0, le=1e6)] = 0.0  # of host memory, for each GPU
+    swap_after_s: Positive = 600.0
     ports: tuple[_Port, _Port] = (23000, 23999)  # the first and the last for COLO_PORT
 
 

@@ -3,9 +3,20 @@
 There is no I/O here and no clock. The watcher calls it after each sample, and so does the replay.
 """
 
-from slurm_colo.guard.actions import Action, Cancel, Charge, Evict, Hold, Notify, Probe, Starved
+from slurm_colo.guard.actions import (
+    Action,
+    Cancel,
+    Charge,
+    Evict,
+    Hold,
+    Notify,
+    Probe,
+    Starved,
+    SwapIn,
+    SwapOut,
+)
 from slurm_colo.guard.cycle import Guard
-from slurm_colo.guard.snapshot import GpuView, JobView, NodeSnapshot, Phase, SloView
+from slurm_colo.guard.snapshot import GpuView, JobView, NodeSnapshot, Phase, SloView, SwapView
 
 __all__ = [
     "Action",
@@ -22,4 +33,7 @@ __all__ = [
     "Probe",
     "SloView",
     "Starved",
+    "SwapIn",
+    "SwapOut",
+    "SwapView",
 ]

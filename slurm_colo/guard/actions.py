@@ -19,6 +19,23 @@ class Probe(NamedTuple):
     held: tuple[int, ...]
 
 
+class SwapOut(NamedTuple):
+    """Close the job's gate, and move this much of its memory from the GPU to the host."""
+
+    job_id: int
+    gpu_uuid: str
+    mib: float
+    idle: bool  # otherwise it yields in the middle of its work
+
+
+class SwapIn(NamedTuple):
+    """Move this much back. The job's gate opens once nothing of it is left on the host."""
+
+    job_id: int
+    gpu_uuid: str
+    mib: float
+
+
 class Charge(NamedTuple):
     """What the job has lost to its neighbours' load since the last step."""
 
@@ -58,4 +75,4 @@ class Notify(NamedTuple):
     text: str
 
 
-Action = Hold | Probe | Charge | Evict | Cancel | Starved | Notify
+Action = Hold | Probe | SwapOut | SwapIn | Charge | Evict | Cancel | Starved | Notify

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 
-from slurm_colo.guard import memory, servers, slowdown
+from slurm_colo.guard import memory, servers, slowdown, swap
 from slurm_colo.guard.actions import Action, Cancel, Evict, Hold, Notify, Probe
 from slurm_colo.guard.loads import WINDOW_S, LoadGauge
 from slurm_colo.guard.snapshot import GpuView, NodeSnapshot, Phase
@@ -36,6 +36,9 @@ class Guard:
             actions += memory.keep_promises(_without(gpu, actions))
             actions += servers.part(_without(gpu, actions).jobs, self._patience_s)
             actions += self._gpus[gpu.uuid].pace(_without(gpu, actions), now_s, self._patience_s)
+        if snapshot.swap_mib:
+            gpus = [_without(gpu, actions) for gpu in snapshot.gpus]
+            actions += swap.arrange(snapshot._replace(gpus=gpus))
         return actions
 
     def _deaths(self, snapshot: NodeSnapshot) -> Iterator[Action]:
@@ -57,7 +60,7 @@ class Guard:
             elif job.out_of_credit and job.evictable and job.holdable:
                 why = "it was paused for as long as its time limit can make up for"
                 yield Evict(job.job_id, Cause.TIME_CREDIT, why)
-            if memory.excess_mib(job) and job.job_id not in self._outgrown:
+            if memory.excess_mib(job) and not job.movable_mib and job.job_id not in self._outgrown:
                 self._outgrown.add(job.job_id)
                 advice = "if a neighbour needs that room, this job must give way"
                 yield Notify(job.job_id, f"{memory.outgrown_text(job)}; {advice}")
@@ -84,7 +87,7 @@ class _Gpu:
 
     def pace(self, gpu: GpuView, now_s: float, patience_s: float) -> list[Action]:
         passed_s, self._step_s = now_s - self._step_s, now_s
-        jobs = [job for job in gpu.jobs if job.phase is Phase.RUNNING]
+        jobs = [job for job in gpu.jobs if job.phase is Phase.RUNNING and not job.swapped_mib]
         # Beside an SLO or a pipeline, their own control decides when training runs.
         if len(jobs) < 2 or any(job.slo or job.protected for job in gpu.jobs):
             self._gauge, self._loads, self._duties = LoadGauge(), {}, {}

@@ -29,7 +29,7 @@ def outgrown_text(job: JobView) -> str:
 
 def keep_promises(gpu: GpuView) -> Iterator[Action]:
     """Make room ahead of need, since no eviction is as quick as an allocation."""
-    staying = _youngest_first([job for job in gpu.jobs if not job.phase.departs])
+    staying = _youngest_first([_fixed(job) for job in gpu.jobs if not job.phase.departs])
     if len(staying) < 2:
         return
     owed_mib = sum(map(_needs_mib, staying))
@@ -112,6 +112,14 @@ def _restore_reservations(staying: Sequence[JobView], short_mib: float) -> Itera
 def _give_way(job: JobView) -> Action:
     why = f"{outgrown_text(job)}, and the rest is reserved for another job"
     return Evict(job.job_id, Cause.MEMORY, why) if job.evictable else Cancel(job.job_id, why)
+
+
+def _fixed(job: JobView) -> JobView:
+    """Without the memory that swapping can take back."""
+    if not (job.movable_mib or job.swapped_mib):
+        return job
+    residue_mib = job.memory_mib - job.movable_mib
+    return job._replace(memory_mib=residue_mib, peak_mib=residue_mib, declared=False)
 
 
 def _outgrown(job: JobView) -> bool:

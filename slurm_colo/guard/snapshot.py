@@ -1,5 +1,6 @@
 """A node's GPUs and their --colo jobs at one moment."""
 
+import math
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -30,6 +31,21 @@ class SloView(NamedTuple):
     ever_on_time: bool = False  # any one of its requests
 
 
+class SwapView(NamedTuple):
+    """A job under the preload, on a node that swaps. Sizes are of one of its GPUs."""
+
+    swapped_mib: float = 0.0  # in the host's memory
+    movable_mib: float = 0.0  # of what is on the GPU. 0 for a job that must not be swapped
+    wanted_mib: float = 0.0  # by an allocation that waits
+    waiting_s: float = 0.0  # for how long it has wanted its GPUs in vain; 0 if it does not
+    idle_s: float = 0.0  # since any of its processes gave a GPU work
+    after_s: float = 600.0  # idle for this long, it makes room for any job
+    bursty: bool = False  # it is interactive, or has been idle for most of its life
+    moving: bool = False
+    move_s: float = 0.0  # how long its last return took
+    back_s: float = math.inf  # since then
+
+
 class JobView(NamedTuple):
     """A job on one of its GPUs. Loads are shares of the GPU's time, from 0 to 1."""
 
@@ -47,6 +63,7 @@ class JobView(NamedTuple):
     declared: bool = False  # its user gave that size, with --colo-mem
     borrows: bool = False
     waits: bool = False  # under the preload, its allocations wait for room instead of failing
+    swap: SwapView | None = None
     ran_out: bool = False  # since the last step, a process of it died for lack of GPU memory
 
     processes: int = 1  # on the GPU
@@ -64,6 +81,19 @@ class JobView(NamedTuple):
     recalled: str | None = None  # why the dispatcher wants its GPU back, at the end of a lease
 
     @property
+    def swapped_mib(self) -> float:
+        return self.swap.swapped_mib if self.swap else 0.0
+
+    @property
+    def movable_mib(self) -> float:
+        return self.swap.movable_mib if self.swap else 0.0
+
+    @property
+    def size_mib(self) -> float:
+        """On the GPU and in the host's memory."""
+        return self.memory_mib + self.swapped_mib
+
+    @property
     def holdable(self) -> bool:
         return self.phase.holdable(pausable=self.pausable)
 
@@ -77,11 +107,17 @@ class GpuView(NamedTuple):
     total_mib: float
     util_pct: float | None
     jobs: Sequence[JobView]
+    stray_mib: float = 0.0  # in use, but by none of these jobs
+
+    @property
+    def free_mib(self) -> float:
+        return self.total_mib - self.stray_mib - sum(job.memory_mib for job in self.jobs)
 
 
 class NodeSnapshot(NamedTuple):
     now_s: float
     gpus: Sequence[GpuView]
+    swap_mib: float = 0.0  # the host's memory for each GPU
 
 
 def share_of_slowdown(slowdown: float | None, nodes: int) -> float:

@@ -160,6 +160,8 @@ def _options(given: dict[str, str]) -> Options:
         mps=given.get("mps") == "shared" or _yes(given.get("mps", "yes")),
         shares_server=given.get("mps") == "shared",
         preload=_yes(given.get("preload", "yes")),
+        swap=given.get("swap") != "no",
+        swap_after_s=_seconds(given["swap"]) if given.get("swap", "no") != "no" else None,
         lease_s=_seconds(given["lease"]) if "lease" in given else None,
         name=_name(given["name"]) if "name" in given else None,
     )

@@ -21,7 +21,8 @@ GOOD = {
     "slo": ["p99:200ms", "ttft-p99.9:1s", "itl-mean:0.5ms"],
     "metrics": ["8000", "80/a/b#x_y", 'auto#m{a="b",c!=d}'],
     "name": ["chat", "a.b-c_d"],
-    "mps": ["yes", "no"],
+    "mps": ["yes", "no", "shared"],
+    "swap": ["10m", "no"],
     "profile": ["a b", "é&=%"],
 }
 PIECES = [*"0019.%:-/#&= '\"\\$\n\x1bé٣", "", "e9", "inf", "G", "ms", "p", "9" * 12, "x" * 300]

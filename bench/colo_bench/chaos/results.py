@@ -8,11 +8,11 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from colo_bench.chaos import scripts
-from colo_bench.chaos.faults import Faults, Kind
+from colo_bench.chaos.faults import Faults, Kind, Poll
 from colo_bench.chaos.injector import Injector
 from colo_bench.chaos.jobs import Order
 from colo_bench.chaos.promise import Clock
@@ -26,7 +26,7 @@ _STRANDED_S = 240.0
 _PLAIN_NODE = f"n{len(POOL) + 1}"
 _ENDED = "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"
 _OF_SERVICES = (
-    *("dispatcher killed", "slurmctld restarted", "watcher killed", "watcher hung"),
+    *("dispatcher killed", "watcher killed", "watcher hung"),
     *("MPS cannot start", "MPS fault"),
 )
 # It holds a little and lends the rest. When told to, it takes half of its GPU back, and then ends.
@@ -50,6 +50,7 @@ class Results:
         self._queue = Queue(cluster, self._rng, say)
         self._faults = Faults(cluster, self._queue, Clock(), self._rng)
         kinds = {name: self._faults.kinds[name] for name in _OF_SERVICES} | {
+            "slurmctld restarted": Kind(self._restart_slurmctld, weight=1),
             "owner grows": Kind(self._grow, weight=12),
             "job requeued": Kind(self._requeue, weight=1),
             "job suspended": Kind(self._suspend),
@@ -65,7 +66,7 @@ class Results:
 
     def run(self, faults: int, sharing: int = _SHARING) -> Tally:
         tally = self._tally
-        for done in range(1, faults + 1):
+        while (done := tally.faults.total() + 1) <= faults:
             self._keep_owners()
             if sum(pair.sharing for pair in self._pairs) < sharing and len(self._pairs) < _IN_ALL:
                 uid, node = self._rng.choice(self._cluster.uids), self._rng.choice(list(POOL))
@@ -146,6 +147,14 @@ class Results:
         if job_id := self._running(lambda each: each.restartable and "srun" not in each.text):
             self._cluster.run("scontrol", "requeue", "Incomplete", job_id)
         yield
+
+    def _restart_slurmctld(self, target: str) -> AbstractContextManager[Poll | None]:
+        """Only while no script may be calling `srun`, which that fails with or without --colo."""
+        exposed = {p.job_ids[0] for p in self._pairs if p.sharing and "srun" in p.script.text}
+        if exposed.intersection(self._cluster.ask("squeue", "-ht", "R", "-o", "%i").split()):
+            self._tally.faults["slurmctld restarted"] -= 1
+            return nullcontext()
+        return self._faults.kinds["slurmctld restarted"].inject(target)
 
     @contextmanager
     def _suspend(self, _: str) -> Iterator[None]:

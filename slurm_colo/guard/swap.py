@@ -1,0 +1,127 @@
+"""Whose memory lies in the host's when a GPU cannot hold all its jobs.
+
+A job that has any of its memory swapped out waits at its gate, so only as much is moved as another
+job lacks. Jobs get their GPUs in one order for the whole node, so none can wait for another in a
+circle.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from slurm_colo.guard.actions import Action, Evict, SwapIn, SwapOut
+from slurm_colo.guard.snapshot import GpuView, JobView, NodeSnapshot, Phase
+from slurm_colo.model import Cause
+
+MOSTLY_IDLE = 0.05  # the share of its life in which such a job uses the GPU
+
+_MARGIN_MIB = 256  # the driver allocates in large pages, and keeps some for itself
+_STAY = 20  # times its move's duration, before a job that has come back must make room again
+_LONG_WAIT_S = 1800
+_LEEWAY_S = 30  # that a job may lose to others' bursts before it has earned any
+_BURST, _OWNER, _BORROWER = range(3)
+
+
+def arrange(snapshot: NodeSnapshot) -> Iterator[Action]:
+    places: dict[int, list[tuple[_Room, JobView]]] = defaultdict(list)
+    for gpu in snapshot.gpus:
+        room = _Room(gpu, snapshot.swap_mib)
+        for job in gpu.jobs:
+            places[job.job_id].append((room, job))
+    ranks = {job_id: max(_rank(j, r.gpu) for r, j in each) for job_id, each in places.items()}
+    for job_id in sorted(places, key=ranks.__getitem__):
+        job = places[job_id][0][1]
+        if job.phase.departs or job.phase is Phase.SUSPENDED:
+            continue
+        if job.swap and job.swap.waiting_s >= _LONG_WAIT_S and job.evictable:
+            why = "it has waited for half an hour for its GPU's memory"
+            yield Evict(job_id, Cause.MEMORY, why, warn=False)
+            continue
+        for room, here in places[job_id]:
+            yield from room.provide(here, ranks)
+
+
+def can_get(gpu: GpuView, job: JobView, wanted_mib: float, swap_mib: float) -> bool:
+    """Whether room for an allocation can be made by swapping, now or once other jobs have ended."""
+    others = [each for each in gpu.jobs if each.job_id != job.job_id]
+    if job.size_mib + wanted_mib + _MARGIN_MIB > gpu.total_mib - gpu.stray_mib:
+        return False  # it would not fit without --colo either
+    short_mib = wanted_mib + _MARGIN_MIB - gpu.free_mib
+    if short_mib <= 0 and not any(each.swap and each.swap.moving for each in others):
+        return False  # the GPU is not full, so a limit has refused it
+    if any(each.phase.departs or not _waits(each) for each in others if each.memory_mib):
+        return True
+    host_mib = swap_mib - sum(each.swapped_mib for each in gpu.jobs)
+    stuck = min(host_mib, sum(each.movable_mib for each in others)) < short_mib
+    return not (stuck and job is max(gpu.jobs, key=lambda each: _rank(each, gpu)))
+
+
+class _Room:
+    """One GPU's free memory, and its part of the host's, as jobs are served in their order."""
+
+    def __init__(self, gpu: GpuView, swap_mib: float) -> None:
+        self.gpu, self._free_mib = gpu, gpu.free_mib - _MARGIN_MIB
+        self._host_mib = swap_mib - sum(job.swapped_mib for job in gpu.jobs)
+        self._coming_mib = sum(job.memory_mib for job in gpu.jobs if job.phase.departs)
+        self._moving = any(job.swap and job.swap.moving for job in gpu.jobs)  # one at a time
+
+    def provide(self, job: JobView, ranks: dict[int, tuple[int, float]]) -> Iterator[Action]:
+        back_mib = job.swapped_mib if _waits(job) else 0
+        if not (need_mib := back_mib + _to_come_mib(job)):
+            return
+        free_mib, short_mib = self._free_mib, need_mib - self._free_mib - self._coming_mib
+        yielding = [each for each in self.gpu.jobs if _yields(each, job, ranks)]
+        if short_mib > sum(each.movable_mib for each in yielding):
+            # Half of what it needs is of no use, but a borrower must not take what an owner awaits.
+            self._free_mib -= need_mib * (not job.borrows)
+            return
+        self._free_mib -= need_mib
+        if self._moving:
+            return
+        if short_mib > 0 and self._host_mib >= min(short_mib, _MARGIN_MIB):
+            idle_first = max(yielding, key=lambda e: (_idle_s(e), ranks[e.job_id]))
+            mib = min(short_mib, idle_first.movable_mib, self._host_mib)
+            self._moving = True
+            yield SwapOut(idle_first.job_id, self.gpu.uuid, mib, idle=_idle_s(idle_first) > 0)
+        elif back_mib and free_mib >= min(back_mib, _MARGIN_MIB):
+            self._moving = True
+            yield SwapIn(job.job_id, self.gpu.uuid, min(back_mib, free_mib))
+
+
+def _to_come_mib(job: JobView) -> float:
+    """An owner whose allocations cannot wait has its whole reservation kept free."""
+    if job.waits:
+        return job.swap.wanted_mib if job.swap else 0
+    return 0 if job.borrows else max(job.reserved_mib - job.memory_mib, 0)
+
+
+def _waits(job: JobView) -> bool:
+    return bool(job.swap and (job.swap.waiting_s or job.swap.wanted_mib))
+
+
+def _idle_s(job: JobView) -> float:
+    """0 until it has been idle for long enough to be swapped out for anybody."""
+    swap = job.swap
+    return swap.idle_s if swap and swap.idle_s >= swap.after_s and not _waits(job) else 0
+
+
+def _yields(job: JobView, to: JobView, ranks: dict[int, tuple[int, float]]) -> bool:
+    if not (job.swap and job.movable_mib) or job is to or job.phase is not Phase.RUNNING:
+        return False
+    if _idle_s(job):
+        return True
+    mine, theirs = ranks[job.job_id], ranks[to.job_id]
+    settled = job.swap.back_s >= _STAY * job.swap.move_s or (job.borrows and not to.borrows)
+    return mine > theirs and (settled or bool(job.swapped_mib)) and not job.slo
+
+
+def _rank(job: JobView, gpu: GpuView) -> tuple[int, float]:
+    """The lowest goes first: a burst, then owners, then borrowers, each by age.
+
+    A borrower's burst goes first only while the busy jobs there can afford to wait.
+    """
+    borrows = job.borrows or job.size_mib > job.reserved_mib + _MARGIN_MIB
+    if job.swap and job.swap.bursty:
+        busy = [e for e in gpu.jobs if not (e.borrows or e is job or (e.swap and e.swap.bursty))]
+        if not borrows or all(e.lost_s < (e.slowdown - 1) * e.done_s + _LEEWAY_S for e in busy):
+            return _BURST, job.began_s
+    return _BORROWER if borrows else _OWNER, job.began_s
