@@ -74,7 +74,7 @@ class Ledger:
         kept = guess * (demand.memory_declared or lends is Lends.NOTHING)
         unlent = 0 if lends is Lends.ALL_UNUSED else kept
         self._first_mib[:, row] = claim, guess, guess
-        self._least_mib[:, row] = kept if borrowed_mib else claim, kept, unlent
+        self._least_mib[:, row] = claim, kept, unlent  # a borrower may grow up to its limit
         self._gpu[row], self._elapsed_s[row] = gpu, elapsed_s
         self._peak_mib[row] = np.nan if peak_mib is None else peak_mib
         self.present_mib[row] = np.nan
