@@ -308,6 +308,9 @@ end
 -- Slurm cannot apply these rules to a job whose GPUs it does not see.
 local function why_ruled_out(pool, partitions, job, need)
     local limits, qoses = state.read_limits(pool.state_dir), job.qos or job.default_qos or ""
+    if limits.closed then
+        return "this site takes no new shared jobs for now"
+    end
     for name, partition in pairs(partitions) do
         if partition.max_share == 0 then
             return "partition " .. name .. " gives each job whole nodes"

@@ -135,6 +135,8 @@ class Sharing(Struct, frozen=True, kw_only=True):
     slowdown: float | None = None  # that it accepted
     reserved_mib: int | None = None
     borrowed: bool = False
+    billed_pct: int = 100  # of each GPU
+    slo: str | None = None  # as in --colo-slo
     requeued: str | None = None  # why sharing had it run again
     cause: Cause | None = None  # of that
     failed: bool = False  # for lack of the memory that it would have had without --colo

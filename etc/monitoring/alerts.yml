@@ -67,3 +67,27 @@ groups:
           description: >-
             It is paused {{ $value | humanizePercentage }} of the time for a neighbour's SLO.
             Requeue it, or ask for a looser SLO.
+
+      - alert: ColoJobsFailed
+        expr: increase(colo_runs_failed_total[1h]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Jobs have failed because they shared
+          description: "`colo report --since DATE --all-users --harmed` lists them."
+
+      - alert: ColoJobsRestarted
+        expr: sum(increase(colo_restarts_total{cause!="lease"}[1h])) > 0
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: Sharing has had jobs requeued
+          description: "`colo report --since DATE --all-users --harmed` lists them."
+
+      - alert: ColoJobsSlowed
+        expr: increase(colo_runs_slowed_total[1h]) > 0
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: Jobs were slowed by more than they accepted
+          description: "`colo report --since DATE --all-users --harmed` lists them."

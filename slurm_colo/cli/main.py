@@ -7,7 +7,7 @@ import click
 from slurm_colo.cli.common import LazyGroup
 
 _NAMES = (
-    "demo sandbox emulate serve proxy endpoint exec history report plan "
+    "demo sandbox emulate serve proxy endpoint exec history report sharing plan "
     "setup doctor selftest restore dispatcher watcher manual"
 )
 _MODULES = {name: f"slurm_colo.cli.{name}" for name in _NAMES.split()}

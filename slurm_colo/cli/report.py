@@ -1,6 +1,7 @@
 """`colo report`: what sharing did for a job that has ended, for a user, or for the site."""
 
 import math
+import pwd
 import time
 from datetime import datetime, timedelta
 
@@ -10,8 +11,8 @@ from slurm_colo.cli.history.display import percent, size
 from slurm_colo.cli.history.importing import json_option, print_json, user_option
 from slurm_colo.config import load_settings
 from slurm_colo.history.remote import JobQuery, Selection, Since
-from slurm_colo.history.savings import JobReport, Savings
-from slurm_colo.model import ColoError, printable
+from slurm_colo.history.savings import Harm, JobReport, Savings
+from slurm_colo.model import ColoError, Slo, printable
 from slurm_colo.placement.profile import with_margin
 from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.slurm.job_id import JobId
@@ -24,10 +25,20 @@ _NAMED = 12
 @click.argument("job_id", metavar="[JOB]", required=False)
 @click.option("--since", type=click.DateTime(), metavar="DATE", help="Sum the jobs since then.")
 @user_option
-@click.option("--all-users", is_flag=True, help="With --since, the whole site (admins only).")
+@click.option("--all-users", is_flag=True, help="With --since, the whole site (operators only).")
+@click.option(
+    "--harmed",
+    is_flag=True,
+    help="With --since, list the jobs that sharing slowed, restarted or failed.",
+)
 @json_option
 def command(
-    job_id: str | None, since: datetime | None, uid: int | None, all_users: bool, as_json: bool
+    job_id: str | None,
+    since: datetime | None,
+    uid: int | None,
+    all_users: bool,
+    harmed: bool,
+    as_json: bool,
 ) -> None:
     """Show what sharing did to a job that has ended, and the options to give next time.
 
@@ -38,7 +49,13 @@ def command(
         raise click.UsageError("give either a JOB, or --since DATE")
     if all_users and uid is not None:
         raise click.UsageError("give --user or --all-users, not both")
+    if harmed and not since:
+        raise click.UsageError("--harmed lists the jobs of a period; add --since DATE")
     dispatcher = Dispatcher(load_settings())
+    if harmed and since:
+        query = Since(Selection(uid, all_users), since.timestamp())
+        _list(dispatcher.call("history/harmed", query, list[Harm]), as_json)
+        return
     found: JobReport | Savings
     if since:
         query = Since(Selection(uid, all_users), since.timestamp())
@@ -53,6 +70,25 @@ def command(
         click.echo("\n".join(f"{name + ':':<17}{printable(value)}" for name, value in facts))
 
 
+def _list(harms: list[Harm], as_json: bool) -> None:
+    if as_json:
+        print_json(harms)
+        return
+    for each in harms:
+        ended = datetime.fromtimestamp(each.ended_s)
+        start = f"{each.job_id:<12} {user_name(each.uid):<10} {ended:%Y-%m-%d %H:%M} {each.kind:<9}"
+        click.echo(printable(f"{start} {each.text}"))
+    if not harms:
+        click.echo("Sharing has slowed, restarted or failed no job since then.")
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
 def _fetch(dispatcher: Dispatcher, job_id: str) -> JobReport:
     if not JobId.read(job_id):
         raise ColoError(f"{job_id[:40]!r} is not a job id; write one such as 12, 12_3 or 12+0")
@@ -64,7 +100,7 @@ def _fetch(dispatcher: Dispatcher, job_id: str) -> JobReport:
         time.sleep(0.3)
     if not found:
         raise ColoError(
-            f"no GPU job {job_id} of yours has ended; if it still runs, see `colo-status {job_id}`"
+            f"no GPU job {job_id} of yours has ended; while it runs, see `colo-status -j {job_id}`"
         )
     return found[0]
 
@@ -77,12 +113,14 @@ def _job(job: JobReport) -> list[tuple[str, str]]:
         memory += f", of {size(job.reserved_mib)} {'borrowed' if job.borrowed else 'reserved'}"
     facts = [
         ("Job", f"{job.job_id}, {state}{tasks}{'' if job.colo else '; it ran without --colo'}"),
+        ("Waited", "unknown" if job.waited_s is None else _clock(job.waited_s)),
         ("Run time", _clock(job.elapsed_s)),
         ("GPU load", percent(job.util_pct)),
         ("GPU memory", memory + "; it ran out" * job.out_of_memory),
     ]
     if job.colo:
         named = ", ".join(job.neighbours[:_NAMED]) + ", ..." * (len(job.neighbours) > _NAMED)
+        whole = f"{job.gpu_hours_whole:.3g}"
         slowdown = "unknown" if job.slowdown is None else f"{job.slowdown:.2f} x its time alone"
         if job.accepted_slowdown:
             slowdown += f"; it accepted {job.accepted_slowdown:g}"
@@ -92,14 +130,29 @@ def _job(job: JobReport) -> list[tuple[str, str]]:
             ("Slowdown", slowdown),
             ("Restarts", "; ".join([str(job.restarts), *job.restart_reasons])),
             ("GPU-hours saved", f"{job.gpu_hours_saved:.3g}"),
+            (
+                "Billed",
+                f"{job.gpu_hours_billed:.3g} GPU-hours, against {whole} on whole GPUs",
+            ),
         ]
+    if job.slo:
+        facts.append(("SLO", _slo(job.slo, job.latencies_ms)))
     return [*facts, ("Next time", _advice(job))]
+
+
+def _slo(slo: str, latencies_ms: list[float]) -> str:
+    if not latencies_ms:
+        return f"{slo}; too few requests were seen to judge it"
+    met = sum(each <= Slo.parse(slo).target_ms for each in latencies_ms)
+    return (
+        f"{slo}, met in {met} of {len(latencies_ms)} periods; at worst {max(latencies_ms):.0f} ms"
+    )
 
 
 def _advice(job: JobReport) -> str:
     if job.out_of_memory:
         return "raise --colo-mem, or leave it out"
-    options = ["--colo"]
+    options = ["--colo=infer", f"--colo-slo={job.slo}"] if job.slo else ["--colo"]
     if job.peak_mem_mib:
         options.append(f"--colo-mem={math.ceil(with_margin(job.peak_mem_mib) / 1024)}G")
     if job.util_pct is not None:

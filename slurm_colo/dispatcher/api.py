@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import TypeVar
@@ -27,11 +27,16 @@ _MOST_STRANGERS, _REFUSAL_S = 1024, 0.5
 @dataclass(frozen=True)
 class Caller:
     uid: int
+    operator: bool = False  # or an admin, in Slurm's accounts
 
     @property
     def is_admin(self) -> bool:
         """Root, or the account that the dispatcher runs as."""
         return self.uid in (0, os.geteuid())
+
+    @property
+    def sees_all(self) -> bool:
+        return self.is_admin or self.operator
 
 
 class _Throttle:
@@ -51,7 +56,10 @@ class _Throttle:
 
 
 class Api:
-    def __init__(self, munge_socket: str | None) -> None:
+    def __init__(
+        self, munge_socket: str | None, operators: Callable[[], Collection[int]] = tuple
+    ) -> None:
+        self._operators = operators
         self._throttle = _Throttle()
         self._munge_socket = munge_socket
         self._strangers: dict[web.RequestHandler, None] = {}  # no credential yet; oldest first
@@ -71,7 +79,7 @@ class Api:
                 await asyncio.sleep(_REFUSAL_S)
                 return web.Response(status=401, text=str(error))
             self._strangers.pop(http.protocol, None)
-            caller = Caller(uid)
+            caller = Caller(uid, uid in self._operators())
             size = MAX_REQUEST_BYTES if http.content_length is None else http.content_length
             if not (caller.is_admin or await self._throttle.admit(uid, size)):
                 return web.Response(status=429, text="too many requests; try again in a moment")

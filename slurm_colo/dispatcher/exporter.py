@@ -1,5 +1,6 @@
 """The dispatcher's metrics: the pool as a whole. They name no job and no user."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractAsyncContextManager
 
@@ -9,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily
 from slurm_colo.config.export import ExportSettings
 from slurm_colo.daemon.prometheus import gauge, serving
 from slurm_colo.history.savings import Savings
+from slurm_colo.model import Cause
 from slurm_colo.rpc.messages import GpuStatus, Status, Totals
 
 _SUBJECTS = ("slurm", "history")
@@ -26,8 +28,10 @@ def exporting(
     pool_nodes: Callable[[], Collection[str]],
     faults: Callable[[], Collection[str]],
     savings: Savings,
+    harms: Counter[tuple[str, str]],
+    shows_nodes: Callable[[], bool],
 ) -> AbstractAsyncContextManager[None]:
-    """`faults` gives the subjects that have one now. All three are called in the loop."""
+    """`faults` gives the subjects that have one now. The functions are called in the loop."""
 
     def collect() -> Iterator[Metric]:
         now, faulty = status(), faults()
@@ -43,18 +47,26 @@ def exporting(
             ("runs", "Runs with --colo that have ended.", savings.runs),
             ("runs_shared", "Those of them that had a neighbour.", savings.shared_runs),
             ("runs_slowed", "Those slowed by more than they accepted.", savings.slowed_runs),
-            ("restarts", "Those that sharing had requeued.", savings.restarts),
+            ("runs_failed", "Those that failed because they shared.", harms["failed", ""]),
             ("paused_seconds", "How long they were paused.", savings.paused_s),
             ("gpu_seconds_alone", "What they would take alone.", 3600 * savings.gpu_hours_alone),
             ("gpu_seconds_used", "What they took.", 3600 * savings.gpu_hours_used),
         ):
             yield CounterMetricFamily(f"colo_{name}", meaning, amount)
+        meaning = "Runs that sharing had requeued."
+        restarts = CounterMetricFamily("colo_restarts", meaning, labels=["cause"])
+        for cause in Cause:
+            restarts.add_metric([cause], harms["restarted", cause])
+        yield restarts
         heard = {gpu.node for gpu in now.gpus}
         silent = set(pool_nodes()) - heard
+        reporting = {node: node in heard for node in sorted(heard | silent)}
+        if not (shows_nodes() or settings.job_series == "always"):  # any local user can read this
+            reporting = {"any": not silent}
         yield gauge(
             "colo_node_reporting",
             "0 for a node of the pool whose watcher is silent.",
-            (({"node": node}, node in heard) for node in sorted(heard | silent)),
+            (({"node": node}, up) for node, up in reporting.items()),
         )
         yield gauge(
             "colo_node_problems",

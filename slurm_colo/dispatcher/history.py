@@ -3,13 +3,14 @@
 import asyncio
 import concurrent.futures
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from slurm_colo.config import HistorySettings
 from slurm_colo.daemon.problems import Problems
-from slurm_colo.history.savings import Savings
+from slurm_colo.history.savings import Savings, harms
 from slurm_colo.history.store import Store
 from slurm_colo.model import ColoError, ProfileKey, Run
 
@@ -49,6 +50,7 @@ class History:
         self._reader, self._writer = _Lane(settings), _Lane(settings)
         self.store = self._writer.store
         self.savings = Savings()  # of the runs stored since the start
+        self.harms: Counter[tuple[str, str]] = Counter()  # of those runs, by kind and cause
         self.version = 0  # it grows whenever the runs change
 
     def changed(self) -> None:
@@ -71,6 +73,7 @@ class History:
         def write() -> None:
             for run in lane.store.add(runs):
                 self.savings.add(run)
+                self.harms.update((each.kind, each.cause) for each in harms(run))
             self.changed()
 
         try:

@@ -18,7 +18,7 @@ from slurm_colo.history.remote import (
     Summary,
     Upload,
 )
-from slurm_colo.history.savings import JobReport, Savings, report
+from slurm_colo.history.savings import Harm, JobReport, Savings, harms, report
 from slurm_colo.history.store import Store
 from slurm_colo.model import ColoError, Run
 
@@ -47,13 +47,18 @@ def add_history_routes(api: Api, store: Store, on_change: Callable[[], object]) 
         return await read(Store.page, selection, request.after)
 
     async def job(caller: Caller, query: JobQuery) -> list[JobReport]:
-        selection = Selection(caller.uid, all_users=caller.is_admin)
+        selection = Selection(caller.uid, all_users=caller.sees_all)
         runs = await read(Store.of_job, selection, query.job_id)
         return [await asyncio.to_thread(report, query.job_id, runs)] if runs else []
 
     async def savings(caller: Caller, query: Since) -> Savings:
-        selection = _permitted(caller, query.selection)
+        selection = _permitted(caller, query.selection, reports=True)
         return await read(Store.savings, selection, query.since_s)
+
+    async def harmed(caller: Caller, query: Since) -> list[Harm]:
+        selection = _permitted(caller, query.selection, reports=True)
+        runs = await read(Store.troubled, selection, query.since_s)
+        return [harm for run in runs for harm in harms(run)]
 
     async def forget(caller: Caller, selection: Selection) -> int:
         count = await asyncio.to_thread(store.forget, _permitted(caller, selection))
@@ -80,12 +85,16 @@ def add_history_routes(api: Api, store: Store, on_change: Callable[[], object]) 
     api.add("history/page", NextPage, page)
     api.add("history/job", JobQuery, job)
     api.add("history/savings", Since, savings)
+    api.add("history/harmed", Since, harmed)
     api.add("history/forget", Selection, forget)
     api.add("history/import", Upload, receive)
 
 
-def _permitted(caller: Caller, selection: Selection) -> Selection:
+def _permitted(caller: Caller, selection: Selection, *, reports: bool = False) -> Selection:
+    """Operators get reports on all jobs, but not the history itself, which has their arguments."""
     uid = caller.uid if selection.uid is None else selection.uid
-    if (selection.all_users or uid != caller.uid) and not caller.is_admin:
+    if (selection.all_users or uid != caller.uid) and not (
+        caller.sees_all if reports else caller.is_admin
+    ):
         raise ColoError("only an admin may reach other users' history; drop --user and --all-users")
     return replace(selection, uid=uid)

@@ -159,7 +159,7 @@ class Observer:
             cluster.switches(config) if shares else (),
             partitions,
             bills(config),
-            config.get("privatedata", "").split(","),
+            config.get("privatedata", "").lower().split(","),
             cluster.operators() if accounted else (),
         )
         self._same_policy &= (before.partitions, before.preemption) == (

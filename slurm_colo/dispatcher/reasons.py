@@ -1,10 +1,10 @@
 """Writes why each parked job waits into its AdminComment, where squeue and scontrol show it."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from slurm_colo.model import ColoError
-from slurm_colo.scheduler.actions import Wait
+from slurm_colo.scheduler.actions import Cause, Wait
 from slurm_colo.scheduler.snapshot import Snapshot
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.records import Job
@@ -15,6 +15,15 @@ log = logging.getLogger(__name__)
 # Each is an update to slurmctld, and a line in its log.
 _UPDATES_PER_S, _BURST = 2, 8
 _AGAIN_S = 60  # for one job: the figures in a reason change all the time
+
+
+def discreet(cause: Cause | None, text: str, private: Collection[str]) -> str:
+    """A reason, without what PrivateData keeps from users."""
+    if cause is Cause.NO_ROOM and "nodes" in private:
+        return "no GPU has room for it"
+    if cause is Cause.LIMIT and not {"usage", "accounts", "users"}.isdisjoint(private):
+        return "it has reached a limit of its account or QOS"
+    return text
 
 
 class Reasons:
@@ -48,7 +57,7 @@ class Reasons:
             told.pop(key, None)
             told[key] = now_s, cause
             if job.parked(snapshot.now_s):
-                self._write(tasks[key], text)
+                self._write(tasks[key], discreet(cause, text, snapshot.site.private))
 
     def _write(self, tasks: list[Job], text: str) -> None:
         try:

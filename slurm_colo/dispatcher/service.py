@@ -16,13 +16,23 @@ from slurm_colo.dispatcher.apply import Applier
 from slurm_colo.dispatcher.demands import Demands
 from slurm_colo.dispatcher.history import History
 from slurm_colo.dispatcher.history_routes import add_history_routes
+from slurm_colo.dispatcher.jobstats import Jobstats
 from slurm_colo.dispatcher.limits import LimitsFile
-from slurm_colo.dispatcher.observe import Observer
+from slurm_colo.dispatcher.observe import Observer, is_among
 from slurm_colo.dispatcher.reasons import Reasons
 from slurm_colo.dispatcher.reports import Reports
 from slurm_colo.dispatcher.status import Outcome
+from slurm_colo.dispatcher.stops import change_stops, read_stops
 from slurm_colo.model import ColoError
-from slurm_colo.rpc.messages import Decide, NodeReport, Receipt, Status
+from slurm_colo.rpc.messages import (
+    Decide,
+    NodeReport,
+    Receipt,
+    SiteInfo,
+    Status,
+    Stops,
+    StopSharing,
+)
 from slurm_colo.scheduler.actions import Bind, Release, Wait
 from slurm_colo.scheduler.cycle import Scheduler
 from slurm_colo.scheduler.snapshot import Failure, NodeState
@@ -45,6 +55,9 @@ class DispatcherService:
         self._scheduler = Scheduler(settings)
         self._applier = Applier(settings, cluster)
         self._limits = LimitsFile(Path(settings.history.path).parent)
+        self._stops_path = Path(settings.history.path).with_name("stops.json")
+        self._observer.stops = read_stops(self._stops_path)
+        self._jobstats = Jobstats()
         self._reasons = Reasons(cluster)
         self._failures: list[Failure] = []
         self._outcome = Outcome()
@@ -57,7 +70,8 @@ class DispatcherService:
         snapshot = self._observer.observe(states, asked, self._failures)
         self._demands.refresh(snapshot)
         actions = self._scheduler.schedule(snapshot, self._demands, time.monotonic)
-        self._limits.update(snapshot.books, self._scheduler.quotas.shared_limits(), snapshot.now_s)
+        self._limits.update(snapshot, self._scheduler.quotas.shared_limits())
+        self._jobstats.note((each.job for each in snapshot.jobs), snapshot.now_s)
         self._failures = self._applier.apply(actions)
         # A task that was just bound has split its array's record, so that is told next time.
         split = {action.job.raw_id for action in actions if isinstance(action, Bind | Release)}
@@ -66,10 +80,12 @@ class DispatcherService:
         return Outcome.of(snapshot, actions, self._failures, self._scheduler.pool.reserved_mib())
 
     async def run(self) -> None:
-        api = Api(self._settings.slurm.munge_socket)
+        api = Api(self._settings.slurm.munge_socket, lambda: self._observer.site.operators)
         api.add("report", NodeReport, self._report)
         api.add("decide", Decide, self._decide)
         api.add("status", type(None), self._status)
+        api.add("site", type(None), self._site)
+        api.add("stop", StopSharing, self._stop)
         api.add("ping", type(None), self._ping)
         add_history_routes(api, self.history.store, self.history.changed)
         metrics = exporter.exporting(
@@ -78,6 +94,8 @@ class DispatcherService:
             lambda: [node.name for node in self._outcome.nodes if not node.asleep],
             self._problems.current,
             self.history.savings,
+            self.history.harms,
+            lambda: "nodes" not in self._observer.site.private,
         )
         address = self._settings.dispatcher
         try:
@@ -136,11 +154,56 @@ class DispatcherService:
         problems = self._problems.current()
         if fault := problems.get("slurm") or problems.get("tick"):
             raise ColoError(fault)
-        return self._outcome.line(request.job_id, lambda uid: caller.is_admin or uid == caller.uid)
+        return self._outcome.line(
+            request.job_id, lambda uid: caller.sees_all or uid == caller.uid, self._private(caller)
+        )
 
     def _status(self, caller: Caller, _: None) -> Status:
+        private = self._private(caller)
+
         def visible(uid: int) -> bool:
-            return caller.is_admin or uid == caller.uid or not self._observer.site.hides_jobs
+            return uid == caller.uid or "jobs" not in private
 
         faults = self._problems.current().values()
-        return self._outcome.status(self._reports.heard(), faults, visible)
+        return self._outcome.status(self._reports.heard(), faults, visible, private)
+
+    def _site(self, caller: Caller, _: None) -> SiteInfo:
+        settings, private, stops = self._settings, self._private(caller), self._observer.stops
+        partitions = {name for node in self._outcome.nodes for name in node.partitions}
+        allowed = settings.access.slo_users
+        return SiteInfo(
+            shares=bool(settings.slurm.partition),
+            partitions=[]
+            if "partitions" in private
+            else sorted(partitions - {settings.slurm.partition}),
+            mixed=settings.slurm.mixed,
+            by_default=list(settings.slurm.share_by_default),
+            lend=settings.slurm.lend,
+            preload=settings.watcher.preload,
+            share_with=settings.access.share_with,
+            may_set_slo=allowed is None or is_among(caller.uid, allowed),
+            stops=Stops(
+                stops.everywhere,
+                frozenset() if "nodes" in private else stops.nodes,
+                frozenset() if "accounts" in private else stops.accounts,
+                stops.submissions,
+            ),
+        )
+
+    async def _stop(self, caller: Caller, request: StopSharing) -> Stops:
+        """It answers once a tick has begun with the change, so none after it can miss it."""
+        if not caller.sees_all:
+            raise ColoError("only Slurm's operators and admins may stop or resume sharing")
+        known = {node.name for node in self._outcome.nodes}
+        if strangers := set() if request.resume else request.stops.nodes - known:
+            raise ColoError(f"no GPU is shared on {min(strangers)[:60]!r}; see `colo-status`")
+        self._observer.stops = change_stops(self._stops_path, self._observer.stops, request)
+        log.info(
+            "uid %d has changed where sharing is stopped: %s", caller.uid, self._observer.stops
+        )
+        self._wake.set()
+        await self._next_tick.wait()
+        return self._observer.stops
+
+    def _private(self, caller: Caller) -> Collection[str]:
+        return () if caller.sees_all else self._observer.site.private

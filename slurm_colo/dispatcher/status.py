@@ -1,14 +1,17 @@
 """What the dispatcher tells people: the wrapper's line, and the cluster for colo-status."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from msgspec.structs import replace
 
 from slurm_colo.dispatcher import exporter
+from slurm_colo.dispatcher.reasons import discreet
 from slurm_colo.rpc.messages import GpuStatus, JobStatus, Status, Waiting
-from slurm_colo.scheduler.actions import Action, Bind, Park, Recall, Release, Wait
+from slurm_colo.scheduler.actions import Action, Bind, Cause, Park, Recall, Release, Wait
+from slurm_colo.scheduler.forecast import forecast
 from slurm_colo.scheduler.snapshot import Failure, NodeState, PoolJob, Snapshot
 from slurm_colo.slurm.records import Node
 
@@ -25,6 +28,8 @@ class Outcome:
     bound: Mapping[str, str] = field(default_factory=dict)  # by job id, what it got and why
     reserved_mib: Mapping[str, int] = field(default_factory=dict)  # by job id, in the ledger
     recalls: Sequence[Recall] = ()
+    causes: Mapping[str, Cause] = field(default_factory=dict)  # by job id, in the queue's order
+    snapshot: Snapshot | None = None
 
     @classmethod
     def of(
@@ -46,17 +51,29 @@ class Outcome:
                 bound[action.job.job_id] = f"is left to Slurm, on whole GPUs: {action.why}"
         waiting |= {f.action.job.job_id: f.error for f in failures if isinstance(f.action, Bind)}
         recalls = [action for action in actions if isinstance(action, Recall)]
-        return cls(snapshot.jobs, snapshot.nodes, waiting, bound, reserved_mib, recalls)
+        causes = {each.job.job_id: each.cause for each in actions if isinstance(each, Wait)}
+        return cls(
+            snapshot.jobs, snapshot.nodes, waiting, bound, reserved_mib, recalls, causes, snapshot
+        )
 
-    def line(self, array_id: int, visible: Visible) -> str:
-        """For the wrapper. It is empty unless the job is visible, and in the pool."""
+    @cached_property
+    def _forecast(self) -> Mapping[str, tuple[int, int | None]]:
+        by_id = {each.job.job_id: each for each in self.jobs}
+        queue = (by_id[key] for key, cause in self.causes.items() if cause is Cause.NO_ROOM)
+        return forecast(self.snapshot, queue) if self.snapshot else {}
+
+    def _reason(self, job_id: str, private: Collection[str]) -> str:
+        return discreet(self.causes.get(job_id), self.waiting.get(job_id, ""), private)
+
+    def line(self, array_id: int, visible: Visible, private: Collection[str] = ()) -> str:
+        """For the wrapper. It is empty unless the job is visible, and shares."""
         tasks = [e for e in self.jobs if e.job.array_id == array_id and visible(e.job.uid)]
         waits = [each.job.job_id for each in tasks if each.job.job_id in self.waiting]
         placed = [each for each in tasks if each.job.job_id not in self.waiting]
         if not tasks:
             return ""
         if waits:
-            example = f"job {waits[0]} waits: {self.waiting[waits[0]]}"
+            example = f"job {waits[0]} waits: {self._reason(waits[0], private)}"
         else:
             example = f"job {placed[-1].job.job_id} {self._placement(placed[-1])}"
         if len(tasks) == 1:
@@ -64,8 +81,13 @@ class Outcome:
         return f"array {array_id}: {len(placed)} of {len(tasks)} tasks placed; {example}"
 
     def status(
-        self, states: Mapping[str, NodeState], faults: Iterable[str], visible: Visible
+        self,
+        states: Mapping[str, NodeState],
+        faults: Iterable[str],
+        visible: Visible,
+        private: Collection[str] = (),
     ) -> Status:
+        """`private`: what PrivateData hides from the caller."""
         pool = {node.name for node in self.nodes}
         gpus = [
             self._gpu(gpu, name in pool, visible)
@@ -79,13 +101,17 @@ class Outcome:
                 job.uid,
                 job.user,
                 job.name,
-                self.waiting.get(job.job_id) or f"starting; it {self._placement(each)}",
+                self._reason(job.job_id, private) or f"starting; it {self._placement(each)}",
                 job.submit_s,
+                *self._forecast.get(job.job_id, ()),
             )
             for each in self.jobs
             if (job := each.job).pending and job.job_id not in started and visible(job.uid)
         ]
         problems = list(faults)
+        if "nodes" in private:  # squeue would still tell where the caller's jobs run
+            gpus = [replace(gpu, problem=None) for gpu in gpus if gpu.jobs]
+            return Status(gpus, waiting, problems, exporter.totals(gpus, len(waiting)))
         for node in self.nodes:
             if node.name not in states:
                 problems += [f"{node.name} has no watcher reporting"] * (not node.asleep)

@@ -6,7 +6,9 @@ its part, since its work may be lost, unless it has a lease.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -54,8 +56,7 @@ class Savings(Struct):
         alone_s = _alone_s(run, sharing)
         self.runs += 1
         self.shared_runs += sharing.shared_s > 0
-        if sharing.slowdown and _is_measured(run, sharing):
-            self.slowed_runs += run.duration_s > sharing.slowdown * alone_s + _NOISE_S
+        self.slowed_runs += _was_slowed(run, sharing)
         self.restarts += sharing.requeued is not None
         self.paused_s += sharing.paused_s
         self.gpu_hours_alone += (
@@ -86,6 +87,35 @@ class JobReport(Struct, kw_only=True):
     restarts: int
     restart_reasons: list[str]
     gpu_hours_saved: float
+    waited_s: float | None = None  # in the queue, before all its runs
+    gpu_hours_billed: float = 0.0
+    gpu_hours_whole: float = 0.0  # that whole GPUs would be billed for the same work
+    slo: str | None = None
+    latencies_ms: list[float] = []  # the SLO's statistic, in each period with the same neighbours
+
+
+class Harm(Struct):
+    """What sharing cost one run."""
+
+    job_id: str
+    uid: int
+    ended_s: float
+    kind: Literal["slowed", "restarted", "failed"]
+    cause: str  # of a restart
+    text: str
+
+
+def harms(run: Run) -> Iterator[Harm]:
+    if not (sharing := run.sharing):
+        return
+    of = partial(Harm, run.job_id or "", run.key.uid, run.started_s + run.duration_s)
+    if sharing.failed:
+        yield of("failed", "", "it ran out of the GPU memory that sharing left it")
+    if sharing.requeued:
+        yield of("restarted", sharing.cause or "", sharing.requeued)
+    if _was_slowed(run, sharing):
+        factor = run.duration_s / max(_alone_s(run, sharing), 1)
+        yield of("slowed", "", f"{factor:.2f} x its time alone; it accepted {sharing.slowdown:g}")
 
 
 def total(runs: Iterable[Run]) -> Savings:
@@ -104,6 +134,7 @@ def report(job_id: str, runs: Sequence[Run]) -> JobReport:
     elapsed_s = sum(run.duration_s for run in every)
     alone_s = sum(_alone_s(*each) for each in final)
     measured = alone_s > 0 and all(_is_measured(*each) for each in final)
+    waits = [max(run.started_s - run.submitted_s, 0) for run in every if run.submitted_s]
     return JobReport(
         job_id=job_id,
         colo=bool(shares),
@@ -123,6 +154,13 @@ def report(job_id: str, runs: Sequence[Run]) -> JobReport:
         restarts=savings.restarts,
         restart_reasons=list(dict.fromkeys(each.requeued for each in shares if each.requeued)),
         gpu_hours_saved=round(savings.gpu_hours_saved, 4),
+        waited_s=round(sum(waits), 1) if waits else None,
+        gpu_hours_billed=round(sum(map(_billed_s, every)) / 3600, 4),
+        gpu_hours_whole=round(
+            savings.gpu_hours_alone + sum(_billed_s(e) for e in every if not e.sharing) / 3600, 4
+        ),
+        slo=final[-1][1].slo if final else None,
+        latencies_ms=[each.latency_ms for sharing in shares for each in sharing.latencies],
     )
 
 
@@ -166,6 +204,16 @@ def _whole_runs(runs: Iterable[Run]) -> Iterable[Run]:
 
 def _alone_s(run: Run, sharing: Sharing) -> float:
     return max(run.duration_s - sharing.paused_s - sharing.slowed_s - sharing.guessed_s, 0)
+
+
+def _billed_s(run: Run) -> float:
+    return run.duration_s * run.gpus * (run.sharing.billed_pct if run.sharing else 100) / 100
+
+
+def _was_slowed(run: Run, sharing: Sharing) -> bool:
+    if not (sharing.slowdown and _is_measured(run, sharing)):
+        return False
+    return run.duration_s > sharing.slowdown * _alone_s(run, sharing) + _NOISE_S
 
 
 def _is_measured(run: Run, sharing: Sharing) -> bool:

@@ -140,6 +140,17 @@ class Store:
             query = TOTAL_SQL.format(where=f"{where} AND ended_s >= :since_s")
             return Savings(*self._db.execute(query, {**values, "since_s": since_s}).fetchone())
 
+    def troubled(self, selection: Selection, since_s: float) -> list[Run]:
+        """The latest runs that ended since then, and that sharing may have harmed."""
+        with self._guard():
+            where, values = self._where(Selection(selection.uid, selection.all_users))
+            where += (
+                " AND id IN (SELECT id FROM shares WHERE ended_s >= :since_s) AND"
+                " (json_extract(sharing, '$.failed') OR id IN (SELECT id FROM shares WHERE requeued"
+                " OR duration_s > slowdown * (duration_s - paused_s - slowed_s) + 5))"
+            )
+            return self._newest(where, {**values, "since_s": since_s}, PAGE_RUNS)
+
     def page(self, selection: Selection, after: int) -> Page:
         """The next runs in the order stored."""
         with self._guard():

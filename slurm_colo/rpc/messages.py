@@ -104,6 +104,7 @@ class Stops(Struct, frozen=True):
     everywhere: bool = False
     nodes: frozenset[str] = frozenset()
     accounts: frozenset[str] = frozenset()
+    submissions: bool = False  # new jobs are left to Slurm
 
 
 class StopSharing(Struct):
@@ -116,6 +117,7 @@ class StopSharing(Struct):
 class SiteInfo(Struct):
     """What the site has turned on. Route: site."""
 
+    shares: bool  # False while it only observes
     partitions: list[str]  # those with GPUs that share
     mixed: bool
     by_default: list[str]

@@ -112,7 +112,7 @@ class Quotas:
         if not rooms:
             return None, ""
         room, limit = min(rooms, key=lambda found: found[0])
-        return room, f"with its shared GPUs, {limit.owner} has reached its limit on GPUs"
+        return room, f"counting shared GPUs, it has reached its limit ({limit.kind})"
 
     def promise(self, job: Job, gpus: int) -> None:
         """Count an ordinary job that may start at any moment."""

@@ -66,6 +66,7 @@ def _read(job: Any) -> Iterator[Job]:
         gres=",".join(f"{name}:{count}" for name, count in job.gres_per_node.items()),
         requeue=bool(job.is_requeueable),
         partition=job.partition or "",
+        start_s=job.start_time or 0,
         restarts=job.requeue_count or 0,
         node=job.allocated_nodes or "",
         reservation=job.reservation or "",

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from slurm_colo.model import SHARDS_PER_GPU as SHARDS_PER_GPU
 from slurm_colo.model import ColoError, parse_size_mib
@@ -26,7 +26,7 @@ JOB_FIELDS = (
     *("Reason", "PriorityLong", "tres-alloc", "EligibleTime", "SubmitTime", "TimeLimit"),
     *("Dependency", "Feature", "BatchFlag", "Command", "WorkDir", "admin_comment"),
     *("Account", "QOS", "Nice", "tres-per-node", "NodeList", "Reservation", "Licenses", "MinTime"),
-    *("Requeue", "Partition", "RestartCnt"),
+    *("Requeue", "Partition", "RestartCnt", "StartTime"),
 )
 NODE_FIELDS = (
     *("NodeList", "StateLong", "CPUsState", "Memory", "AllocMem", "Features", "Gres", "GresUsed"),
@@ -72,6 +72,7 @@ class Job:
     requeue: bool = False
     partition: str = ""  # until it starts it may list several, with commas
     restarts: int = 0
+    start_s: int = field(default=0, compare=False)  # while it is pending, as Slurm expects
     tier: int = 0  # the highest PriorityTier among them, which squeue does not tell
 
     @property
@@ -166,7 +167,7 @@ class Node:
 
 def output_format(fields: Sequence[str], secret: str) -> str:
     """Users' text may hold any character, so cells end in a word that they cannot guess."""
-    return ",".join(f"{field}:0|{secret}|" for field in fields).removesuffix("|") + "#"
+    return ",".join(f"{name}:0|{secret}|" for name in fields).removesuffix("|") + "#"
 
 
 def lines(text: str, secret: str) -> list[str]:
@@ -230,6 +231,7 @@ def read_job(row: Mapping[str, str]) -> Job:
         time_min_min=_minutes(row["MinTime"]) or None,
         requeue=_whole(row["Requeue"]) > 0,
         partition=row["Partition"],
+        start_s=_whole(row["StartTime"]),
         restarts=_whole(row["RestartCnt"]),
     )
 

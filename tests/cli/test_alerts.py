@@ -19,6 +19,9 @@ CASES = {
     "ColoSloMissed": ('colo_gpu_slos{node="n1",gpu="0",state="unattainable"}', 0, "1x40"),
     "ColoSloUnmeasured": ('colo_gpu_slos{node="n1",gpu="0",state="stale"}', 0, "1x40"),
     "ColoTrainingStarved": ('colo_gpu_paused_ratio{node="n1",gpu="0"}', 0.6, "0.95x40"),
+    "ColoJobsFailed": ("colo_runs_failed_total", 3, "4x40"),
+    "ColoJobsRestarted": ('colo_restarts_total{cause="memory"}', 3, "4x40"),
+    "ColoJobsSlowed": ("colo_runs_slowed_total", 3, "4x40"),
 }
 
 

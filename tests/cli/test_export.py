@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from collections import Counter
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -117,13 +118,20 @@ def test_the_dispatchers_page(site, status):
 
     async def main():
         sources = lambda: status, lambda: ["n1", "n3"], lambda: {"history"}
-        async with dispatcher.exporting(site.settings(), *sources, Savings(3, gpu_hours_used=2)):
+        async with dispatcher.exporting(
+            site.settings(),
+            *sources,
+            Savings(3, gpu_hours_used=2),
+            Counter({("restarted", "slo"): 2}),
+            lambda: True,
+        ):
             return await site.samples()
 
     page = asyncio.run(main())
     assert page["colo_pool_gpus_saved"] == [({}, 1)]
     assert [labels for labels, up in page["colo_node_reporting"] if not up] == [{"node": "n3"}]
     assert [value for _, value in page["colo_dispatcher_fault"]] == [1, 0]
+    assert ({"cause": "slo"}, 2) in page["colo_restarts"]
     assert page["colo_runs"] == [({}, 3)]
     assert page["colo_gpu_seconds_used"] == [({}, 7200)]
     assert page["colo_node_problems"] == [({}, 1)]

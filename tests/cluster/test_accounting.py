@@ -186,3 +186,39 @@ def test_the_partitions_qos_comes_first_even_while_slurmdbd_is_away(cluster, lab
         cluster.wait(
             lambda: not cluster.run(*change, "MaxTRESPerUser=gres/gpu=-1").returncode, "it"
         )
+
+
+def test_an_operator_stops_sharing_at_once_and_a_user_cannot(cluster, users, lab):
+    operator, user = users
+    cluster.out("sacctmgr", "-i", "add", "user", "daemon", "account=root", "adminlevel=operator")
+    cluster.wait(lambda: "Operator" in cluster.out("scontrol", "show", "assoc_mgr"), "slurmctld")
+    with cluster.without("dispatcher"):
+        ours = f"{SMALL} {lab()}"
+    first = cluster.submit(ours, FOREVER).wait_running()
+    assert "only Slurm's operators" in user.run("colo", "sharing", "stop").stderr
+    assert operator.run("colo", "sharing", "stop", "--node=n1").returncode == 0
+    with cluster.without("dispatcher"):
+        second = cluster.submit(ours, FOREVER)
+    assert second.gpu() != first.gpu()
+    assert "Stopped:    on n1" in user.run("colo", "sharing").stdout
+    assert operator.run("colo", "sharing", "stop", "--submissions").returncode == 0
+    assert not cluster.submit(f"{ours} -pgpu", "true").shares
+    assert "nowhere" in operator.run("colo", "sharing", "resume").stdout
+    assert cluster.submit(ours, FOREVER).gpu() in (first.gpu(), second.gpu())
+    everyone = "colo", "report", "--since=2020-01-01", "--all-users", "--harmed"
+    assert [each.run(*everyone).returncode for each in users] == [0, 1]
+
+
+def test_an_ended_job_gets_its_jobstats_summary(cluster, lab):
+    job = cluster.submit(f"{SMALL} {lab()}", "true")
+    query = "sacct", "-nPX", "-j", job.id, "-o", "State,AdminComment"
+    cluster.wait(lambda: "COMPLETED|colo/1" in cluster.out(*query), "our words in the accounts")
+    program = cluster.script('[ "$*" = "-f -b $JOB" ] && echo Short'.replace("$JOB", job.id))
+    program.chmod(0o755)
+    code = (
+        "from slurm_colo.dispatcher.jobstats import summarize;"
+        "from slurm_colo.slurm.cluster import Cluster;"
+        f"summarize('{program}', Cluster().job({job.id}))"
+    )
+    cluster.out(cluster.python, "-c", code)
+    assert cluster.out(*query) == "COMPLETED|JS1:Short\n"

@@ -105,5 +105,6 @@ def test_one_part_at_a_time_loses_no_job_and_no_history(cluster, paused_trainer)
 
     cluster.wait(lambda: sorted(run["job_id"] for run in stored()) == wanted, "every run, once")
     (after,) = (run for run in stored() if run["job_id"] == before["job_id"])
+    assert before.pop("sharing").items() <= after["sharing"].items()
     assert before.items() <= after.items()
     assert "Traceback" not in cluster.log("dispatcher") + cluster.log("watcher-n1")

@@ -5,7 +5,7 @@ from history.test_commands import ADMIN, ANN, BOB, recorded, site  # noqa: F401
 from msgspec.structs import replace
 
 from slurm_colo.cli import report as command
-from slurm_colo.model import Sharing
+from slurm_colo.model import Cause, Latency, Sharing
 
 HALF = {"neighbours": ["9"], "shared_s": 3600, "used_gpu_s": 1800, "slowdown": 1.25}
 
@@ -76,6 +76,29 @@ def test_sums_cover_a_user_or_the_site_since_a_date(report):
     assert "0.50 (50%)" in report(ANN, "--since 2023-11-17")
     whole = report(ADMIN, "--since 2023-11-17 --all-users --json")
     assert (whole["runs"], whole["slowed_runs"], whole["gpu_hours_saved"]) == (2, 1, 0.5)
+
+
+def test_the_wait_the_bill_and_the_slo(report):
+    latencies = [Latency("p99", each, 10, 0, True) for each in (150, 260)]
+    run = hour(ANN, 7, paused_s=900, billed_pct=25, slo="p99:200ms", latencies=latencies)
+    text = report(ANN, "7", replace(run, submitted_s=run.started_s - 90))
+    assert "Waited:          0:01:30" in text
+    assert "0.25 GPU-hours, against 0.75 on whole GPUs" in text
+    assert "p99:200ms, met in 1 of 2 periods; at worst 260 ms" in text
+
+
+def test_the_jobs_that_sharing_harmed_are_listed(report):
+    runs = [
+        hour(ANN, 1, failed=True),
+        hour(ANN, 2, 5),
+        hour(ANN, 3, 5, failed=True),
+        hour(BOB, 4, 6, paused_s=1800),
+        hour(BOB, 5, 7, requeued="the owner woke", cause=Cause.MEMORY),
+    ]
+    found = report(ADMIN, "--since 2023-11-17 --all-users --harmed --json", *runs)
+    kinds = [(each["job_id"], each["kind"], each["cause"]) for each in found]
+    assert kinds == [("3", "failed", ""), ("4", "slowed", ""), ("5", "restarted", "memory")]
+    assert len(report(ANN, "--since 2023-01-01 --harmed").splitlines()) == 2
 
 
 def test_users_see_only_their_own_and_cannot_write_the_sites_sums(report, site):  # noqa: F811

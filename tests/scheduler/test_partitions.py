@@ -8,6 +8,7 @@ from scheduler.queueing import NOW_S, Site, job, node, restartable, running
 from slurm_colo.rpc.messages import Stops
 from slurm_colo.scheduler import snapshot
 from slurm_colo.scheduler.actions import Exclude, Rebill, Release
+from slurm_colo.scheduler.forecast import forecast
 from slurm_colo.slurm.ordinary_jobs import OrdinaryJobs, Queued
 from slurm_colo.slurm.policy import Partition, Preemption
 from slurm_colo.slurm.records import ALONE
@@ -120,3 +121,11 @@ def test_the_site_requeues_only_where_a_higher_tier_has_the_same_nodes(partition
     preemption = Preemption.of({"preempttype": "preempt/partition_prio"}, partitions, [])
     assert preemption.requeues(job(1, partition=partition)) is requeued
     assert preemption.victims_of(job(1, partition="top")) == {"low", "ends"}
+
+
+def test_a_waiting_job_is_foreseen_to_start_as_time_limits_run_out():
+    holder = running(job(1, time_limit_min=10), "n1", 0)
+    waiting = [job(2, time_limit_min=5), job(3), job(4), job(5, partition="lab")]
+    jobs = [snapshot.PoolJob.of(each) for each in (holder, *waiting)]
+    found = forecast(snapshot.Snapshot(NOW_S, 0, jobs, [node("n1", 1)], {}), jobs[1:])
+    assert found == {"2": (1, NOW_S + 600), "3": (2, NOW_S + 900), "4": (3, None), "5": (1, None)}

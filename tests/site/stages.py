@@ -104,7 +104,7 @@ def boot(site):
 
 def _leave(site):
     """Uninstalls, and checks that Slurm's files have their old bytes and none of ours is left."""
-    follow(site, "PartitionName=colo State=DRAIN")
+    follow(site, "stop --submissions")
     follow(site, "disable --now colo-watcher")
     ours = "find /etc /usr/local/lib -name 'colo*' ! -name 'color*'; pgrep -af '[s]lurm_colo [dw]'"
     for guest in site.guests:
@@ -150,8 +150,6 @@ def share(site):
     _restart(site)
     follow(site, "State=RESUME")
     wait(lambda: _node_state(site) == "idle", "the node to resume")
-    assert "RemoveIPC=no" in site.node.ask("colo doctor")["output"]
-    site.node.run("echo RemoveIPC=no >>/etc/systemd/logind.conf; systemctl restart systemd-logind")
     _doctor(site)
 
 
@@ -224,9 +222,10 @@ def uninstall(site):
     """A job that waits for a stopped dispatcher is given a whole GPU first."""
     site.head.run("systemctl stop colo-dispatcher")
     waiting = Job(site, "bob", _SHARE, _OPENS)
-    refused = site.head.ask(guide.block("PartitionName=colo State=DRAIN"))["output"]
+    refused = site.head.ask("colo setup --uninstall --apply")["output"]
     assert "restored to whole GPUs: 1" in refused, refused
     assert waiting.wait_ended() == "COMPLETED"
+    site.head.run("systemctl start colo-dispatcher")
     _leave(site)
     follow(site, "apt-get purge")
     for guest in site.guests:

@@ -1,6 +1,7 @@
 """The cluster's status as lines of text. No table library: one takes longer to load than we run."""
 
 from collections.abc import Collection, Iterator
+from datetime import datetime
 from itertools import groupby
 
 from click import style
@@ -213,7 +214,13 @@ def _excess(job: JobStatus) -> str | None:
 def _explain_waiting(job: Waiting, screen: Screen, now_s: float) -> list[str]:
     waited = _waited(job, now_s)
     state = f"waiting, for {waited} so far" if waited else "waiting"
-    return _facts(job, [("State", state), ("Reason", job.reason)], screen)
+    facts = [("State", state), ("Reason", job.reason)]
+    if job.place:
+        start = "unknown, until the jobs before it have time limits"
+        if job.start_s:
+            start = f"about {datetime.fromtimestamp(job.start_s):%Y-%m-%d %H:%M}, by time limits"
+        facts += [("Queue", f"number {job.place} of its partition's --colo jobs"), ("Start", start)]
+    return _facts(job, facts, screen)
 
 
 def _facts(job: JobStatus | Waiting, facts: list[tuple[str, str]], screen: Screen) -> list[str]:

@@ -303,6 +303,8 @@ class NodeJob:
             slowdown=None if self.serves else request.options.slowdown or accepted,
             reserved_mib=self.borrowed_mib or self.reserved_mib,
             borrowed=self.borrows,
+            billed_pct=(binding.billed_pct or binding.shards) if binding else 100,
+            slo=str(request.options.slo) if request.options.slo else None,
             requeued=left.why if left else None,
             cause=left.cause if left else None,
             failed=record.starved and not left,
