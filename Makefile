@@ -1,8 +1,8 @@
 # Each target sets up what it needs, in .venv and a cache folder. None needs root.
 SLURM = 26.05
 # The cluster tests that depend most on Slurm's release. Those of mixed nodes always use 24.11.
-TESTED_TWICE = accounting endings large_training multi_gpu promise restore sharing slurm_contract \
-	submit topology twins twins_of_two_nodes workflows
+TESTED_TWICE = accounting endings large_training multi_gpu promise restore sharing site_rules \
+	slurm_contract submit topology twins twins_of_two_nodes workflows
 
 demo: .venv/installed
 	@.venv/bin/colo demo

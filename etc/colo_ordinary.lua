@@ -65,10 +65,12 @@ local function await_check(pool, job)
     local limits = state.read_limits(pool.state_dir)
     if (limits["shares all"] or limits[string.format("shares user %.0f", job.user_id)]
             or limits["shares account " .. (job.account or job.default_account or "")])
-        and not fit.given(job.begin_time) and not fit.given(job.immediate)
+        and job.begin_time < os.time() + CHECK_S and not fit.given(job.immediate)
         and job.het_job_offset == slurm.NO_VAL then
+        if job.begin_time <= os.time() then -- or the dispatcher would lift the user's own too
+            job.admin_comment = (job.admin_comment or "") .. MARK
+        end
         job.begin_time = os.time() + CHECK_S
-        job.admin_comment = (job.admin_comment or "") .. MARK
     end
 end
 
@@ -87,6 +89,10 @@ return function(pool)
         end,
         -- Slurm does not show us what the job excludes now, so its own list stays if it may.
         modify = function(change, job)
+            if fit.given(change.begin_time) and change.begin_time < os.time() + CHECK_S
+                and (job.admin_comment or ""):find(" colo-waits: ", 1, true) then
+                change.begin_time = os.time() + CHECK_S
+            end
             local gains = takes_gpus(change, {}) and not names_gpus(job)
             if not pool.mixed and (change.exc_nodes or gains) then
                 exclude(pool, change)

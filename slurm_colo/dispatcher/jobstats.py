@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from slurm_colo.model import ColoError
 from slurm_colo.slurm.commands import run
 from slurm_colo.slurm.records import Job
+from slurm_colo.slurm.release import read_release
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ class Jobstats:
 
 def summarize(program: str, job: Job) -> None:
     try:
+        if read_release(run("sacctmgr", "--version")) < (23, 2):
+            return  # it would store the summary in lower case, which spoils it
         comment = run("sacct", "-nPX", f"--jobs={job.job_id}", "--format=AdminComment")
         if "colo/" in comment and "JS1:" not in comment:
             summary = run(program, "-f", "-b", str(job.raw_id), timeout_s=60).strip()

@@ -38,7 +38,8 @@ class Deferrals:
     def _review(self, each: Queued, now_s: float) -> Iterator[Defer]:
         job = each.job
         deferred, left_s = has_reason(job.comment), job.eligible_s - now_s
-        if (left_s > _SOON_S and not deferred) or ("own begin", job.job_id) in self._backoff:
+        own_begin = left_s > _SOON_S + _DEFER_S * deferred
+        if own_begin or ("own begin", job.job_id) in self._backoff:
             return
         room, why = self._quotas.room_for(job, each.gpus)
         if room is None and not deferred:

@@ -213,3 +213,17 @@ def test_a_requeued_job_waits_its_turn_again(cluster):
     job.wait_reason("requeued")
     cluster.wait(lambda: int(job.field("Priority")) < 1000, "its own priority")
     ordinary(cluster, 4).wait_running()
+
+
+def test_a_lease_runs_out_for_a_job_that_is_first_in_line(cluster):
+    whole = "--colo --colo-mem=70G --colo-util=100 --gres=gpu:4"
+    long = cluster.submit(
+        f"{whole} --colo-lease=3s --signal=B:USR1@30 --time=1-0",
+        "trap 'touch saved; exit 0' USR1; touch began; sleep 300 & wait",
+    )
+    cluster.wait((cluster.work / "began").exists, "it to begin")
+    short = cluster.submit(f"{whole} --time=1", "test -e saved")
+    later = ordinary(cluster, 1, "--nice=100")
+    assert short.wait_ended() == "COMPLETED"
+    assert long.field("Restarts") == "1"
+    later.cancel()

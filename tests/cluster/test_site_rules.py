@@ -28,6 +28,13 @@ PartitionName=condo Nodes=n[1,3] PriorityTier=9 PreemptMode=OFF AllowAccounts=la
 PartitionName=scavenge Nodes=n[1-4] PriorityTier=1 TRESBillingWeights=CPU=0,GRES/gpu=40
 END
 """
+# Mixed nodes cannot be accounted by model, so there each partition has its model's price.
+UNTYPED = r"""
+sed -i -E 's/,gres.gpu:[av]100//g; s/GRES.gpu:a100=400.*/GRES\/gpu=400/' slurm.conf
+sed -i 's/^PartitionName=old.*/& TRESBillingWeights=CPU=0,GRES\/gpu=200/' slurm.conf
+"""
+SLURM = os.environ.get("COLO_TEST_SLURM")
+MIXED = (SLURM or "") >= "24.11"
 ACCOUNTS = (
     "add qos single MaxTRESPerJob=gres/gpu=1 Flags=DenyOnLimit",
     "add qos gpuonly MinTRESPerJob=gres/gpu=1 Flags=DenyOnLimit",
@@ -47,8 +54,8 @@ class FourNodes(AccountedSite):
 def sandbox():
     if os.geteuid() or not debian.available():
         pytest.skip("needs root, to act as two users, and Debian's slurmdbd")
-    slurm = os.environ.get("COLO_TEST_SLURM")
-    with temporary_sandbox(2, 2, slurm=slurm, site=FourNodes, amendment=SITE) as sandbox:
+    site = {"site": FourNodes, "amendment": SITE + UNTYPED * MIXED}
+    with temporary_sandbox(2, 2, slurm=SLURM, mixed=MIXED, **site) as sandbox:
         cluster = Cluster(sandbox, sandbox.folder)
         for command in ACCOUNTS:
             cluster.out("sacctmgr", "-i", *command.split())
@@ -93,18 +100,31 @@ def test_seeded_jobs_are_refused_placed_and_billed_as_their_twins(users):
     assert {"refused", ("old", "v100"), ("condo", "a100")} < kinds
 
 
-@pytest.mark.parametrize("colo", ["", WHOLE])
-def test_the_condo_preempts_scavengers_and_nobody_else_is_preempted(cluster, users, colo):
+@pytest.mark.parametrize(("low", "high"), [("", ""), (WHOLE, WHOLE), ("", WHOLE), (WHOLE, "")])
+def test_the_condo_preempts_scavengers_and_nobody_else_is_preempted(users, low, high):
+    if low != high and not MIXED:
+        pytest.skip("the two kinds of job meet only on mixed nodes")
     owner, guest = users
-    full = f"{colo} --gres=gpu:a100:2 -w {'n1' if colo else 'n3'}"
-    scavenger = guest.submit(f"{full} -p scavenge", "sleep 300").wait_running()
-    first = owner.submit(f"{full} -p condo", "sleep 300").wait_running()
+    full = f"--gres=gpu:a100:2 -w {'n1' if low or high else 'n3'}"
+    scavenger = guest.submit(f"{low} {full} -p scavenge", "sleep 300").wait_running()
+    first = owner.submit(f"{high} {full} -p condo", "sleep 300").wait_running()
     assert scavenger.wait_ended() == "PREEMPTED"
     waiting = [
-        guest.submit(f"{full} -p scavenge", "true"),
-        owner.submit(f"{full} -p condo", "true"),
+        guest.submit(f"{low} {full} -p scavenge", "true"),
+        owner.submit(f"{high} {full} -p condo", "true"),
     ]
     owner.submit("-p old --gres=gpu:1", "true").wait_ended()  # so Slurm has been through its queue
     assert [job.field("JobState") for job in (first, *waiting)] == ["RUNNING", "PENDING", "PENDING"]
     first.cancel()
     assert waiting[1].wait_ended() == "COMPLETED"
+
+
+@pytest.mark.skipif(not MIXED, reason="tickets are for mixed nodes")
+def test_a_job_of_two_nodes_wins_them_by_ticket(cluster, users):
+    both = "-p scavenge -N2 -w n[1-2] --gres=gpu:2"
+    full = users[0].submit(both, "sleep 300").wait_running()
+    shared = users[1].submit(f"{QUARTER} {both}", "sleep 300")
+    shared.wait_reason("queues with the ordinary jobs")
+    later = users[0].submit(f"{both} --nice=100", "true")
+    full.cancel()
+    assert (shared.wait_running().shares, later.field("JobState")) == (True, "PENDING")
