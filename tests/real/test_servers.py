@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from slurm_colo.admin.selftest.load import statistic
+from slurm_colo.sandbox.traffic import free_port
 
 CACHE = Path(os.environ.get("COLO_TEST_REAL", ""))
 MODEL = CACHE / "SmolLM2-135M-Instruct"
@@ -192,3 +193,39 @@ def test_gradio_with_a_tab_left_open(cluster, web):
         assert trainer.wait_ended() == "COMPLETED"
         assert "paused" not in trainer.log()
         compare("Gradio, proxy, p90", reported(job, 22)[1], statistic(times_ms, 90))
+
+
+STREAMER = """
+import sys, time, pathlib, openai
+client, count = openai.OpenAI(base_url=sys.argv[1], api_key="s3cret", max_retries=0), 0
+while not pathlib.Path("enough").exists():
+    messages = [{"role": "user", "content": f"Count to {count}"}]
+    stream = client.chat.completions.create(model="", messages=messages, max_tokens=9, stream=True)
+    assert [chunk.choices[0].finish_reason for chunk in stream if chunk.choices][-1]
+    count += 1
+print(count)
+"""
+
+
+def test_the_openai_client_streams_through_colo_serve_across_two_time_limits(cluster, llama):
+    script = cluster.work / recipe(cluster, "llama-server")
+    script.write_text(re.sub(r"--time=\S+", "--time=2", script.read_text()))
+    trainer = cluster.submit(
+        "--colo --colo-mem=8G --colo-util=30 -w n1",
+        "exec colo emulate train --util 30 --seconds 900",
+    )
+    port, log = free_port(), cluster.work / "serve.log"
+    serve = "env", "COLO_API_KEY=s3cret", "colo", "serve", "--name=chat", f"--listen={port}"
+    command = cluster.sandbox.command(*serve, str(script), GGUF)
+    with log.open("w") as file, subprocess.Popen(command, cwd=cluster.work, stderr=file) as service:
+        try:
+            cluster.wait(lambda: "chat is at" in log.read_text(), "the service")
+            streamer = [WEB / "python", "-c", STREAMER, f"http://127.0.0.1:{port}/v1"]
+            client = subprocess.Popen(streamer, cwd=cluster.work, stdout=subprocess.PIPE)
+            cluster.wait(lambda: log.read_text().count("is cancelled") >= 2, "two successors", 400)
+            (cluster.work / "enough").touch()
+            assert int(client.communicate(timeout=120)[0]) > 20 and client.returncode == 0
+        finally:
+            service.terminate()
+    assert trainer.field("JobState") == "RUNNING"
+    assert any(f"with job {trainer.id}" in line for line in cluster.log("dispatcher").splitlines())

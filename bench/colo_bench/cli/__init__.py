@@ -4,7 +4,8 @@ import click
 
 from slurm_colo.cli.common import LazyGroup
 
-_NAMES = "placement slo preload emulator overhead stack wrapper dispatch cluster chaos results day"
+_NAMES = "placement slo preload emulator overhead stack wrapper dispatch cluster "
+_NAMES += "gateway chaos results day"
 
 
 @click.group(
