@@ -78,7 +78,8 @@ class Demand:
             return self
         note = None
         if self.safe_memory_mib is None:
-            note = f"{self.warning}, so this one gets a GPU of its own"
+            cause = self.warning or "no earlier run has used its GPU yet"
+            note = f"{cause}, so this one gets a GPU of its own"
         return replace(self, memory_mib=self.safe_memory_mib, sure=True, note=note)
 
     @property

@@ -32,6 +32,7 @@ _SIMILAR_LOAD_MARGIN = 1.2
 # other arguments said little of the next.
 _SAFE_MARGIN, _SAFE_RUNNING_MARGIN = 1.25, 1.5
 _SAFE_SIMILAR_MARGINS = 8.0, 3.0, 1.5  # after one run, two, and more
+_UNOPENED_MIB, _LOADING_S = 64, 1800  # a run that never opened its GPU may have been loading data
 _OUT_OF_MEMORY_GROWTH = 1.5
 LEAST_MARGIN_MIB = 256  # a margin in percent is too thin for a small job
 
@@ -141,12 +142,18 @@ def _age(run: Digest) -> tuple[float, ...]:
 
 def _safe_mib(runs: Sequence[Digest], similar: bool, running: bool) -> int | None:
     """Every large run counts. After one that ran out, nobody knows how much it wanted."""
-    if runs[0].out_of_memory_mib:
+    runs = [run for run in runs if not _may_not_have_begun(run)]
+    if not runs or runs[0].out_of_memory_mib:
         return None
     peak_mib = max(max(run.peak_mem_mib or 0, run.out_of_memory_mib or 0) for run in runs)
     margin = _SAFE_SIMILAR_MARGINS[: len(runs)][-1] if similar else _SAFE_MARGIN
     margin = _SAFE_RUNNING_MARGIN if running else margin
     return max(round(peak_mib * margin), *(_need_mib(run, similar) for run in runs))
+
+
+def _may_not_have_begun(run: Digest) -> bool:
+    unopened = (run.peak_mem_mib or 0) < _UNOPENED_MIB and not run.out_of_memory_mib
+    return unopened and run.duration_s < _LOADING_S
 
 
 def best_profile(

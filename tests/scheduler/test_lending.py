@@ -106,12 +106,14 @@ def test_a_job_that_withdraws_its_consent_lends_no_more():
         (job(2, ""), [{}], True, 80),
         (job(2, ""), [{}] * 3, True, 15),
         (job(2, ""), [{"out_of_memory_mib": 12 * GIB}], False, None),
+        (job(2, ""), [{"peak_mem_mib": 0}], False, None),
+        (job(2, ""), [{"peak_mem_mib": 0, "interval_s": 60}], False, 0.25),
         (job(2, "by_default=1"), [{}] * 10, False, None),
         (restartable(2, "by_default=1"), [{}], False, 11),
     ],
 )
 def test_a_job_that_cannot_run_again_is_sized_with_more_care(newcomer, earlier, similar, size_gib):
-    runs = [run([10] * 40, peak_mem_mib=10 * GIB, **each) for each in earlier]
+    runs = [run([10] * 40, **{"peak_mem_mib": 10 * GIB} | each) for each in earlier]
     demand = Demand.of(Options(), build_profile(runs, similar=similar))
     sized = adapted(demand, newcomer, read_request(newcomer.comment), 0, LENDING)
     assert sized.memory_mib == (size_gib and size_gib * GIB)
