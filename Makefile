@@ -3,6 +3,7 @@ SLURM = 26.05
 # The cluster tests that depend most on Slurm's release. Those of mixed nodes always use 24.11.
 TESTED_TWICE = accounting endings large_training multi_gpu promise restore sharing site_rules \
 	slurm_contract submit topology twins twins_of_two_nodes workflows
+QUICK = admin/setup cli client guard history placement scheduler serve slo slurm
 
 demo: .venv/installed
 	@.venv/bin/colo demo
@@ -10,6 +11,9 @@ demo: .venv/installed
 test: lint gpu-bundle
 	scripts/pytest
 	COLO_TEST_SLURM=24.11 scripts/pytest $(TESTED_TWICE:%=tests/cluster/test_%.py)
+
+test-quick: .venv/installed-dev
+	.venv/bin/pytest -q --numprocesses auto $(QUICK:%=tests/%)
 
 test-slurm: .venv/installed-dev
 	COLO_TEST_SLURM=$(SLURM) scripts/pytest tests/cluster
@@ -40,4 +44,4 @@ lint: .venv/installed-dev
 	@scripts/venv '.[dev]' ./bench
 	@touch .venv/installed $@
 
-.PHONY: demo test test-slurm test-site test-real gpu-bundle deb rpm bench lint
+.PHONY: demo test test-quick test-slurm test-site test-real gpu-bundle deb rpm bench lint

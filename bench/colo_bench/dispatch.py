@@ -19,7 +19,7 @@ from pathlib import Path
 from slurm_colo.config import load_settings
 from slurm_colo.model import ColoError, ProfileKey, Run
 from slurm_colo.rpc.client import Dispatcher
-from slurm_colo.rpc.messages import Decide, GpuStatus, JobStatus, NodeReport
+from slurm_colo.rpc.messages import PROTOCOL, Decide, GpuStatus, JobStatus, NodeReport
 from slurm_colo.sandbox import supervisor
 from slurm_colo.sandbox.lifecycle import wait_for
 from slurm_colo.sandbox.site import Site
@@ -79,7 +79,7 @@ def _report(number: int, with_runs: bool) -> NodeReport:
             )
         )
         runs += [Run(i, ProfileKey(0, i), 0, 9000, 35, series, 9, job_id=i) for i in ids]
-    return NodeReport(node, gpus, runs if with_runs else [])
+    return NodeReport(node, gpus, runs if with_runs else [], protocol=PROTOCOL)
 
 
 class Bench:

@@ -2,7 +2,7 @@
 
 import time
 
-from slurm_colo.rpc.messages import NodeReport
+from slurm_colo.rpc.messages import PROTOCOL, NodeReport
 from slurm_colo.scheduler.snapshot import NodeState
 
 _RECENT_REPORTS = 20
@@ -17,6 +17,8 @@ class Reports:
 
     def take(self, report: NodeReport) -> bool:
         """True if the node is new, or its jobs have changed: one has left, or a ticket has won."""
+        if report.protocol != PROTOCOL:
+            _leave_out(report)
         before, _ = self._nodes.get(report.node, (None, 0))
         recent = {gpu.uuid: gpu.recent_util_pct for gpu in before.gpus} if before else {}
         for gpu in report.gpus:
@@ -30,3 +32,14 @@ class Reports:
     def heard(self) -> dict[str, NodeState]:
         since_s, nodes = time.monotonic() - self._silent_after_s, self._nodes.copy()
         return {name: state for name, (state, heard_s) in nodes.items() if heard_s > since_s}
+
+
+def _leave_out(report: NodeReport) -> None:
+    """Its jobs go on, and new ones get GPUs of their own there."""
+    host = "the controller" if report.protocol > PROTOCOL else report.node
+    report.problems.append(
+        "its watcher is of another release than the dispatcher, so its GPUs are not shared; "
+        f"upgrade slurm-colo on {host}, and restart the service there"
+    )
+    for gpu in report.gpus:
+        gpu.limits = False

@@ -6,6 +6,9 @@ from msgspec import Struct, field
 
 from slurm_colo.model import Run, ServiceStatus, SloStatus
 
+# Raised whenever a dispatcher can no longer count on what a watcher of the release before does.
+PROTOCOL = 3
+
 
 class JobStatus(Struct, kw_only=True):
     job_id: str  # as squeue writes it: 12, or 12_3 for an array task
@@ -59,6 +62,7 @@ class NodeReport(Struct):
     running: list[Run] = []  # the samples so far, of the jobs that have new ones
     finished: list[Run] = []  # sent until a reply confirms them
     problems: list[str] = []
+    protocol: int = 0
 
 
 class Receipt(Struct):

@@ -9,7 +9,7 @@ from slurm_colo.atomic import write_whole
 from slurm_colo.daemon.problems import Problems
 from slurm_colo.model import ColoError, Run
 from slurm_colo.rpc.client import Dispatcher
-from slurm_colo.rpc.messages import NodeReport, Receipt
+from slurm_colo.rpc.messages import PROTOCOL, NodeReport, Receipt
 from slurm_colo.watcher.jobs.disk import write_fault
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ class Uplink:
             self._problems.note("spool", None)
         unsaved = self._unsaved[:_RUNS_PER_REPORT]
         report.finished += unsaved
+        report.protocol = PROTOCOL
         files = {}
         for file in sorted(self._spool.glob("[!.]*.json"))[:_RUNS_PER_REPORT]:
             try:

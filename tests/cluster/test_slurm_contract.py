@@ -23,13 +23,11 @@ def inside(cluster, monkeypatch):
         monkeypatch.setenv(*pair.split("=", 1))
 
 
-needs_pyslurm = pytest.mark.skipif(
-    not importlib.util.find_spec("pyslurm"),
-    reason="pyslurm is not installed; each release builds against one Slurm release",
-)
+# Each pyslurm builds against one Slurm release, so it is tested only where somebody has one.
+READERS = ["commands", *["pyslurm"] * bool(importlib.util.find_spec("pyslurm"))]
 
 
-@pytest.fixture(params=["commands", pytest.param("pyslurm", marks=needs_pyslurm)])
+@pytest.fixture(params=READERS)
 def slurm(request, inside, caplog):
     if request.param == "commands":
         yield Cluster()

@@ -75,17 +75,20 @@ def test_one_part_at_a_time_loses_no_job_and_no_history(cluster, paused_trainer)
     for path, content in old.items():
         path.write_bytes(content)
     restart(cluster, "dispatcher")
-    all_is_well()
+    cluster.wait(lambda: "upgrade slurm-colo on n1" in str(cluster.status()["problems"]), "advice")
     restart(cluster, "slurmctld")
-    all_is_well()
+    early = cluster.submit("--colo --colo-mem=2G --colo-util=5", TRAIN)
+    early.wait_reason(".")
+    cluster.wait(lambda: paused_trainer.status() == psutil.STATUS_STOPPED, "a pause")
     assert paused_trainer.job.id in cluster.out(previous[0], "-m", "slurm_colo.cli.status")
 
     # The node's plugin and scripts, and then its watcher.
     cluster.out("colo", "setup", "--apply")
-    all_is_well()
-    daemons = cluster.mps_directories()
+    assert early.field("JobState") == "PENDING"
+    daemons = set(cluster.mps_directories())
     restart(cluster, "watcher-n1")
-    assert cluster.mps_directories() == daemons
+    assert set(cluster.mps_directories()) >= daemons
+    assert early.wait_ended() == "COMPLETED"
     (folder / "bin/sbatch").unlink()
     (folder / "bin/sbatch").symlink_to("colo-sbatch")
     all_is_well()

@@ -1,11 +1,11 @@
 """gpu/cuda.py over a double of the driver's library, and its kernel in the real NVRTC."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -46,10 +46,9 @@ def test_a_driver_or_gpu_that_nvrtc_does_not_suit_gets_ptx(arch, driver_major):
 
 @pytest.mark.parametrize("arch", [80, 90])
 def test_nvidias_assembler_takes_the_ptx(tmp_path, arch):
-    if not shutil.which("ptxas"):
-        pytest.skip("ptxas, from the CUDA toolkit, is not on PATH")
+    [ptxas] = (f.locate() for f in metadata.files("nvidia-cuda-nvcc") if f.name == "ptxas")
     (tmp_path / "work.ptx").write_bytes(PTX)
-    subprocess.run(["ptxas", f"-arch=sm_{arch}", "work.ptx"], cwd=tmp_path, check=True)
+    subprocess.run([ptxas, f"-arch=sm_{arch}", "work.ptx"], cwd=tmp_path, check=True)
     assert b".text.work\0" in (tmp_path / "elf.o").read_bytes()
 
 
