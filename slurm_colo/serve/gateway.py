@@ -19,7 +19,6 @@ _HOP_BY_HOP = frozenset(
 _UNREACHED = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
 _WHOLE_BYTES = 1 << 16  # a body up to this size goes in one piece with its head
 _MESSAGE_BYTES = 1 << 26  # of a WebSocket
-_IDLE_S = 1.0  # far less than servers keep a connection, or one could close as we send on it
 _RETRY_AFTER_S = 10
 _CLOSING_S = 10.0
 
@@ -33,7 +32,9 @@ class Gateway:
     async def listening(self, host: str, port: int) -> AsyncIterator[int]:
         """Yields the port. Leaving gives open requests a moment to end."""
         async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S),
+            # A server may close a kept connection just as we send on it, as llama.cpp does after a
+            # stream. That request could not be sent again, so each gets a connection of its own.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(sock_connect=5),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=[hdrs.ACCEPT, hdrs.ACCEPT_ENCODING, hdrs.USER_AGENT, "Content-Type"],

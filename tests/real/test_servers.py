@@ -9,6 +9,7 @@ import subprocess
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -207,6 +208,28 @@ print(count)
 """
 
 
+def through_litellm(cluster, service_port):
+    """With the manual's own settings."""
+    manual = GUIDE.parents[1] / "reference/serving.md"
+    [settings] = re.findall(r"```yaml\n(model_list.*?)```", manual.read_text(), re.S)
+    (cluster.work / "litellm.yaml").write_text(settings.replace("8080", str(service_port)))
+    port, question = free_port(), {"model": "chat", "messages": [{"role": "user", "content": "Hi"}]}
+    command = [CACHE / "litellm/bin/litellm", "-c", "litellm.yaml", "--host", "127.0.0.1"]
+    keys = dict.fromkeys(("COLO_API_KEY", "LITELLM_MASTER_KEY"), "s3cret")
+    env = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "PATH": os.defpath, **keys}
+
+    def answer():
+        with suppress(urllib.error.URLError):
+            url = f"http://127.0.0.1:{port}/v1/chat/completions"
+            return json.load(post(url, question | {"max_tokens": 4}))
+
+    with subprocess.Popen([*command, "--port", str(port)], cwd=cluster.work, env=env) as gateway:
+        try:
+            return cluster.wait(answer, "an answer through LiteLLM", 180)
+        finally:
+            gateway.terminate()
+
+
 def test_the_openai_client_streams_through_colo_serve_across_two_time_limits(cluster, llama):
     script = cluster.work / recipe(cluster, "llama-server")
     script.write_text(re.sub(r"--time=\S+", "--time=2", script.read_text()))
@@ -225,6 +248,7 @@ def test_the_openai_client_streams_through_colo_serve_across_two_time_limits(clu
             cluster.wait(lambda: log.read_text().count("is cancelled") >= 2, "two successors", 400)
             (cluster.work / "enough").touch()
             assert int(client.communicate(timeout=120)[0]) > 20 and client.returncode == 0
+            assert through_litellm(cluster, port)["choices"][0]["message"]["content"]
         finally:
             service.terminate()
     assert trainer.field("JobState") == "RUNNING"

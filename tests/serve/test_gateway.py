@@ -134,7 +134,6 @@ async def test_a_request_goes_elsewhere_only_if_it_cannot_have_arrived(rig):
     await rig.replica("a")
     await rig.replica("b")
     assert await rig.ask(data=bytes(100_000)) == (201, "a 100000")
-    await rig.ask()  # both now have a connection that is kept
     async with rig.client.get("/die") as answer:
         assert answer.status == 502
     assert [path for _, path in rig.seen].count("/die") == 1
