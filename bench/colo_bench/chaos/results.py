@@ -173,5 +173,5 @@ class Results:
         uid = self._rng.choice(self._cluster.uids)
         job_id = self._queue.submit(Order(uid, colo, script, node=node))
         yield
-        self._cluster.run("scancel", "--full", f"--signal={signal}", job_id or "")
+        self._cluster.run("scancel", "-ftR", f"--signal={signal}", job_id or "")
         self._cluster.run("scancel", job_id or "")
