@@ -69,6 +69,11 @@ class Scheduler:
         parks = [*self._refusals.review(bound, snapshot.now_s, miscounts)]
         self.unfinished = bool(parks)
         actions += parks
+        # A job that was requeued cannot start for a while, so its GPUs are free already.
+        if gone := {park.job.job_id for park in parks if park.job.delayed(snapshot.now_s)}:
+            bound = [each for each in bound if each.job.job_id not in gone]
+            for job_id in gone:
+                self.pool.unseat(job_id)
         actions += self._left_to_slurm(bound, snapshot)
         ready = self._sort_out(pending, snapshot.now_s, actions)
         self._leases.begin(ready, snapshot.now_s)

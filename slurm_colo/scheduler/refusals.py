@@ -99,7 +99,7 @@ class Refusals:
     def _needs_no_verdict(
         self, job: Job, binding: Binding, now_s: float, miscounts: bool
     ) -> str | None:
-        if job.eligible_s > now_s + 5:  # it would keep its GPU through Slurm's delay
+        if job.delayed(now_s):  # it would keep its GPU through Slurm's delay
             if not (binding.restarts and job.eligible_s < binding.bound_s + _SETBACK_S):  # by us
                 self._backoff.add(job.job_id, job.eligible_s - now_s, "it was requeued")
             return "it was requeued"

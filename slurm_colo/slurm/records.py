@@ -135,6 +135,10 @@ class Job:
         sent = self.pending and is_restored(self.comment) and not self.parked(now_s)
         return sent and bool(self.pinned_gpus) and abs(now_s - self.eligible_s) > _START_S
 
+    def delayed(self, now_s: float) -> bool:
+        """Whether its begin time is yet to come, as after a requeue."""
+        return self.eligible_s > now_s + 5
+
     def parked(self, now_s: float) -> bool:
         return self.pending and self.eligible_s > now_s + PARKED_S / 5
 
