@@ -182,7 +182,7 @@ def _site_settings() -> Settings:
     """Planning needs no cluster, so where there is none the defaults serve."""
     if os.environ.get("COLO_CONFIG") or config.DEFAULT_PATH.exists():
         return config.load_settings()
-    return Settings(config.SlurmSettings(lend=True))
+    return Settings()
 
 
 def _read(
