@@ -3,6 +3,7 @@
 Each runs as a borrower on n1, beside an owner. They compute on the CPU.
 """
 
+import json
 import os
 import re
 import subprocess
@@ -101,3 +102,17 @@ def test_the_trainers_dependant_gets_the_finished_model_after_a_lease(cluster):
     cluster.wait(lambda: after.field("JobState") == "COMPLETED", "its dependant", 300)
     assert (alone.wait_ended(), job.field("Restarts")) == ("COMPLETED", "1")
     assert (cluster.work / "published").read_text() == (cluster.work / "alone/model").read_text()
+
+
+def test_a_notebook_shares_a_gpu_and_computes_what_it_does_alone(cluster):
+    source = f"import sys;sys.path.append({str(RECIPES)!r})\nimport common; print(common.fit(0.01))"
+    cell = {"cell_type": "code", "source": source, "metadata": {}, "outputs": [], "id": "fit"}
+    notebook = {"cells": [cell | {"execution_count": None}], "metadata": {}}
+    (cluster.work / "fit.ipynb").write_text(
+        json.dumps(notebook | {"nbformat": 4, "nbformat_minor": 5})
+    )
+    light = "--colo --colo-mem=16G --colo-util=10 -w n1"
+    cluster.submit(light, TRAIN.format(3)).wait_log("training on")
+    run = "jupyter nbconvert --execute --to=markdown --no-input --stdout fit.ipynb"
+    alone, shared = (cluster.out("srun", "-G1", *f"{o} {run}".split()) for o in ("-w n2", light))
+    assert re.findall(r"\d\.\d{6,}", shared) == re.findall(r"\d\.\d{6,}", alone) != []
