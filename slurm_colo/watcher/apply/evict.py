@@ -50,7 +50,8 @@ class Evictions:
         """Those that the watcher before this one began."""
         for job in self._jobs.jobs.values():
             if job.phase is Phase.LEAVING and not job.leaving:
-                job.leaving = self._start(self._alone(job, self._finish(job)))
+                work = self._finish(job) if job.record.departure else self._end(job)
+                job.leaving = self._start(self._alone(job, work))
 
     async def script_ended(self, job: NodeJob, *, succeeded: bool) -> None:
         """Call it while the plugin holds the script's end, after the guard's step."""
@@ -184,7 +185,11 @@ class Evictions:
         record.cancelled = True
         log.info("job %d: %s", job.raw_id, text)
         await asyncio.to_thread(joblog.append, job, text)
-        await self._persist(job, lambda: asyncio.to_thread(self._cluster.cancel, [record.slurm]))
+        await self._end(job)
+
+    async def _end(self, job: NodeJob) -> None:
+        listed = job.record.slurm
+        await self._persist(job, lambda: asyncio.to_thread(self._cluster.cancel, [listed]))
         job.state = "COMPLETING"
         job.save()
 
