@@ -180,7 +180,15 @@ class Bench:
         self._clear()
 
     def _notice(self, options: str) -> str:
-        argv = ["sbatch", "--colo", *options.split(), "--wrap", "sleep 3600"]
+        argv = [
+            "env",
+            "COLO_NOTICES=1",
+            "sbatch",
+            "--colo",
+            *options.split(),
+            "--wrap",
+            "sleep 3600",
+        ]
         return subprocess.run(argv, capture_output=True, text=True, check=True).stderr
 
     def _steady_tick_s(self) -> float:

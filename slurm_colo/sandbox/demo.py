@@ -157,5 +157,5 @@ class Demo:
         return output
 
     def _quietly(self, command: str) -> str:
-        done = self._sandbox.must_run(*shlex.split(command))
+        done = self._sandbox.must_run("env", "COLO_NOTICES=1", *shlex.split(command))
         return done.stdout + done.stderr

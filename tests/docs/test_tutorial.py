@@ -28,5 +28,5 @@ def test_the_tutorial_does_what_it_says():
     assert done.returncode == 0
     assert re.search(r"^1 +\d+% +10(\.\d)? GiB .*train\.sh", said, re.M)
     assert "2 jobs on 1 of 2 GPUs, 1 GPU saved" in said
-    assert re.search(r"^ +5 +colo .*\(BeginTime\)", said, re.M)
+    assert re.search(r"^ +5 +gpu .*\(BeginTime\)", said, re.M)
     assert "no GPU in use has 75 GiB free" in said
