@@ -178,7 +178,7 @@ class Observer:
         if request := read.request:
             # The bind stores this consent. A job that did not ask to share has given none to us.
             unbound = job.parked(time.time()) and not (request.consent or request.by_default)
-            if unbound and self.site.preemption.requeues(job):
+            if unbound and job.requeue and self.site.preemption.requeues(job):
                 read = PoolJob.of(replace(job, comment=with_consent(job.comment)))
             read.request = read.request and self._arguments.fill_in(read.request)
         if job.holds_nodes and not job.pinned_gpus:

@@ -116,3 +116,12 @@ def test_names_stay_text(cluster):
     assert name[:-1] in screens
     assert not re.search("[\x1b\u202e]", screens)
     assert not list(cluster.folder.rglob("pwned")) + list(cluster.work.rglob("pwned"))
+
+
+def test_no_other_user_reads_what_a_job_was_given(cluster, users):
+    alice, bob = users
+    script = cluster.script("echo has $COLO_MEM_MIB; sleep 300")
+    done = alice.run("sbatch", "--parsable", "--colo", "--colo-mem=4711M", script, "hush")
+    cluster.job(done.stdout.strip()).wait_log("has 4711")
+    folders = cluster.folder / "run", cluster.folder / "state/arguments"
+    assert bob.run("grep", "-rIlsE", "-Dskip", "MIB=4711|hush", *folders).stdout == ""

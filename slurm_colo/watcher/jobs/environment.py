@@ -20,14 +20,14 @@ _CUDA_MIB, _NCCL_MIB = 1024, 512  # what they take for themselves on each GPU, w
 
 
 def write(job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: NodeDir) -> None:
-    """The plugin reads `task` and its alternative after it has become the user."""
-    notices = job.record.notices
+    """The plugin reads `task` and its alternative after it has become the user. No other may."""
+    notices, uid = job.record.notices, job.record.slurm.uid
     if daemon:
         plain = _task(job, options, None, folder, [*notices, _PRIVATE_SHM])
-        job.write("task-without-mps", plain, 0o644)
+        job.write("task-without-mps", plain, 0o600, uid)
         job.write("shm", shm_identity("self") or "", 0o644)
     job.write("hook", str(folder.hook_socket))
-    job.write("task", _task(job, options, daemon, folder, notices), 0o644)
+    job.write("task", _task(job, options, daemon, folder, notices), 0o600, uid)
 
 
 def files(job: NodeJob) -> list[str]:

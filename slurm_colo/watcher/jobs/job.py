@@ -323,9 +323,9 @@ class NodeJob:
     def save(self) -> None:
         self.write("record", msgspec.json.encode(self.record).decode())
 
-    def write(self, name: str, text: str, mode: int = 0o600) -> None:
+    def write(self, name: str, text: str, mode: int = 0o600, uid: int | None = None) -> None:
         try:
-            write_whole(self.folder / name, text.encode(), mode)
+            write_whole(self.folder / name, text.encode(), mode, uid)
         except FileNotFoundError:
             pass  # the epilog has just moved the folder
         except OSError as error:
