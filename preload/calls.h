@@ -98,6 +98,18 @@
 	PTSZ(X, cuStreamEndCapture, 2) \
 	PTSZ(X, cuStreamEndCaptureToCig, 1)
 
+/* What may look up the memory behind a pointer, and so must not run while that is remapped. */
+#define LOOKS(X) \
+	ONE(X, cuGraphAddMemcpyNode, 6) \
+	ONE(X, cuGraphAddMemsetNode, 6) \
+	ONE(X, cuGraphExecMemcpyNodeSetParams, 4) \
+	ONE(X, cuGraphExecMemsetNodeSetParams, 4) \
+	ONE(X, cuGraphExecUpdate_v2, 3) \
+	ONE(X, cuGraphInstantiate_v2, 5) \
+	ONE(X, cuGraphInstantiateWithFlags, 3) \
+	PTSZ(X, cuGraphInstantiateWithParams, 3) \
+	ONE(X, cuTexObjectCreate, 4)
+
 /* Hooks that are written by hand, with their parameters. */
 #define BY_HAND(X) \
 	ONE(X, cuInit, unsigned) \
@@ -132,15 +144,30 @@
 	ONE(X, cuMemRelease, uint64_t) \
 	ONE(X, cuMemMap, uint64_t, size_t, size_t, uint64_t, uint64_t) \
 	ONE(X, cuMemUnmap, uint64_t, size_t) \
-	ONE(X, cuMemGetInfo_v2, size_t *, size_t *)
+	ONE(X, cuMemGetInfo_v2, size_t *, size_t *) \
+	ONE(X, cuMemGetAddressRange_v2, uint64_t *, size_t *, uint64_t) \
+	ONE(X, cuMemGetHandleForAddressRange, void *, uint64_t, size_t, int, uint64_t) \
+	ONE(X, cuMemRetainAllocationHandle, uint64_t *, uint64_t) \
+	ONE(X, cuPointerGetAttribute, void *, int, uint64_t) \
+	ONE(X, cuPointerGetAttributes, unsigned, int *, void **, uint64_t) \
+	ONE(X, cuPointerSetAttribute, const void *, int, uint64_t) \
+	ONE(X, cuCtxEnablePeerAccess, void *, unsigned) \
+	ONE(X, cuIpcGetMemHandle, struct ipc_handle *, uint64_t) \
+	ONE(X, cuIpcOpenMemHandle, uint64_t *, struct ipc_handle, unsigned) \
+	ONE(X, cuIpcOpenMemHandle_v2, uint64_t *, struct ipc_handle, unsigned) \
+	ONE(X, cuIpcCloseMemHandle, uint64_t)
 
-#define GENERATED(X) WORK(X) BEGINS_CAPTURE(X) ENDS_CAPTURE(X)
+#define GENERATED(X) WORK(X) BEGINS_CAPTURE(X) ENDS_CAPTURE(X) LOOKS(X)
 #define HOOKED(X) GENERATED(X) BY_HAND(X)
 
 /* These we only call. */
 #define CALLED(X) \
 	ONE(X, cuCtxGetCurrent, void **) \
 	ONE(X, cuCtxGetDevice, int *) \
+	ONE(X, cuCtxPopCurrent_v2, void **) \
+	ONE(X, cuCtxPushCurrent_v2, void *) \
+	ONE(X, cuCtxSynchronize, void) \
+	ONE(X, cuDeviceGetAttribute, int *, int, int) \
 	ONE(X, cuDeviceGetUuid, unsigned char *, int) \
 	ONE(X, cuDevicePrimaryCtxGetState, int, unsigned *, int *) \
 	ONE(X, cuEventCreate, void **, unsigned) \
@@ -149,6 +176,12 @@
 	ONE(X, cuEventElapsedTime, float *, void *, void *) \
 	ONE(X, cuFuncGetName, const char **, void *) \
 	ONE(X, cuKernelGetName, const char **, void *) \
+	ONE(X, cuMemAddressFree, uint64_t, size_t) \
+	ONE(X, cuMemAddressReserve, uint64_t *, size_t, size_t, uint64_t, uint64_t) \
+	ONE(X, cuMemExportToShareableHandle, int *, uint64_t, int, uint64_t) \
+	ONE(X, cuMemGetAllocationGranularity, size_t *, const struct handle_properties *, int) \
+	ONE(X, cuMemImportFromShareableHandle, uint64_t *, intptr_t, int) \
+	ONE(X, cuMemSetAccess, uint64_t, size_t, const struct access *, size_t) \
 	ONE(X, cuStreamGetDevice, void *, int *) \
 	ONE(X, cuStreamIsCapturing, void *, int *) \
 	ONE(X, cuThreadExchangeStreamCaptureMode, int *)

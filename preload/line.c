@@ -5,6 +5,8 @@
  *   bubble COLUMN PLACE     a protected trainer's GPU stands still, after so many launches
  *   work COLUMN LENGTH      it goes on, after so many microseconds
  *   room CALL COLUMN BYTES  an allocation found the GPU full; answered in the slot's `room`
+ *   wake                    a call has begun to wait because the job is swapped out
+ *   moved                   an order to move memory has been carried out, as far as it could be
  */
 #include "preload.h"
 
@@ -134,12 +136,13 @@ void announce_busy(void)
 	}
 }
 
-bool room_is_coming(int device, uint64_t bytes)
+enum answer ask_for_room(int device, uint64_t bytes)
 {
 	static uint32_t call;
 	char message[64];
 	uint32_t answer = 0;
 	uint64_t until_ns;
+	enum answer said;
 
 	pthread_mutex_lock(&room_lock);
 	call = call % INT_MAX + 1;
@@ -148,7 +151,7 @@ bool room_is_coming(int device, uint64_t bytes)
 	if (page_is_shared() && say(message))
 		while ((answer = slot->room) / 2 != call && now_ns() < until_ns)
 			sleep_while(&slot->room, answer, LEASE_NS / 10);
-	answer = answer == 2 * call + 1;
+	said = answer / 2 != call ? NO_ANSWER : answer % 2 ? ROOM_IS_COMING : NO_ROOM;
 	pthread_mutex_unlock(&room_lock);
-	return answer;
+	return said;
 }

@@ -27,16 +27,6 @@ static struct refusals refused; /* this process's */
 static uint64_t held_bytes[GPUS];
 static _Atomic uint64_t cap_bytes; /* 0 for none */
 
-static uint64_t setting_bytes(const char *variable)
-{
-	const char *digit = getenv(variable);
-	uint64_t mib = 0;
-
-	for (; digit && *digit >= '0' && *digit <= '9' && mib < 1ULL << 32; digit++)
-		mib = 10 * mib + *digit - '0';
-	return digit && !*digit ? mib << 20 : 0;
-}
-
 void memory_start(void) { cap_bytes = setting_bytes("COLO_MEM_CAP_MIB"); }
 
 static void hold(int device, uint64_t bytes)
@@ -96,7 +86,7 @@ static uint64_t job_bytes(int device)
 
 	for (struct slot *other = shared->slots; column >= 0 && other < shared->slots + SLOTS; other++)
 		if (other != own && own >= shared->slots && own < shared->slots + SLOTS &&
-		    (bytes = other->bytes[column]) <= cap_bytes)
+		    (bytes = other->bytes[column]) <= (cap_bytes ? cap_bytes : 1ULL << 44))
 			sum += bytes;
 	return sum;
 }
@@ -197,18 +187,32 @@ static int device_at(const struct location *where, int type)
 	return where->type == LOCATION_DEVICE ? where->id : where->type == LOCATION_PART_OF_DEVICE ? where->id & 0xff : -1;
 }
 
+/* Where memory is swapped the wait has no limit, since it is added to the job's time. */
+static bool room_is_coming(int device, uint64_t bytes, uint64_t since_ns)
+{
+	enum answer answer;
+
+	if (!swapping && now_ns() >= since_ns + LONGEST_WAIT_NS)
+		return false;
+	answer = ask_for_room(device, bytes);
+	return answer == ROOM_IS_COMING || (answer == NO_ANSWER && swapping && watcher_lives());
+}
+
 /* Makes the call again for as long as room is coming. The last try follows the watcher's "no", since
  * room may have come just before it. */
 #define WITH_ROOM(device, bytes, call) ({ \
-	uint64_t until_ns = 0; \
+	uint64_t since_ns = 0; \
 	bool coming = true; \
 	int tried; \
 	\
-	while ((tried = call) == OUT_OF_MEMORY && coming) { \
-		until_ns = until_ns ? until_ns : now_ns() + LONGEST_WAIT_NS; \
-		if ((coming = now_ns() < until_ns && room_is_coming(device, bytes))) \
+	while (door_wait(), (tried = call) == OUT_OF_MEMORY && coming) { \
+		if (!since_ns) \
+			since_ns = now_ns(), regions_want(device, bytes); \
+		if ((coming = room_is_coming(device, bytes, since_ns))) \
 			nap(RETRY_NS); \
 	} \
+	if (since_ns) \
+		regions_want(device, -(bytes)); \
 	tried; \
 })
 
@@ -238,7 +242,7 @@ int cuDevicePrimaryCtxRetain(void **context, int device)
 
 int cuMemAlloc_v2(uint64_t *address, size_t bytes)
 {
-	ALLOCATE(current_device(), bytes, ADDRESS, address, DRIVER(cuMemAlloc_v2, address, bytes));
+	ALLOCATE(current_device(), bytes, ADDRESS, address, region_allocate(address, bytes));
 }
 
 int cuMemAllocPitch_v2(uint64_t *address, size_t *pitch, size_t width, size_t height, unsigned element)
@@ -337,8 +341,10 @@ static void forget(enum sort sort, uint64_t value)
 #define FREES(name, sort, parameters, ...) \
 	int name parameters \
 	{ \
+		int result; \
+		\
 		forget(sort, value); \
-		return DRIVER(name, __VA_ARGS__); \
+		return sort == ADDRESS && swapping && region_free(value, false, &result) ? result : DRIVER(name, __VA_ARGS__); \
 	}
 FREES(cuMemFree_v2, ADDRESS, (uint64_t value), value)
 FREES(cuMemFreeAsync, ADDRESS, (uint64_t value, void *stream), value, stream)
@@ -390,14 +396,27 @@ static void note_if_ended(const void *node, VISIT visit, int depth)
 	}
 }
 
+static void *primary_context(int device)
+{
+	void *context = NULL;
+	int lives = 0;
+
+	if (DRIVER(cuDevicePrimaryCtxGetState, device, &(unsigned){ 0 }, &lives) == SUCCESS && lives &&
+	    DRIVER(cuDevicePrimaryCtxRetain, &context, device) == SUCCESS)
+		DRIVER(cuDevicePrimaryCtxRelease_v2, device);
+	return context;
+}
+
 /* A context's memory ends with it. A primary context is known only by its device. */
-static int context_ended(int result, void *context, int device)
+static int context_ended(int result, void *context, int device, void *primary)
 {
 	int lives = 0;
 
 	if (!active || result != SUCCESS ||
 	    (!context && DRIVER(cuDevicePrimaryCtxGetState, device, &(unsigned){ 0 }, &lives) == SUCCESS && lives))
 		return result;
+	if (swapping && (context || primary))
+		regions_end(context ? context : primary);
 	pthread_mutex_lock(&lock);
 	ending.context = context;
 	ending.device = device;
@@ -411,9 +430,15 @@ static int context_ended(int result, void *context, int device)
 #define ENDS(name, parameter, context, device) \
 	int name(parameter which) \
 	{ \
+		bool entered = door_enter_alone(); \
+		void *primary = entered && !(context) ? primary_context(device) : NULL; \
+		int result; \
+		\
 		if (active) \
 			queue_forget(); \
-		return context_ended(DRIVER(name, which), context, device); \
+		result = context_ended(DRIVER(name, which), context, device, primary); \
+		door_leave(entered); \
+		return result; \
 	}
 ENDS(cuCtxDestroy_v2, void *, which, -1)
 ENDS(cuDevicePrimaryCtxRelease, int, NULL, which)
@@ -427,23 +452,28 @@ ENDS(cuDevicePrimaryCtxReset_v2, int, NULL, which)
 	{ \
 		if (active) \
 			queue_forget(); \
+		if (swapping) \
+			regions_fix(); \
 		return DRIVER(name, which); \
 	}
 MAY_END(cuCtxDetach)
 MAY_END(cuGreenCtxDestroy)
 
-/* The total stays the GPU's own, so a fraction of it means what it does without us. */
+/* The total stays the GPU's own, so a fraction of it means what it does without us. What
+ * neighbours hold counts as free if it can be swapped out. */
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 {
 	int result = DRIVER(cuMemGetInfo_v2, free_bytes, total_bytes), device = current_device();
-	uint64_t used = cap_bytes / 10 < CONTEXT_BYTES ? cap_bytes / 10 : CONTEXT_BYTES, left;
+	uint64_t room = swapping && column_of(device) >= 0 ? page->swap.room_bytes[column_of(device)] : 0;
+	uint64_t most = room && (!cap_bytes || room < cap_bytes) ? room : cap_bytes;
+	uint64_t used = most / 10 < CONTEXT_BYTES ? most / 10 : CONTEXT_BYTES, left;
 
-	if (result == SUCCESS && cap_bytes && device >= 0 && free_bytes) {
+	if (result == SUCCESS && most && device >= 0 && free_bytes) {
 		pthread_mutex_lock(&lock);
 		used += job_bytes(device);
 		pthread_mutex_unlock(&lock);
-		left = used < cap_bytes ? cap_bytes - used : 0;
-		*free_bytes = *free_bytes < left ? *free_bytes : left;
+		left = used < most ? most - used : 0;
+		*free_bytes = *free_bytes < left && !room ? *free_bytes : left;
 	}
 	return result;
 }

@@ -3,15 +3,24 @@
 
 #include <errno.h>
 #include <linux/futex.h>
+#include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
+#ifndef __SANITIZE_THREAD__ /* which must see these calls */
+FIRST_VERSION(pthread_create);
+FIRST_VERSION(pthread_detach);
+#endif
+FIRST_VERSION(pthread_sigmask);
+
 static struct page no_page;
 atomic_bool active;
 struct page *_Atomic page = &no_page;
 struct slot *_Atomic slot = no_page.slots;
+struct swap_slot *_Atomic swap_slot = no_page.swap.slots;
 static _Atomic int columns[GPUS]; /* by device, plus 1 */
 
 uint64_t now_ns(void)
@@ -40,6 +49,30 @@ bool sleep_while(_Atomic uint32_t *futex, uint32_t value, uint64_t most_ns)
 
 void wake(_Atomic uint32_t *futex) { syscall(SYS_futex, futex, FUTEX_WAKE, 1, NULL, NULL, 0); }
 
+bool start_thread(void *(*work)(void *), void *argument)
+{
+	sigset_t all, before;
+	pthread_t thread;
+	bool started;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &before); /* the program's signals are not for our threads */
+	if ((started = pthread_create(&thread, NULL, work, argument) == 0))
+		pthread_detach(thread);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	return started;
+}
+
+uint64_t setting_bytes(const char *variable)
+{
+	const char *digit = getenv(variable);
+	uint64_t mib = 0;
+
+	for (; digit && *digit >= '0' && *digit <= '9' && mib < 1ULL << 32; digit++)
+		mib = 10 * mib + *digit - '0';
+	return digit && !*digit ? mib << 20 : 0;
+}
+
 void page_adopt(struct page *shared, int number, unsigned char uuids[][16], int devices)
 {
 	for (int device = 0; device < devices; device++) {
@@ -49,6 +82,7 @@ void page_adopt(struct page *shared, int number, unsigned char uuids[][16], int 
 				columns[device] = column + 1;
 	}
 	slot = &shared->slots[number];
+	swap_slot = &shared->swap.slots[number];
 	page = shared;
 }
 
@@ -57,6 +91,7 @@ void page_leave(void)
 {
 	page = &no_page;
 	slot = no_page.slots;
+	swap_slot = no_page.swap.slots;
 }
 
 bool page_is_shared(void) { return page != &no_page; }

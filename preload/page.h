@@ -31,6 +31,28 @@ struct refusals {
 	_Atomic uint64_t later_bytes; /* the largest allocation that its process has been given since */
 };
 
+/* One process's part in swapping. The arrays are of bytes. */
+struct swap_slot {
+	/* From the watcher: an order, which stands while its number differs from `moved`. */
+	_Atomic uint32_t move, move_column, move_out;
+	/* From the process. */
+	_Atomic uint32_t moved;
+	_Atomic uint64_t move_bytes; /* from the watcher */
+	_Atomic uint64_t stalls_ns;  /* when its drain is overdue; 0 without one */
+	_Atomic uint32_t calls;      /* that used a GPU, counted about once a second */
+	_Atomic uint32_t waits;      /* whether a call is waiting for the job to wake */
+	_Atomic uint64_t fixed;      /* whether its memory must never move out */
+	_Atomic uint64_t movable[GPUS], away[GPUS];
+	_Atomic uint64_t wanted[GPUS]; /* by allocations that wait for room */
+};
+
+struct swap {
+	_Atomic uint32_t beat; /* it keeps changing while the watcher lives */
+	_Atomic uint32_t hold; /* whether the job must wait */
+	_Atomic uint64_t room_bytes[GPUS]; /* what it could have with its neighbours swapped out; 0 without any */
+	struct swap_slot slots[SLOTS];
+};
+
 struct page {
 	_Atomic uint32_t bound_us; /* the most work to keep queued; 0 for any amount */
 	_Atomic uint32_t serves;   /* whether to say when the GPU is busy for this job */
@@ -39,4 +61,5 @@ struct page {
 	struct refusals refusals;
 	unsigned char uuids[GPUS][16];
 	struct slot slots[SLOTS];
+	struct swap swap;
 };

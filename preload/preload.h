@@ -5,9 +5,14 @@
  *   driver.c   finds the driver's own functions, which calls.h lists
  *   line.c     the line to the watcher
  *   queue.c    how long kernels take, and how much of them is queued
+ *   door.c     keeps calls away from memory that moves, and a swapped-out job from running
  *   work.c     the hooks on launches, copies, waits and captures
+ *   regions.c  allocations that can be swapped, and how they move
+ *   pointers.c the hooks that make those look like plain memory
+ *   ipc.c      the hooks that share them between processes
  *   memory.c   the hooks on memory, and on the end of a context
  *   bubbles.c  when a GPU waits, and a filler may run
+ *   mover.c    the thread that swaps
  *   thread.c   the hook on cuInit, and the background thread that it starts
  *   lookup.c   gets the hooks into a program
  *
@@ -52,10 +57,13 @@ CALLED(DECLARE)
 extern atomic_bool active;   /* from cuInit until exit, and not in a forked child */
 extern struct page *_Atomic page;
 extern struct slot *_Atomic slot;
+extern struct swap_slot *_Atomic swap_slot;
 uint64_t now_ns(void);
 void nap(uint64_t ns);
 bool sleep_while(_Atomic uint32_t *futex, uint32_t value, uint64_t most_ns); /* false after a signal */
 void wake(_Atomic uint32_t *futex);
+bool start_thread(void *(*work)(void *), void *argument);
+uint64_t setting_bytes(const char *variable); /* which is in MiB; 0 if it is not set */
 void page_adopt(struct page *shared, int number, unsigned char uuids[][16], int devices);
 void page_leave(void);
 bool page_is_shared(void);
@@ -78,6 +86,14 @@ void *function_near(void *caller, const char *name); /* in the caller's library,
 	__typeof__(name) *function_ = driver_functions[AT_##name]; \
 	function_ ? function_(__VA_ARGS__) : found_ ? NOT_FOUND : NO_DEVICE; \
 })
+#define IN_CONTEXT(context, call) ({ \
+	int inside_ = DRIVER(cuCtxPushCurrent_v2, context); \
+	if (inside_ == SUCCESS) { \
+		inside_ = call; \
+		DRIVER(cuCtxPopCurrent_v2, &(void *){ NULL }); \
+	} \
+	inside_; \
+})
 
 /* line.c */
 extern _Atomic uint32_t busy; /* a futex, on which the background thread sleeps */
@@ -88,7 +104,7 @@ void line_hang_up(void);
 bool say(const char *message);
 void say_busy(bool is_busy);
 void announce_busy(void);
-bool room_is_coming(int device, uint64_t bytes);
+enum answer { NO_ROOM, ROOM_IS_COMING, NO_ANSWER } ask_for_room(int device, uint64_t bytes);
 
 /* queue.c */
 static inline uint64_t mix(uint64_t key, uint64_t value) { return (key ^ key >> 29 ^ value) * 0x9e3779b97f4a7c15; }
@@ -123,8 +139,58 @@ bool queue_capturing(void);
 void queue_forget(void);
 void queue_finish(void);
 
+/* door.c. Unless the job may be swapped, the door does nothing. */
+extern atomic_bool swapping;
+extern _Atomic uint64_t away_bytes; /* this process's, on the host */
+bool watcher_lives(void);
+bool door_is_held(void);
+void door_wait(void);
+bool door_enter(void);       /* gives what door_leave takes */
+bool door_enter_alone(void); /* it also waits until the mover is not synchronizing */
+void door_leave(bool entered);
+void door_count_capture(int change);
+uint32_t door_entries(void);
+bool door_lock(void); /* for the mover only. False if the process's work did not end in time */
+void door_unlock(void);
+void door_rest(void);
+void door_finish(void);
+bool contexts_add(void *context); /* to those whose work may use a region. False if they are too many */
+void contexts_drop(void *context);
+int contexts_synchronize(void);
+
 /* work.c */
 bool work_is_done(void);
+
+/* regions.c */
+#define CHUNK (256ULL << 20)
+#define CHUNKS(region) (((region)->bytes + CHUNK - 1) / CHUNK)
+struct region {
+	uint64_t start, asked, bytes; /* `bytes` is rounded up */
+	void *context;
+	int device, opens;
+	bool pinned, imported;
+	uint64_t secret; /* of its ticket, if it is shared between processes */
+	size_t mapped;   /* of its chunks */
+	struct chunk { uint64_t handle; bool away; } chunks[];
+};
+void regions_start(uint64_t host_bytes);
+void regions_publish(void);
+void regions_fix(void); /* from now on nothing moves out */
+void regions_want(int device, int64_t bytes);
+uint64_t chunk_bytes(const struct region *region, size_t number);
+struct region *region_reserve(uint64_t asked); /* in the current context */
+int region_extend(struct region *region, struct chunk chunk);
+int region_keep(struct region *region);
+void region_discard(struct region *region);
+int region_allocate(uint64_t *address, size_t bytes);
+bool region_find(uint64_t address, struct region *copy); /* without its chunks */
+bool region_free(uint64_t address, bool imported, int *result); /* false if it is no region's */
+struct region *region_pin(uint64_t address, uint64_t secret);
+uint64_t region_reopen(uint64_t secret, void *context);
+int regions_share(int device, int peer);
+void regions_end(void *context);
+uint64_t regions_move(int device, bool out);
+bool regions_could_return(int device);
 
 /* memory.c */
 void memory_start(void);
@@ -132,5 +198,8 @@ void memory_publish(void);
 
 /* bubbles.c */
 bool bubbles_look(void); /* whether one may have begun, so that we should look again soon */
+
+/* mover.c */
+void mover_start(void);
 
 #pragma GCC visibility pop

@@ -1,14 +1,8 @@
 /* The hook on cuInit, and the background thread that it starts. */
 #include "preload.h"
 
-#include <signal.h>
 #include <stdlib.h>
 
-#ifndef __SANITIZE_THREAD__ /* which must see these calls */
-FIRST_VERSION(pthread_create);
-FIRST_VERSION(pthread_detach);
-#endif
-FIRST_VERSION(pthread_sigmask);
 /* What pthread_atfork calls in glibc. It is weak so that musl can load us. */
 extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *) __attribute__((weak));
 
@@ -21,6 +15,7 @@ static void keep_in_touch(void)
 	if (!line_keep())
 		return;
 	memory_publish();
+	regions_publish();
 	if (busy)
 		say_busy(true);
 }
@@ -55,35 +50,32 @@ static void *attend(void *unused)
 /* CUDA does not work in a forked child, and our locks may be held there for good. */
 static void in_child(void)
 {
-	active = false;
+	active = swapping = false;
 	line_hang_up();
 }
 
 /* Runs before the driver's own exit handlers, which were registered earlier. */
 static void at_exit(void)
 {
-	if (atomic_exchange(&active, false))
+	if (atomic_exchange(&active, false)) {
 		queue_finish();
+		door_finish();
+	}
 }
 
 static void start(void)
 {
 	const char *path = getenv("COLO_PRELOAD_SOCKET");
-	sigset_t all, before;
-	pthread_t thread;
 
 	if (!path || !line_aim(path) || !__register_atfork || __register_atfork(NULL, NULL, in_child, NULL) || atexit(at_exit))
 		return;
 	memory_start();
 	active = true;
 	keep_in_touch();
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before); /* the program's signals are not for our thread */
-	if (pthread_create(&thread, NULL, attend, NULL) == 0)
-		pthread_detach(thread);
+	if (start_thread(attend, NULL))
+		mover_start();
 	else
 		in_child();
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 /* TensorFlow and others have a cuInit of their own, which loads the driver from where they choose.

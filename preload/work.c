@@ -46,6 +46,7 @@ static bool before(struct launch *launch, int number, void *default_stream)
 		queue_note_wait(launch->stream);
 		return false;
 	}
+	door_wait();
 	if (watched)
 		announce_busy();
 	if (launch->sort == UNTIMED) {
@@ -65,9 +66,10 @@ bool work_is_done(void) { return !untimed_calls && queue_drained(); }
 	int name(PARAMETERS(count)) \
 	{ \
 		struct launch launch = description; \
-		bool counted = before(&launch, AT_##name, default_stream); \
+		bool counted = before(&launch, AT_##name, default_stream), entered = door_enter(); \
 		int result = DRIVER(name, ARGUMENTS(count)); \
 		\
+		door_leave(entered); \
 		if (counted) \
 			untimed_calls--; \
 		if (launch.marker) \
@@ -76,14 +78,20 @@ bool work_is_done(void) { return !untimed_calls && queue_drained(); }
 	}
 WORK(GOVERN)
 
+static void count_capture(int change)
+{
+	door_count_capture(change);
+	queue_count_capture(change);
+}
+
 #define BEGIN(name, default_stream, count) \
 	int name(PARAMETERS(count)) \
 	{ \
 		int result; \
 		\
-		queue_count_capture(1); \
+		count_capture(1); \
 		if ((result = DRIVER(name, ARGUMENTS(count))) != SUCCESS) \
-			queue_count_capture(-1); \
+			count_capture(-1); \
 		return result; \
 	}
 BEGINS_CAPTURE(BEGIN)
@@ -92,7 +100,7 @@ BEGINS_CAPTURE(BEGIN)
 static int ended(int result)
 {
 	if (result == SUCCESS || result == CAPTURE_INVALIDATED || result == CAPTURE_UNJOINED)
-		queue_count_capture(-1);
+		count_capture(-1);
 	return result;
 }
 

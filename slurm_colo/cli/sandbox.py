@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from slurm_colo.model import parse_size_mib
 from slurm_colo.sandbox.accounting import AccountedSite
 from slurm_colo.sandbox.lifecycle import Sandbox
 from slurm_colo.sandbox.releases import SUITES
@@ -34,6 +35,7 @@ def command() -> None:
     "--lend/--no-lend", default=True, help="Lend the memory that running jobs do not use."
 )
 @click.option("--preload", is_flag=True, help="Turn the preload on.")
+@click.option("--swap", metavar="SIZE", help="Swap to this much host memory for each GPU.")
 @click.option("--accounting", is_flag=True, help="Run slurmdbd too, from Debian's packages.")
 @click.option(
     "--amend",
@@ -49,6 +51,7 @@ def up(
     mixed: bool,
     lend: bool,
     preload: bool,
+    swap: str | None,
     accounting: bool,
     amend: str,
 ) -> None:
@@ -65,6 +68,7 @@ def up(
         mixed=mixed,
         lend=lend,
         preload=preload,
+        swap_mib=parse_size_mib(swap) if swap else 0,
         site=AccountedSite if accounting else Site,
         amendment=amend,
     )

@@ -53,6 +53,11 @@ class WatcherSettings(_Section, frozen=True):
     swap_after_s: Positive = 600.0
     ports: tuple[_Port, _Port] = (23000, 23999)  # the first and the last for COLO_PORT
 
+    @property
+    def swap_mib(self) -> int:
+        """Swapping needs the preload."""
+        return int(1024 * self.swap_gib) * self.preload
+
 
 class AccessSettings(_Section, frozen=True):
     share_with: Literal["anyone", "account", "user"] = "anyone"

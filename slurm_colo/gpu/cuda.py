@@ -4,6 +4,7 @@ Any call can hang, and a context lasts until exit, so use this only in a process
 """
 
 import ctypes
+import random
 import uuid
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cached_property
@@ -90,14 +91,17 @@ class Cuda:
         return free.value >> 20, total.value >> 20
 
     def start(self, rounds: int, kernels: int) -> None:
-        kernel, values = self._kernel, (c_uint(rounds), self._counter)
+        self._launch(rounds, kernels, self._counter)
+        self._blocks_due += kernels * _BLOCKS
+
+    def _launch(self, rounds: int, kernels: int, counter: c_uint64) -> None:
+        kernel, values = self._kernel, (c_uint(rounds), counter)
         arguments = (c_void_p * len(values))(*map(ctypes.addressof, values))
         shape = _BLOCKS, 1, 1, _THREADS, 1, 1
         self._call("cuEventRecord", self._began, None)
         for _ in range(kernels):
             self._call("cuLaunchKernel", kernel, *shape, 0, None, arguments, None)
         self._call("cuEventRecord", self._ended, None)
-        self._blocks_due += kernels * _BLOCKS
 
     def finish(self) -> float:
         done, took_ms = c_uint(), c_float()
@@ -146,3 +150,48 @@ class Cuda:
             next_step = f"; {_NEXT_STEPS[code]}" if code in _NEXT_STEPS else ""
             kind = _OutOfMemoryError if code == _OUT_OF_MEMORY else ColoError
             raise kind(f"{function} gave {(name.value or b'error').decode()} ({code}){next_step}")
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+
+class Marked:
+    """An allocation with known contents, which go on being checked while it is swapped."""
+
+    _STRIDE, _MARK = 2**21, 4096
+
+    def __init__(self, cuda: Cuda, mib: int, handle: bytes | None = None) -> None:
+        """With a handle, it is another process's."""
+        self._cuda, self._start = cuda, c_uint64()
+        offsets = range(self._MARK, mib << 20, self._STRIDE)
+        self._marks = {at: random.Random(at).randbytes(self._MARK) for at in offsets}
+        if handle:
+            opened = _IpcHandle.from_buffer_copy(handle)
+            cuda._call("cuIpcOpenMemHandle_v2", byref(self._start), opened, 1)
+            return
+        self._start = cuda._allocate(mib << 20)
+        for at, mark in self._marks.items():
+            cuda._call(
+                "cuMemcpyHtoD_v2", c_uint64(self._start.value + at), mark, c_size_t(len(mark))
+            )
+        cuda._call("cuCtxSynchronize")
+
+    def export(self) -> bytes:
+        handle = _IpcHandle()
+        self._cuda._call("cuIpcGetMemHandle", byref(handle), self._start)
+        return bytes(handle)
+
+    def verify(self) -> None:
+        """Reads it back, and has a kernel count its blocks there with atomics."""
+        if any(self._read(at, len(mark)) != mark for at, mark in self._marks.items()):
+            raise ColoError("the memory's contents have changed")
+        before = int.from_bytes(self._read(0, 4), "little")
+        self._cuda._launch(1, 1, self._start)
+        if (int.from_bytes(self._read(0, 4), "little") - before) % 2**32 != _BLOCKS:
+            raise ColoError("a kernel's atomic additions were lost")
+
+    def _read(self, offset: int, size: int) -> bytes:
+        found, address = ctypes.create_string_buffer(size), c_uint64(self._start.value + offset)
+        self._cuda._call("cuMemcpyDtoH_v2", found, address, c_size_t(size))
+        return found.raw

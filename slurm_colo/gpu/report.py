@@ -11,6 +11,8 @@ from slurm_colo.model import ColoError, printable
 
 # The checks that a node must pass before its jobs get the preload.
 PROOF = "kernels", "job-memory", "hold"
+# And before they are swapped.
+SWAP_PROOF = *PROOF, "swap", "swap-ipc"
 
 
 class Result(Struct, frozen=True):
@@ -45,10 +47,10 @@ class Report(Struct):
         tried = self.versions.get("driver"), self.versions.get("preload")
         return driver is not None and tried == (driver, library)
 
-    def objection(self) -> str | None:
+    def objection(self, checks: tuple[str, ...] = PROOF) -> str | None:
         """Why it does not prove that the preload works."""
         results = {result.name: result for result in self.checks}
-        for name in PROOF:
+        for name in checks:
             if name not in results:
                 return f"the check {name} did not run"
             if results[name].verdict != "pass":

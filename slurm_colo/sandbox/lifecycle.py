@@ -59,6 +59,7 @@ class Sandbox:
         mixed: bool = False,
         lend: bool = True,
         preload: bool = False,
+        swap_mib: int = 0,
         hurried: bool = True,
         site: type[Site] = Site,
         amendment: str = "",
@@ -77,7 +78,7 @@ class Sandbox:
             try:
                 root = self._short_path(f"n{pool_nodes}", gpus)
                 made = site(root, tools, pool_nodes, gpus, mixed, hurried, lend, preload)
-                self._start(replace(made, amendment=amendment))
+                self._start(replace(made, swap_mib=swap_mib, amendment=amendment))
                 wait_for(self._ready, f"the sandbox to start; see the logs in {self.folder}/log")
             except BaseException:
                 self.down()
@@ -237,6 +238,7 @@ def temporary_sandbox(
     mixed: bool = False,
     lend: bool = True,
     preload: bool = False,
+    swap_mib: int = 0,
     hurried: bool = True,
     site: type[Site] = Site,
     amendment: str = "",
@@ -255,6 +257,7 @@ def temporary_sandbox(
             mixed=mixed,
             lend=lend,
             preload=preload,
+            swap_mib=swap_mib,
             hurried=hurried,
             site=site,
             amendment=amendment,

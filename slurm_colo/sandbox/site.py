@@ -39,6 +39,8 @@ spool_dir = "{root}/state/spool"
 report_s = 1
 device_names = "numbers"
 preload = {preload}
+swap_gib = {swap_gib}
+swap_after_s = 20
 
 [history]
 path = "{root}/state/history.db"
@@ -65,6 +67,7 @@ class Site:
     hurried: bool = True  # else the scheduler has its default settings
     lend: bool = True
     preload: bool = False
+    swap_mib: int = 0  # for each GPU. It implies the preload
     amendment: str = ""  # a shell command, run in etc/ before `colo setup` is
 
     @property
@@ -142,7 +145,8 @@ class Site:
                 port=port,
                 headers=headers,
                 lend=json.dumps(self.lend),
-                preload=json.dumps(self.preload),
+                preload=json.dumps(self.preload or bool(self.swap_mib)),
+                swap_gib=self.swap_mib / 1024,
             )
         )
         host = Host(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from slurm_colo.config import Settings
-from slurm_colo.guard import Evict, Guard, NodeSnapshot, Starved, memory
+from slurm_colo.guard import Action, Evict, GpuView, Guard, NodeSnapshot, Starved, memory, swap
 from slurm_colo.watcher.apply.actions import Applier
 from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
@@ -35,7 +35,11 @@ class Cycle:
         self._guard = Guard(settings.control.evict_after_s)
         self._applier = Applier(jobs, sessions, start, self._sample_s)
         self._stepping = asyncio.Lock()
+        self._swap_mib = settings.watcher.swap_mib
+        self._swaps = self._applier.swaps if self._swap_mib else None
+        self.swap_now = asyncio.Event()
         if sessions.preloads:
+            sessions.preloads.on_swap = self.swap_now.set
             sessions.preloads.make_room = self._make_room
 
     async def step(self) -> None:
@@ -46,6 +50,15 @@ class Cycle:
                 job.ran_out, job.recalled = False, None
             self._applier.step(actions)
             self._start(self._shortfalls.look())
+
+    async def swap(self) -> None:
+        """Between steps, since a job may be waiting. It needs no new sample."""
+        if self._swaps and self._jobs.jobs:
+            self._swaps.look()
+            seen = self._snapshot()
+            self._applier.apply([*swap.arrange(seen)])
+            for gpu in seen.gpus:
+                self._swaps.show_room(gpu)
 
     async def script_ended(self, job: NodeJob, *, succeeded: bool) -> None:
         """Slurm learns of it only once this returns."""
@@ -76,17 +89,24 @@ class Cycle:
     async def _observe(self) -> None:
         for raw_id, job in self._jobs.jobs.items():
             job.busy_pct = self._sessions.take_busy_pct(raw_id)
+        before = self._swaps.look() if self._swaps else {}
         await self._sampler.sample()
+        if self._swaps:
+            self._swaps.weigh(before)
         self._sessions.allow_holds_for(self._sample_s + _BLIND_S)
         self._sessions.sync(self._jobs.tenants())
         self._latencies.check()
 
     def _make_room(self, shortage: Shortage) -> bool:
         """The job says only how much it wants. Whether the GPU is full is for NVML to say."""
+        if self._swaps:
+            self._swaps.look()
         reading = self._sampler.readings.get(shortage.gpu_uuid)
         gpu = next((gpu for gpu in self._snapshot().gpus if gpu.uuid == shortage.gpu_uuid), None)
         if not (gpu and reading and reading.memory_mib is not None and len(gpu.jobs) > 1):
             return False
+        if self._swaps and any(job.movable_mib or job.swapped_mib for job in gpu.jobs):
+            return self._swap_for(shortage, gpu)
         if self._sampler.read_s < shortage.since_s:  # the reading is from before the GPU was full
             return True
         free_mib = gpu.total_mib - reading.memory_mib
@@ -94,5 +114,31 @@ class Cycle:
         self._applier.apply(actions or [])
         return actions is not None
 
+    def _swap_for(self, shortage: Shortage, gpu: GpuView) -> bool:
+        """A refusal stands only once a sample that was taken after it bears it out."""
+        asker = next((job for job in gpu.jobs if job.job_id == shortage.job_id), None)
+        if not asker or asker.phase.departs:
+            return False
+        state = self._jobs.jobs[asker.job_id].swap
+        if swap.can_get(gpu, asker, shortage.wanted_mib, self._swap_mib):
+            state.doubt_s = None
+            self.swap_now.set()
+            self._applier.apply(_evictions(gpu, shortage))
+            return True
+        if state.doubt_s is None or state.doubt_s < shortage.since_s:
+            state.doubt_s = time.monotonic()
+        return self._sampler.read_s < state.doubt_s
+
     def _snapshot(self) -> NodeSnapshot:
-        return snapshot.snapshot(self._jobs, self._sampler, self._sessions, self._latencies)
+        return snapshot.snapshot(
+            self._jobs, self._sampler, self._sessions, self._latencies, self._swap_mib
+        )
+
+
+def _evictions(gpu: GpuView, shortage: Shortage) -> list[Action]:
+    """Of jobs that cannot be swapped, for what the others cannot give."""
+    others = [job for job in gpu.jobs if job.job_id != shortage.job_id]
+    yielding = [job for job in others if job.movable_mib or job.swapped_mib]
+    free_mib = gpu.free_mib + sum(job.movable_mib for job in yielding)
+    rest = gpu._replace(jobs=[job for job in gpu.jobs if job not in yielding])
+    return memory.make_room(rest, shortage.job_id, shortage.wanted_mib, free_mib) or []

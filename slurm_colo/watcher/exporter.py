@@ -15,6 +15,12 @@ _MIB = 2**20
 _ASK_AGAIN_S = 600.0
 _ASK_SOON_S = 30.0
 _NAME_LENGTH = 64
+_SWAPPING: list[tuple[str, str, Callable[[JobStatus], float]]] = [
+    ("memory_swapped_bytes", "GPU memory that is on the host.", lambda j: j.swapped_mib * _MIB),
+    ("swaps", "How often it was swapped out.", lambda job: job.swaps),
+    ("swapped_seconds", "For how long in all.", lambda job: job.swapped_s),
+    ("swap_wait_seconds", "How long it has waited for GPU memory.", lambda job: job.swap_wait_s),
+]
 
 
 @asynccontextmanager
@@ -99,6 +105,9 @@ def _job_metrics(jobs: list[tuple[Labels, JobStatus]]) -> Iterator[Metric]:
     yield each("memory_reserved_bytes", "GPU memory reserved.", lambda j: _bytes(j.reserved_mib))
     yield each("threads_ratio", "Its MPS thread limit.", lambda job: _ratio(job.threads_pct))
     yield each("paused_ratio", "Share of the last half minute.", lambda j: _ratio(j.paused_pct))
+    swapping = [(at, job) for at, job in jobs if job.swappable or job.swaps]
+    for name, meaning, read in _SWAPPING if swapping else ():
+        yield gauge(f"colo_job_{name}", meaning, ((at, read(job)) for at, job in swapping))
     slos = [({**at, "slo": job.slo.target}, job.slo) for at, job in jobs if job.slo]
     yield gauge(
         "colo_job_slo_target_seconds",

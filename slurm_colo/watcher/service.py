@@ -35,6 +35,7 @@ _CHECK_S, _MEND_S = 20.0, 3.0
 _RUNNING_SAMPLES = 256
 _RETRY_S = 10.0
 _PROVE_S = 2.0
+_SWAP_S = 0.25
 _UNLIMITED = "without MPS no job can be limited, so none gets a neighbour; run `colo doctor` there"
 
 
@@ -43,7 +44,12 @@ class Watcher:
         self._settings, self._node = settings.watcher, node
         nvml, cluster = Nvml(), Cluster()
         report = proof_path(settings.watcher.spool_dir, node)
-        self._proof = Proof(settings.setup.preload_path, report, lambda: nvml.driver)
+        self._proof = Proof(
+            settings.setup.preload_path,
+            report,
+            lambda: nvml.driver,
+            swaps=bool(settings.watcher.swap_mib),
+        )
         self._jobs = Jobs(
             settings,
             node,
@@ -52,6 +58,7 @@ class Watcher:
             self._ended,
             self._finished,
             self._gives_preload,
+            self._swap_mib,
         )
         folder = self._jobs.folder
         self._sessions = Sessions(
@@ -92,6 +99,8 @@ class Watcher:
                 tasks.create_task(_repeat(self._report, self._settings.report_s, self._report_now))
                 if self._settings.preload and self._jobs.shares:
                     tasks.create_task(_repeat(self._prove, _PROVE_S))
+                if self._settings.swap_mib:
+                    tasks.create_task(_repeat(self._cycle.swap, _SWAP_S, self._cycle.swap_now))
                 tasks.create_task(_repeat(self._check, _CHECK_S))
                 tasks.create_task(_repeat(lambda: daemons.check(only_broken=True), _MEND_S))
 
@@ -120,6 +129,11 @@ class Watcher:
 
     def _gives_preload(self) -> bool:
         return self._settings.preload and not self._proof.objection()
+
+    def _swap_mib(self) -> int:
+        return self._settings.swap_mib and self._settings.swap_mib * (
+            not self._proof.swap_objection()
+        )
 
     def _idle_gpus(self) -> list[str]:
         taken = {uuid for job in self._jobs.jobs.values() for uuid in job.uuids}
@@ -194,6 +208,8 @@ class Watcher:
         if self._settings.preload and self._jobs.shares:
             why = self._proof.objection()
             self._problems.note("the preload", why and f"jobs run without the preload: {why}")
+            why = self._proof.swap_objection() if self._settings.swap_mib and not why else None
+            self._problems.note("swapping", why and f"no job is swapped: {why}")
         limits = status.can_limit(self._jobs, preload=self._gives_preload())
         self._problems.note("MPS", None if limits else _UNLIMITED)
         hung = self._sampler.hangs()
@@ -219,6 +235,7 @@ class Watcher:
             self._sessions,
             usable=not self._disk_fault,
             preload=self._gives_preload(),
+            swap_mib=self._swap_mib(),
         )
 
 

@@ -8,7 +8,13 @@ from slurm_colo.watcher.sessions.manager import Sessions
 
 
 def gpus(
-    node_jobs: Jobs, sampler: Sampler, sessions: Sessions, *, usable: bool, preload: bool
+    node_jobs: Jobs,
+    sampler: Sampler,
+    sessions: Sessions,
+    *,
+    usable: bool,
+    preload: bool,
+    swap_mib: int,
 ) -> list[GpuStatus]:
     """`usable`: nothing is wrong with the node as a whole. `preload`: new jobs get that."""
     limits = can_limit(node_jobs, preload=preload)
@@ -32,6 +38,7 @@ def gpus(
                 links=[other for other, peer in numbered.items() if peer.index in gpu.links],
                 usable=usable and not (problem or node_jobs.daemons.broken(gpu.uuid)),
                 preload=preload,
+                swap_mib=swap_mib,
                 limits=limits,
                 sharing=None if len(jobs) < 2 else "mps" if len(servers) == 1 else "time-sliced",
                 problem=problem or node_jobs.daemons.problem(gpu.uuid),
@@ -77,4 +84,11 @@ def _job(job: NodeJob, sessions: Sessions) -> JobStatus:
     )
     status.protected = job.protected
     status.holdable = not (job.notices_stops and status.role == "train")
+    if record.swap.host_mib:
+        state, swap = job.swap, record.swap
+        status.swappable, status.dormant, status.bursty = job.swappable, job.dormant, job.bursty
+        status.swapped_out, status.swapped_mib = bool(state.swapped_mib), round(state.swapped_mib)
+        status.residue_mib = round(max(state.residue_mib.values(), default=0))
+        status.idle_s, status.swaps = round(state.idle_s, 1), swap.swaps
+        status.swapped_s, status.swap_wait_s = round(swap.swapped_s, 1), round(swap.wait_s, 1)
     return status

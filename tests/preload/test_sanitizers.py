@@ -20,7 +20,7 @@ from watcher.sessions.rig import until
 
 from slurm_colo.admin.setup.preload import SOURCES, build_preload
 from slurm_colo.watcher.observe.pace import Pace
-from slurm_colo.watcher.sessions.page import PROTOCOL, Page, Slot
+from slurm_colo.watcher.sessions.page import PROTOCOL, Page, Slot, Swap, SwapSlot
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="no compiler that can link programs")
 
@@ -55,7 +55,7 @@ def test_threads_and_a_corrupt_page_neither_crash_nor_hang_it(tmp_path, librarie
 @needs_cc
 def test_the_watcher_and_the_library_agree_on_the_page(tmp_path):
     places = {"sizeof(struct page)": ctypes.sizeof(Page)}
-    for name, kind in ("page", Page), ("slot", Slot):
+    for name, kind in ("page", Page), ("slot", Slot), ("swap", Swap), ("swap_slot", SwapSlot):
         for field, _ in kind._fields_:
             places[f"__builtin_offsetof(struct {name}, {field})"] = getattr(kind, field).offset
     claims = "".join(f'_Static_assert({what} == {at}, "");' for what, at in places.items())

@@ -1,4 +1,4 @@
-"""`python -m ...prove GPU_UUID LIBRARY REPORT`: the short checks, which a watcher runs by itself.
+"""`python -m ...prove GPU_UUID LIBRARY REPORT [swap]`: the short checks that a watcher runs.
 
 They use no MPS and little memory, so the watcher may kill them whenever a job needs the GPU.
 """
@@ -11,23 +11,23 @@ import msgspec
 from slurm_colo.admin.selftest.choice import choose
 from slurm_colo.admin.selftest.client import CUDA_WORKER, share_import_path
 from slurm_colo.admin.selftest.fixtures import Setting
-from slurm_colo.admin.selftest.run import SHORT_CHECKS, begin_report, run_checks
+from slurm_colo.admin.selftest.run import SHORT_CHECKS, SHORT_SWAP_CHECKS, begin_report, run_checks
 from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.nvml import Nvml
 from slurm_colo.model import ColoError
 
 
-def prove(gpu_uuid: str, library: Path, path: Path) -> None:
+def prove(gpu_uuid: str, library: Path, path: Path, *, swaps: bool = False) -> None:
     share_import_path()
     nvml = Nvml()
     setting = Setting(nvml, choose(nvml, gpu_uuid), "", CUDA_WORKER, 0, preload=library)
     report = begin_report(setting)
-    report.checks += run_checks(setting, SHORT_CHECKS)
+    report.checks += run_checks(setting, SHORT_CHECKS + SHORT_SWAP_CHECKS * swaps)
     write_whole(path, msgspec.json.format(msgspec.json.encode(report)) + b"\n", 0o644)
 
 
 if __name__ == "__main__":
     try:
-        prove(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))
+        prove(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), swaps="swap" in sys.argv[4:])
     except (ColoError, OSError) as error:
         sys.exit(str(error))

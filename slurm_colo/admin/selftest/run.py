@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from slurm_colo.admin.selftest import checks, frameworks, preload, surveys
+from slurm_colo.admin.selftest import checks, frameworks, preload, surveys, swap
 from slurm_colo.admin.selftest.cgroup_limit import cgroup_limit
 from slurm_colo.admin.selftest.fixtures import Lab, NotRunError, Setting
 from slurm_colo.admin.selftest.janitor import private_folder
@@ -59,6 +59,11 @@ _FIGURES = (
     Check("frameworks", frameworks.frameworks, 400, optional=True),
 )
 _ROOM = Check("room", preload.room, 60)
+SHORT_SWAP_CHECKS = (
+    Check("swap", swap.moves, 60, optional=True),
+    Check("swap-ipc", swap.shared, 60, optional=True),
+)
+_SWAP = *SHORT_SWAP_CHECKS, Check("swap-full", swap.full, 90, optional=True)
 _LAST = (
     Check("slo", slo, 4 * TRIAL_S + 50),
     Check("slo-pytorch", slo_pytorch, 4 * TRIAL_S + 80, optional=True),
@@ -73,7 +78,7 @@ _LAST = (
 )
 CHECKS = *_FIRST, *_LAST
 PRELOAD_CHECKS = _FIRST[0], *_PRELOAD, _ROOM
-ALL_CHECKS = *_FIRST, *_PRELOAD, *_FIGURES, _ROOM, *_LAST
+ALL_CHECKS = *_FIRST, *_PRELOAD, *_FIGURES, _ROOM, *_SWAP, *_LAST
 SHORT_CHECKS = tuple(check for check in ALL_CHECKS if check.name in PROOF)
 
 

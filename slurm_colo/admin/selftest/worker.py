@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from slurm_colo.gpu.cuda import Cuda
+from slurm_colo.gpu.cuda import Cuda, Marked
 from slurm_colo.gpu.cuda_types import Gpu
 from slurm_colo.model import ColoError
 
@@ -45,6 +45,26 @@ class Orders:
             say(answer=self._gpu.create(mib))
         except ColoError:  # this driver or GPU cannot
             say(answer=None)
+
+    def mark(self, mib: int) -> None:
+        self._marked = Marked(self._cuda(), mib)
+        say(answer=None)
+
+    def verify(self) -> None:
+        self._marked.verify()
+        say(answer=None)
+
+    def export(self) -> None:
+        say(answer=self._marked.export().hex())
+
+    def open(self, handle: str, mib: int) -> None:
+        self._marked = Marked(self._cuda(), mib, bytes.fromhex(handle))
+        say(answer=None)
+
+    def _cuda(self) -> Cuda:
+        if not isinstance(self._gpu, Cuda):
+            raise ColoError("this check needs the CUDA driver")
+        return self._gpu
 
     def launch_s(self) -> None:
         """The host's time for one launch, in a burst that fits the GPU's queue."""

@@ -2,13 +2,16 @@
  *
  * Each GPU in CUDA_VISIBLE_DEVICES has one context, which takes memory, and one queue for all its
  * streams. Launches and events share the queue's places, and block while it is full. A thread that
- * has chosen no context has the first GPU's. Memory holds real bytes, but kernels compute nothing.
+ * has chosen no context has the first GPU's. Memory holds real bytes.
  * The selftest's `work(rounds, blocks_done)` takes `rounds` microseconds for every 2048 blocks, and a
  * function named `width_0.75` is the same with that width. Any other compiled kernel takes 10 us.
+ * Two more use `words` words that lie `stride` apart: `stir(data, words, stride, value)` sets each to
+ * 31 times itself plus the value, and `checksum(data, words, stride, sum)` adds them to `*sum`.
  * Link it with -Bsymbolic, as NVIDIA's is.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -18,19 +21,24 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
 enum {
 	SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED,
-	NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600, UNKNOWN = 999,
+	NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600,
+	ILLEGAL_ADDRESS = 700, NOT_SUPPORTED = 801, UNKNOWN = 999,
 };
 #define GPUS 16
 #define DEPTH 1024 /* launches and events that may be queued before the next one blocks */
 #define CONTEXT_MIB 512
 #define MIB (1ULL << 20)
 #define LINE 1024
+
+/* What a queued kernel will do to memory. */
+struct effect { enum { NOTHING, ADD, STIR, CHECKSUM } sort; uint32_t *data, *sum, value; uint64_t words, stride; };
 
 /* A pointer to one is its context. `lock` guards all that changes once it is open. */
 static struct gpu {
@@ -41,10 +49,12 @@ static struct gpu {
 	uint64_t launched, ended;
 	unsigned queued_events, events_after[DEPTH + 1]; /* in all, and behind each queued launch */
 	struct event *events;
+	struct effect effects[DEPTH + 1];
+	unsigned peers; /* the devices that may use its plain memory */
 } gpus[GPUS];
 
 struct module { bool is_compiled; };
-struct function { char name[256]; double width; bool is_work; };
+struct function { char name[256]; double width; bool is_work; int effect; };
 /* It happens when the launches before it have ended. */
 struct event { struct gpu *gpu; uint64_t launches; double at_s; struct event *next; };
 static struct block { char *start; size_t bytes; struct gpu *gpu; struct block *next; } *blocks;
@@ -107,10 +117,13 @@ static int refuse(const char *reply)
 	return strstr(reply, "out of memory") ? OUT_OF_MEMORY : code ? code : UNKNOWN;
 }
 
+static void take_effect(struct gpu *gpu, struct effect *effect);
+
 static void end_launch(struct gpu *gpu, double at_s)
 {
 	unsigned *behind = &gpu->events_after[++gpu->ended % (DEPTH + 1)];
 
+	take_effect(gpu, &gpu->effects[gpu->ended % (DEPTH + 1)]);
 	gpu->queued_events -= *behind;
 	*behind = 0;
 	for (struct event *event = gpu->events; event; event = event->next)
@@ -130,7 +143,7 @@ static void *listen_to_node(void *which)
 		if (strstr(reply, "\"ended_ns\"")) {
 			end_launch(gpu, atof(after(reply, ": ")) / 1e9);
 		} else if (!open || (strstr(reply, "\"error\"") && !strstr(reply, "out of memory"))) {
-			gpu->failure = refuse(reply);
+			gpu->failure = gpu->failure ? gpu->failure : refuse(reply);
 			open = false;
 		} else {
 			strcpy(gpu->answer, reply);
@@ -272,7 +285,7 @@ int cuGetErrorString(int error, const char **text) { return *text = error ? reas
 int cuGetExportTable(void) { return INVALID_VALUE; } /* undocumented, and the CUDA runtime stops here */
 int cuDeviceGetCount(int *found) { return *found = count, state(gpus); }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, reach(ordinal, false); }
-int cuDeviceCanAccessPeer(int *can) { return *can = 0, SUCCESS; }
+int cuDeviceCanAccessPeer(int *can) { return *can = 1, SUCCESS; }
 
 int cuDeviceGetName(char *name, int length, int device)
 {
@@ -306,6 +319,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
 	static const int fixed[160] = {
 		[1] = 1024, 1024, 1024, 64, INT32_MAX, 65535, 65535, 49152, 65536, 32, [12] = 65536, 1410000,
 		[36] = 1593000, 5120, 40 << 20, 2048, [41] = 1, [75] = 8, 0, [81] = 167936, 65536, [97] = 166912, [106] = 32,
+		[102] = 1, 1, [110] = 1, [141] = 1, /* virtual memory: at all, as files, for RDMA, and on the host */
 	};
 
 	TRY(reach(device, false));
@@ -363,6 +377,12 @@ static int wait_for(struct gpu *gpu, const uint64_t *launches)
 
 int cuCtxSynchronize(void) { return current ? wait_for(current, &current->launched) : INVALID_CONTEXT; }
 ALSO(cuStreamSynchronize, cuCtxSynchronize);
+int cuCtxEnablePeerAccess(struct gpu *owner)
+{
+	TRY(in_context());
+	return owner == current ? INVALID_DEVICE : LOCKED((owner->peers |= 1U << (current - gpus), SUCCESS));
+}
+
 int cuCtxGetStreamPriorityRange(int *least, int *most) { return *least = *most = 0, SUCCESS; }
 int cuStreamCreate(void **stream) { return *stream = malloc(1), in_context(); }
 ALSO(cuStreamCreateWithPriority, cuStreamCreate);
@@ -372,6 +392,8 @@ int cuCtxGetLimit(size_t *value) { return *value = MIB, SUCCESS; }
 NO_EFFECT(cuCtxSetLimit) NO_EFFECT(cuDevicePrimaryCtxRelease_v2) NO_EFFECT(cuDevicePrimaryCtxSetFlags_v2) NO_EFFECT(cuStreamWaitEvent)
 
 /* Memory */
+
+#include "virtual.c"
 
 static int sizes(struct gpu *gpu, size_t *free_bytes, size_t *total_bytes)
 {
@@ -422,7 +444,37 @@ static struct block **link_to(const char *start, size_t bytes)
 	return link;
 }
 
-static int on_device(const void *start, size_t bytes) { return LOCKED(*link_to(start, bytes)) ? SUCCESS : INVALID_VALUE; }
+static int on_device(const void *start, size_t bytes)
+{
+	return LOCKED(*link_to(start, bytes) || covered(start, bytes, 0, false)) ? SUCCESS : INVALID_VALUE;
+}
+
+static bool can_use(struct gpu *gpu, const void *start, size_t bytes)
+{
+	struct block *block = *link_to(start, bytes);
+	unsigned device = 1U << (gpu - gpus);
+
+	return block ? block->gpu == gpu || block->gpu->peers & device : covered(start, bytes, device, false);
+}
+
+static void take_effect(struct gpu *gpu, struct effect *effect)
+{
+	struct effect its = *effect;
+
+	effect->sort = NOTHING;
+	if (its.sort == NOTHING || !its.words || gpu->failure)
+		return;
+	if (!can_use(gpu, its.data, 4 * ((its.words - 1) * its.stride + 1)) || (its.sort == CHECKSUM && !can_use(gpu, its.sum, 4))) {
+		gpu->failure = refuse("\"error\": \"CUDA error 700: a kernel used memory that is not mapped");
+		SAY(gpu->node, "{\"op\": \"fault\"}\n");
+		return;
+	}
+	for (uint32_t *word = its.data; its.words--; word += its.stride)
+		if (its.sort == CHECKSUM)
+			*its.sum += *word;
+		else
+			*word = *word * (its.sort == STIR ? 31 : 1) + its.value;
+}
 
 int cuMemFree_v2(char *address)
 {
@@ -470,6 +522,19 @@ ALSO(cuMemcpyHtoD_v2, cuMemcpyHtoDAsync_v2);
 ALSO(cuMemcpyDtoDAsync_v2, cuMemcpyHtoDAsync_v2);
 int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes) { return copy(to, from, bytes, from); }
 
+int cuMemcpyAsync(void *to, const void *from, size_t bytes)
+{
+	double began_s = now_s(), takes_s;
+
+	TRY(counted());
+	TRY(in_context());
+	if ((takes_s = LOCKED(copy_mapping(to, from, bytes))) < 0)
+		return copy(to, from, bytes, on_device(to, bytes) ? from : to);
+	if ((takes_s -= now_s() - began_s) > 0)
+		usleep(1e6 * takes_s);
+	return SUCCESS;
+}
+
 int cuMemcpyDtoH_v2(void *to, const void *from, size_t bytes)
 {
 	TRY(cuCtxSynchronize());
@@ -495,7 +560,8 @@ int cuModuleGetFunction(struct function **function, const struct module *module,
 	*function = calloc(1, sizeof(**function));
 	snprintf((*function)->name, sizeof((*function)->name), "%s", name);
 	(*function)->width = *after(name, "width_") ? atof(after(name, "width_")) : 1;
-	(*function)->is_work = !module->is_compiled || strcmp(name, "work") == 0;
+	(*function)->effect = !strcmp(name, "stir") ? STIR : !strcmp(name, "checksum") ? CHECKSUM : NOTHING;
+	(*function)->is_work = !(*function)->effect && (!module->is_compiled || strcmp(name, "work") == 0);
 	return SUCCESS;
 }
 
@@ -516,20 +582,30 @@ int cuLaunchKernel(struct function *function, unsigned x, unsigned y, unsigned z
 		   unsigned bz, unsigned shared, void *stream, void **arguments, void **extra)
 {
 	double work_ns = 10000;
+	struct effect effect = { NOTHING };
 	uint32_t *blocks_done;
 	int result;
 
 	(void)shared, (void)stream, (void)extra;
-	if (!function || !(x && y && z && bx && by && bz) || (function->is_work && !arguments))
+	if (!function || !(x && y && z && bx && by && bz) || ((function->is_work || function->effect) && !arguments))
 		return INVALID_VALUE;
 	TRY(in_context());
 	result = await_place(current);
 	current->launched++;
 	if (function->is_work) {
 		work_ns = 1000.0 * *(uint32_t *)arguments[0] * x * y * z / 2048;
-		if ((blocks_done = *(uint32_t **)arguments[1]))
+		if ((blocks_done = *(uint32_t **)arguments[1]) && *overlap(&reserved, (char *)blocks_done, 1))
+			effect = (struct effect){ ADD, blocks_done, NULL, x * y * z, 1, 1 };
+		else if (blocks_done)
 			*blocks_done += x * y * z;
+	} else if (function->effect) {
+		uint64_t last = *(uint64_t *)arguments[3];
+
+		effect = (struct effect){ function->effect, *(uint32_t **)arguments[0], (uint32_t *)last, last,
+					  *(uint64_t *)arguments[1], *(uint64_t *)arguments[2] };
 	}
+	current->effects[current->launched % (DEPTH + 1)] = effect;
+	work_ns *= effect.sort && lies_on_host((char *)effect.data) ? HOST_SLOWDOWN : 1;
 	pthread_mutex_unlock(&lock);
 	SAY(current->node, "{\"op\": \"kernel\", \"work_ns\": %.0f, \"width_pct\": %.0f}\n", work_ns, 100 * function->width);
 	return result;

@@ -152,6 +152,11 @@ class Session(asyncio.Protocol):
         else:
             self.send()
 
+    def _on_fault(self) -> None:
+        """A kernel has used memory that is not mapped."""
+        if self.server_pid:
+            self._node.fail_clients(self.server_pid, _FAULTED)
+
     def _on_memory(self) -> None:
         device = self._opened()[0].device
         self.send(free_mib=device.memory_mib - device.used_mib, total_mib=device.memory_mib)

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from slurm_colo.guard import Action, Cancel, Charge, Evict, Notify, Starved
+from slurm_colo.guard import Action, Cancel, Charge, Evict, Notify, Starved, SwapIn, SwapOut
 from slurm_colo.guard.cycle import duties
 from slurm_colo.watcher.apply.evict import Evictions
 from slurm_colo.watcher.apply.hold.holder import Holder
+from slurm_colo.watcher.apply.swap import Swaps
 from slurm_colo.watcher.jobs import joblog
 from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
@@ -25,6 +26,8 @@ class Applier:
     ) -> None:
         self.evictions = Evictions(jobs, start)
         self._jobs, self._sessions, self._start, self._step_s = jobs, sessions, start, step_s
+        preloads = sessions.preloads
+        self.swaps = preloads and Swaps(jobs, preloads, lambda notice: self.apply([notice]))
         self._held: dict[Holder, asyncio.TimerHandle | None] = {}
 
     def step(self, actions: list[Action]) -> None:
@@ -45,6 +48,8 @@ class Applier:
                     charged.add(job.raw_id)
                     job.record.lost_s += action.lost_s
                     job.record.company.slowed_s += 0 if job.paced else action.slowed_s
+                case SwapOut() | SwapIn() if self.swaps:
+                    self.swaps.move(job, action)
                 case Starved():
                     job.starve(action)
                 case Notify():

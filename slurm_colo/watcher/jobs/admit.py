@@ -19,6 +19,7 @@ from slurm_colo.watcher.jobs.jobdir import NodeDir
 from slurm_colo.watcher.jobs.mps_daemons import Daemons
 from slurm_colo.watcher.jobs.naming import Naming
 from slurm_colo.watcher.observe.recording import Recording
+from slurm_colo.watcher.observe.swapping import SwapRecord
 from slurm_colo.watcher.site import Site
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,9 @@ class Admission:
         daemons: Daemons,
         devices: Callable[[], Sequence[Device]],
         gives_preload: Callable[[], bool],
+        swap_mib: Callable[[], int],
     ) -> None:
-        self._gives_preload = gives_preload
+        self._gives_preload, self._swap_mib = gives_preload, swap_mib
         self._settings, self._folder, self._daemons = settings, folder, daemons
         self._devices, self._cluster = devices, Cluster()
         self._arriving: dict[int, NodeJob] = {}
@@ -82,6 +84,7 @@ class Admission:
             self._give_port(job, [*present.values(), *self._arriving.values()])
         if options.preload and self._gives_preload():
             record.preload = str(settings.setup.preload_path)
+            self._allow_swapping(record, options)
         if job.borrows:
             job.expose()
         if (binding := record.slurm.binding) and binding.restarts:
@@ -91,6 +94,13 @@ class Admission:
                 await self._daemons.acquire(job)
         except MpsError as error:
             record.notices.append(f"MPS could not start ({error}), {environment.WITHOUT_MPS}")
+
+    def _allow_swapping(self, record: Record, options: Options) -> None:
+        """Ranks on other nodes would wait for it in vain, and an SLO would be missed."""
+        alone = record.request and record.request.node_count == 1
+        if alone and options.swap and (options.swap_after_s is not None or not options.slo):
+            after_s, usual_s = options.swap_after_s, self._settings.watcher.swap_after_s
+            record.swap = SwapRecord(self._swap_mib(), usual_s if after_s is None else after_s)
 
     def _give_port(self, job: NodeJob, jobs: Sequence[NodeJob]) -> None:
         record, given = job.record, {each.record.port or 0 for each in jobs}

@@ -61,6 +61,9 @@ def _preload(job: NodeJob, library: str, cap_mib: int | None, folder: NodeDir) -
     variables = {"COLO_PRELOAD": library, "COLO_PRELOAD_SOCKET": str(folder.preload_socket)}
     if cap_mib:
         variables["COLO_MEM_CAP_MIB"] = str(cap_mib)
+    if host_mib := job.record.swap.host_mib:
+        variables["COLO_SWAP_MIB"] = str(host_mib)
+        variables["NCCL_GRAPH_REGISTER"] = "0"  # or its graphs hang once their buffers have moved
     return variables
 
 

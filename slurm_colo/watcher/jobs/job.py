@@ -15,6 +15,7 @@ from msgspec import Struct
 from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.nvml import Device
 from slurm_colo.guard import Phase, Starved
+from slurm_colo.guard.swap import MOSTLY_IDLE
 from slurm_colo.model import (
     SLOWDOWN_BESIDE_INFERENCE,
     SLOWDOWN_BESIDE_TRAINING,
@@ -32,6 +33,7 @@ from slurm_colo.watcher.jobs.company import SharingCost
 from slurm_colo.watcher.jobs.naming import Naming
 from slurm_colo.watcher.observe.pace import Pace
 from slurm_colo.watcher.observe.recording import Recording
+from slurm_colo.watcher.observe.swapping import SwapRecord, SwapState
 from slurm_colo.watcher.site import Site
 from slurm_colo.watcher.tenant import Tenant
 
@@ -86,6 +88,7 @@ class Record(Struct):
     most_credit_min: int | None = None
     latencies: list[Latency] = []
     company: SharingCost = msgspec.field(default_factory=SharingCost)
+    swap: SwapRecord = msgspec.field(default_factory=SwapRecord)
 
 
 @dataclass
@@ -105,6 +108,7 @@ class NodeJob:
     gated: bool = False  # all its GPU processes launch their work through the preload
     paced: bool = False  # and so its load and its slowdown are measured
     pace: Pace = field(default_factory=Pace)
+    swap: SwapState = field(default_factory=SwapState)
     bare_s: float = 0.0  # for how long it has had a GPU process without the preload
     ran_out: bool = False  # a process died for lack of GPU memory, and the guard has yet to know
     recalled: str | None = None  # why the dispatcher wants its GPU back
@@ -169,6 +173,22 @@ class NodeJob:
     def waits(self) -> bool:
         """Whether its allocations wait for room, in the preload."""
         return self.record.preload is not None and self.bare_s < _REGISTERS_S
+
+    @property
+    def swappable(self) -> bool:
+        able = not self.swap.fixed and time.monotonic() >= self.swap.stuck_until_s
+        return bool(self.record.swap.host_mib) and self.waits and able
+
+    @property
+    def dormant(self) -> bool:
+        """Whether it has been idle for long enough to be swapped out for any job."""
+        return bool(self.record.swap.host_mib) and self.swap.idle_s >= self.record.swap.after_s
+
+    @property
+    def bursty(self) -> bool:
+        swap, ran_s = self.record.swap, self.ran_s(time.monotonic())
+        rests = ran_s >= swap.after_s and swap.active_s < MOSTLY_IDLE * ran_s
+        return bool(swap.host_mib) and (rests or not self.record.slurm.batch)
 
     @property
     def reserved_mib(self) -> int | None:
@@ -309,6 +329,9 @@ class NodeJob:
             cause=left.cause if left else None,
             failed=record.starved and not left,
             latencies=list(record.latencies),
+            swaps=record.swap.swaps,
+            swapped_s=record.swap.swapped_s,
+            swap_wait_s=record.swap.wait_s,
         )
 
     def arguments(self) -> str | None:

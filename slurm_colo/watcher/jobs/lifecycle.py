@@ -38,6 +38,7 @@ class Jobs:
         on_end: Callable[[NodeJob], Awaitable[None]],
         on_run: Callable[[Run], None],
         gives_preload: Callable[[], bool] = lambda: False,
+        swap_mib: Callable[[], int] = lambda: 0,
     ) -> None:
         self.jobs: dict[int, NodeJob] = {}
         self.folder = NodeDir(settings.watcher.run_dir, node)
@@ -47,7 +48,9 @@ class Jobs:
         self.shares = bool(settings.slurm.partition)
         self._devices, self.on_end, self._on_run = devices, on_end, on_run
         self._cluster = Cluster()
-        self._admission = Admission(settings, self.folder, self.daemons, devices, gives_preload)
+        self._admission = Admission(
+            settings, self.folder, self.daemons, devices, gives_preload, swap_mib
+        )
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     def gpus(self) -> dict[int, Device]:

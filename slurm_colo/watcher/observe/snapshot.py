@@ -3,16 +3,19 @@
 import time
 from collections import defaultdict
 
-from slurm_colo.guard import GpuView, JobView, NodeSnapshot, SloView
+from slurm_colo.guard import GpuView, JobView, NodeSnapshot, Phase, SloView, SwapView
 from slurm_colo.guard.snapshot import share_of_slowdown
 from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
 from slurm_colo.watcher.observe.latencies import LatencyLog
 from slurm_colo.watcher.observe.sampler import Sampler
 from slurm_colo.watcher.sessions.manager import Sessions
+from slurm_colo.watcher.sessions.mover import Amounts
 
 
-def snapshot(jobs: Jobs, sampler: Sampler, sessions: Sessions, log: LatencyLog) -> NodeSnapshot:
+def snapshot(
+    jobs: Jobs, sampler: Sampler, sessions: Sessions, log: LatencyLog, swap_mib: float
+) -> NodeSnapshot:
     now_s = time.monotonic()
     views: dict[str, list[JobView]] = defaultdict(list)
     sizes_mib = {}
@@ -21,11 +24,39 @@ def snapshot(jobs: Jobs, sampler: Sampler, sessions: Sessions, log: LatencyLog) 
             seen = view(job, now_s, log.view(job), sessions.out_of_credit(job.raw_id))
             for gpu in job.record.gpus:
                 here_mib = job.memory_by_gpu.get(gpu.uuid) or 0
-                views[gpu.uuid].append(seen._replace(memory_mib=here_mib))
+                here = seen._replace(memory_mib=here_mib)
+                views[gpu.uuid].append(_swapping(job, here, gpu.uuid, now_s) if swap_mib else here)
                 sizes_mib[gpu.uuid] = gpu.total_mib
     util_pct = {uuid: reading.util_pct for uuid, reading in sampler.readings.items()}
-    gpus = [GpuView(uuid, sizes_mib[uuid], util_pct.get(uuid), views[uuid]) for uuid in views]
-    return NodeSnapshot(now_s, gpus)
+    gpus = [
+        GpuView(uuid, sizes_mib[uuid], util_pct.get(uuid), seen, sampler.stray_mib.get(uuid, 0))
+        for uuid, seen in views.items()
+    ]
+    return NodeSnapshot(now_s, gpus, swap_mib)
+
+
+def _swapping(job: NodeJob, seen: JobView, uuid: str, now_s: float) -> JobView:
+    """Memory moves between samples, so it is the last residue plus what the job now has."""
+    state = job.swap
+    if not (job.waits or state.swapped_mib):
+        return seen
+    amounts = state.amounts.get(uuid, Amounts())
+    residue_mib = state.residue_mib.get(uuid, max(seen.memory_mib - amounts.movable_mib, 0))
+    swap = SwapView(
+        swapped_mib=amounts.swapped_mib,
+        movable_mib=amounts.movable_mib * job.swappable,
+        wanted_mib=amounts.wanted_mib,
+        waiting_s=0 if state.waits_since_s is None else max(now_s - state.waits_since_s, 1e-3),
+        idle_s=state.idle_s,
+        after_s=job.record.swap.after_s,
+        bursty=job.bursty,
+        moving=state.moving == uuid,
+        move_s=state.move_s,
+        back_s=now_s - state.back_s,
+    )
+    memory_mib = residue_mib + amounts.movable_mib if job.waits else seen.memory_mib
+    phase = Phase.RUNNING if seen.phase is Phase.STARTING and amounts.movable_mib else seen.phase
+    return seen._replace(memory_mib=memory_mib, swap=swap, phase=phase)
 
 
 def view(job: NodeJob, now_s: float, slo: SloView | None, out_of_credit: bool) -> JobView:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from slurm_colo.gpu.report import Report, library_version
+from slurm_colo.gpu.report import PROOF, SWAP_PROOF, Report, library_version
 from slurm_colo.model import ColoError, printable
 
 log = logging.getLogger(__name__)
@@ -30,14 +30,16 @@ def _signature(path: Path) -> tuple[int, ...] | None:
 
 
 @lru_cache(maxsize=4)
-def _objection(library: Path, path: Path, driver: str | None, *_signatures: object) -> str | None:
+def _objection(
+    library: Path, path: Path, driver: str | None, checks: tuple[str, ...], *_signatures: object
+) -> str | None:
     try:
         version = library_version(library)
     except OSError:
         return f"{library} is missing; run `colo setup` on this node"
     with suppress(ColoError):
         if (report := Report.read(path)).is_of(driver, version):
-            return (objection := report.objection()) and f"{objection}; see {path}"
+            return (objection := report.objection(checks)) and f"{objection}; see {path}"
     return _UNTRIED
 
 
@@ -48,32 +50,40 @@ class Proof:
         path: Path,
         driver: Callable[[], str | None],
         prover: Sequence[str] = _PROVER,
+        *,
+        swaps: bool = False,
     ) -> None:
-        """`path` is the report's."""
+        """`path` is the report's. `swaps`: the node is to prove that too."""
+        self._swaps = swaps
         self._library, self._path, self._driver, self._prover = library, path, driver, prover
         self._running: tuple[str, asyncio.subprocess.Process] | None = None  # and on which GPU
         self._fault = ""  # why the last try left no report
         self._tried: object = None
         self._retry_s, self._pause_s = -math.inf, _FIRST_RETRY_S
 
-    def objection(self) -> str | None:
+    def objection(self, checks: tuple[str, ...] = PROOF) -> str | None:
         """Why jobs do not get the preload now. It reads the files only if they have changed."""
         files = self._library, self._path
-        found = _objection(*files, self._driver(), *map(_signature, files))
+        found = _objection(*files, self._driver(), checks, *map(_signature, files))
         return self._fault if found == _UNTRIED and self._fault else found
+
+    def swap_objection(self) -> str | None:
+        return self.objection(SWAP_PROOF)
 
     async def attempt(self, idle_gpus: Callable[[], Sequence[str]]) -> None:
         """Runs the short checks if they are due, and one of these GPUs is free for them."""
         if (subject := (self._driver(), _signature(self._library))) != self._tried:
             self._tried, self._fault = subject, ""
             self._retry_s, self._pause_s = -math.inf, _FIRST_RETRY_S
-        due = subject[1] and time.monotonic() >= self._retry_s and self.objection()
+        checks = SWAP_PROOF if self._swaps else PROOF
+        due = subject[1] and time.monotonic() >= self._retry_s and self.objection(checks)
         if not (due and (idle := idle_gpus())):
             return
         gpu = idle[-1]  # jobs take the first ones first
         process = await asyncio.create_subprocess_exec(
             *self._prover,
             *(gpu, self._library, self._path),
+            *["swap"] * self._swaps,
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
         )
@@ -86,7 +96,7 @@ class Proof:
         finally:
             interrupted = self._running is None
             self.give_way(())
-        if not self.objection():
+        if not self.objection(checks):
             log.info("the preload works with driver %s, and new jobs get it", subject[0])
         elif not interrupted:
             last = said.decode(errors="replace").strip().rpartition("\n")[2]

@@ -24,6 +24,13 @@ _FUTEX_WAKE, _ALL_THREADS = 1, 2**31 - 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def tell(part: ctypes.Structure, field: str, value: int) -> None:
+    """Set a futex, and wake the threads that wait for it to change."""
+    setattr(part, field, value)
+    address = ctypes.addressof(part) + getattr(type(part), field).offset
+    _libc.syscall(*map(c_long, (_FUTEX, address, _FUTEX_WAKE, _ALL_THREADS)))
+
+
 class Slot(ctypes.Structure):
     _fields_ = (
         ("gate", c_uint32),
@@ -35,10 +42,7 @@ class Slot(ctypes.Structure):
     )
 
     def tell(self, field: str, value: int) -> None:
-        """Set `gate` or `room`, and wake the threads that wait for it to change."""
-        setattr(self, field, value)
-        address = ctypes.addressof(self) + getattr(Slot, field).offset
-        _libc.syscall(*map(c_long, (_FUTEX, address, _FUTEX_WAKE, _ALL_THREADS)))
+        tell(self, field, value)
 
     def clear(self) -> None:
         ctypes.memset(ctypes.addressof(self), 0, ctypes.sizeof(self))
@@ -55,6 +59,32 @@ class RefusalCounts(ctypes.Structure):
     )
 
 
+class SwapSlot(ctypes.Structure):
+    _fields_ = (
+        ("move", c_uint32),
+        ("move_column", c_uint32),
+        ("move_out", c_uint32),
+        ("moved", c_uint32),
+        ("move_bytes", c_uint64),
+        ("stalls_ns", c_uint64),
+        ("calls", c_uint32),
+        ("waits", c_uint32),
+        ("fixed", c_uint64),
+        ("movable", c_uint64 * GPUS),
+        ("away", c_uint64 * GPUS),
+        ("wanted", c_uint64 * GPUS),
+    )
+
+
+class Swap(ctypes.Structure):
+    _fields_ = (
+        ("beat", c_uint32),
+        ("hold", c_uint32),
+        ("room_bytes", c_uint64 * GPUS),
+        ("slots", SwapSlot * SLOTS),
+    )
+
+
 class Page(ctypes.Structure):
     _fields_ = (
         ("bound_us", c_uint32),
@@ -64,6 +94,7 @@ class Page(ctypes.Structure):
         ("refusals", RefusalCounts),
         ("uuids", c_ubyte * 16 * GPUS),
         ("slots", Slot * SLOTS),
+        ("swap", Swap),
     )
 
 

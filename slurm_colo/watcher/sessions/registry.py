@@ -14,7 +14,8 @@ from slurm_colo.model import Role
 from slurm_colo.watcher.apply.hold.gate import Gate
 from slurm_colo.watcher.observe.pace import Work
 from slurm_colo.watcher.sessions.job_socket import Inbox, JobSocket, Peer
-from slurm_colo.watcher.sessions.page import GPUS, PROTOCOL, SLOTS, Page, Slot, make_page
+from slurm_colo.watcher.sessions.mover import Mover
+from slurm_colo.watcher.sessions.page import GPUS, PROTOCOL, SLOTS, Page, Slot, SwapSlot, make_page
 from slurm_colo.watcher.sessions.pipeline import Pipeline
 from slurm_colo.watcher.tenant import Tenant
 
@@ -77,6 +78,11 @@ class _Job:
         self.busy: bool | None = None
         self._page: Page
         self._page, self._file = make_page(tenant.gpu_uuids)
+        self.mover = Mover(
+            self._page.swap,
+            tenant.gpu_uuids,
+            lambda: [p.number for p in [*self.processes.values()]],
+        )
 
     def update(self, tenant: Tenant, neighbours: Sequence[Tenant]) -> None:
         self.tenant, page = tenant, self._page
@@ -101,6 +107,8 @@ class _Job:
                 case [b"work", column, length_us] if process and self._pipeline:
                     uuid = self.tenant.gpu_uuids[int(column)]
                     self._pipeline.busy(peer, float(length_us) / 1e6, uuid)
+                case [b"wake" | b"moved"] if process:
+                    self._registry.on_swap()
                 case [b"room", call, column, size] if process:
                     coming = int(column) >= 0 and self._ask(process, int(column), int(size))
                     process.slot.tell("room", (2 * int(call) + coming) % 2**32)
@@ -108,6 +116,8 @@ class _Job:
     def left(self, peer: Peer) -> None:
         if process := self.processes.pop(peer, None):
             process.slot.clear()
+            self._page.swap.slots[process.number] = SwapSlot()
+            self._registry.on_swap()
         if self._pipeline:
             self._pipeline.left(peer)
 
@@ -170,6 +180,7 @@ class Registry:
         """`on_busy` learns whether a job with an SLO has work on its GPUs, or None if unknown."""
         self.on_busy, self.pipeline_of = on_busy, pipeline_of
         self.make_room: Callable[[Shortage], bool] = lambda _: False  # whether room is coming
+        self.on_swap: Callable[[], None] = lambda: None  # a job wants to wake, or a move has ended
         self._path, self._job_of = path, job_of
         self._tenants: dict[int, Tenant] = {}
         self._jobs: dict[int, _Job] = {}  # those of which a process has called
@@ -201,6 +212,9 @@ class Registry:
 
     def gate(self, job_id: int, pid: int) -> Gate:
         return Gate(pid, lambda: self._slot(job_id, pid))
+
+    def mover(self, job_id: int) -> Mover | None:
+        return job.mover if (job := self._jobs.get(job_id)) else None
 
     def governs(self, job_id: int, pids: frozenset[int] | set[int]) -> bool:
         """Whether these, which must be some, all launch their work through the preload."""

@@ -1,0 +1,148 @@
+"""Following jobs as they are swapped out and in: their gates, their time and their logs."""
+
+import math
+import time
+from collections.abc import Callable
+
+from slurm_colo.guard import GpuView, Notify, Phase, SwapIn, SwapOut
+from slurm_colo.model import format_size
+from slurm_colo.watcher.jobs.job import NodeJob
+from slurm_colo.watcher.jobs.lifecycle import Jobs
+from slurm_colo.watcher.sessions.mover import Amounts, Moved, Mover
+from slurm_colo.watcher.sessions.registry import Registry
+
+_ACTIVE_S = 2.0  # a process counts its calls about once a second
+_PATIENCE_S = 60.0  # then an owner runs from the host's memory, and a stuck job is asked again
+_RETRY_S = 0.5
+_TELL_AFTER_S = 1.0
+_LONGEST_LOOK_S = 5.0  # after that its processes no longer wait for us
+_FIXED = "this job uses RDMA, graphics, video or green contexts, so it will not be swapped out"
+_WAITS = "waiting for GPU memory, which another job is using"
+_FROM_HOST = (
+    "no room has come on its GPU, so it runs from the host's memory, slowly, until some does"
+)
+
+
+class Swaps:
+    def __init__(self, jobs: Jobs, preloads: Registry, tell: Callable[[Notify], None]) -> None:
+        self._jobs, self._preloads, self._tell = jobs, preloads, tell
+        self._looked_s = time.monotonic()
+
+    def look(self) -> dict[int, dict[str, Amounts]]:
+        """Brings each job's state up to date. Gives the amounts of those that are at rest."""
+        now_s = time.monotonic()
+        passed_s, self._looked_s = min(now_s - self._looked_s, _LONGEST_LOOK_S), now_s
+        for job in self._jobs.jobs.values():
+            if mover := self._preloads.mover(job.raw_id):
+                self._read(job, mover, now_s)
+                self._count(job, now_s, passed_s)
+                self._keep(job, mover, now_s)
+        return {
+            id_: job.swap.amounts for id_, job in self._jobs.jobs.items() if not job.swap.moving
+        }
+
+    def weigh(self, before: dict[int, dict[str, Amounts]]) -> None:
+        """After a sample. What NVML shows beyond the memory that can move is the residue."""
+        for raw_id, amounts in self.look().items():
+            job = self._jobs.jobs[raw_id]
+            if before.get(raw_id) == amounts and self._preloads.knows(raw_id, job.gpu_pids):
+                job.swap.residue_mib = {
+                    uuid: max((job.memory_by_gpu.get(uuid) or 0) - each.movable_mib, 0)
+                    for uuid, each in amounts.items()
+                }
+
+    def move(self, job: NodeJob, action: SwapOut | SwapIn) -> None:
+        state, out, now_s = job.swap, isinstance(action, SwapOut), time.monotonic()
+        mover = self._preloads.mover(job.raw_id)
+        if not mover or mover.moving or (not out and now_s < state.no_return_s + _RETRY_S):
+            return
+        state.from_host &= not out
+        mover.keep(held=not state.from_host)
+        mover.move(action.gpu_uuid, action.mib, out=out)
+        state.moving = mover.moving
+
+    def show_room(self, gpu: GpuView) -> None:
+        """Programs that size themselves by the free memory should count what can be moved away."""
+        for job in gpu.jobs:
+            others = [each for each in gpu.jobs if each is not job]
+            kept_mib = gpu.stray_mib + sum(each.memory_mib - each.movable_mib for each in others)
+            if mover := self._preloads.mover(job.job_id):
+                mover.show_room(gpu.uuid, max(gpu.total_mib - kept_mib, 1) if others else 0)
+
+    def _read(self, job: NodeJob, mover: Mover, now_s: float) -> None:
+        state, moved = job.swap, mover.outcome()
+        state.amounts, state.moving = mover.amounts(), mover.moving
+        if moved:
+            self._note_move(job, moved, now_s)
+        if mover.fixed and not state.fixed:
+            state.fixed = True
+            self._tell(Notify(job.raw_id, _FIXED))
+        wanted = any(each.wanted_mib for each in state.amounts.values())
+        if (calls := mover.calls) != state.calls or mover.waits or wanted:
+            state.calls, state.called_s = calls, now_s
+        if wanted or (state.swapped_mib and state.idle_s < _ACTIVE_S):
+            state.waits_since_s = state.waits_since_s or now_s
+        if state.swapped_mib and state.out_since_s is None:
+            self._went_out(job, now_s)
+        elif not (state.swapped_mib or state.moving) and state.out_since_s is not None:
+            self._came_back(job, now_s, state.out_since_s)
+        if not (wanted or (state.swapped_mib and state.idle_s < _ACTIVE_S)):
+            state.waits_since_s, state.told_to_wait = None, False
+
+    def _note_move(self, job: NodeJob, moved: Moved, now_s: float) -> None:
+        state = job.swap
+        if moved.mib:
+            state.moved_s = now_s
+            state.returning_s = 0 if moved.out else state.returning_s + moved.took_s
+        elif moved.out:
+            state.stuck_until_s = now_s + _PATIENCE_S
+        else:
+            state.no_return_s = now_s
+
+    def _went_out(self, job: NodeJob, now_s: float) -> None:
+        job.swap.out_since_s = now_s
+        job.record.swap.swaps += 1
+        job.save()
+        why = "it is idle" if job.dormant else "another job needs the room"
+        self._tell(Notify(job.raw_id, f"swapping GPU memory out to the host, since {why}"))
+
+    def _came_back(self, job: NodeJob, now_s: float, out_since_s: float) -> None:
+        state, waited_s = job.swap, now_s - (job.swap.waits_since_s or now_s)
+        state.out_since_s, state.from_host = None, False
+        state.back_s, state.move_s = now_s, state.returning_s
+        job.save()
+        if state.returning_s:  # otherwise its processes have ended
+            text = f"back on its GPU after {now_s - out_since_s:.0f} s; it waited {waited_s:.1f} s"
+            self._tell(Notify(job.raw_id, f"{text}, of which moving took {state.move_s:.1f} s"))
+
+    def _count(self, job: NodeJob, now_s: float, passed_s: float) -> None:
+        """Time spent waiting counts as held, and so is added to the time limit, beyond its cap."""
+        state, record, swap = job.swap, job.record, job.record.swap
+        if job.phase is Phase.SUSPENDED:
+            return
+        swap.active_s += passed_s * (state.idle_s < _ACTIVE_S)
+        swap.swapped_s += passed_s * (state.out_since_s is not None)
+        if state.waits_since_s is None:
+            return
+        waited_s = min(passed_s, now_s - state.waits_since_s)
+        if record.most_credit_min is not None:
+            minutes = math.ceil((swap.wait_s + waited_s) / 60) - math.ceil(swap.wait_s / 60)
+            record.most_credit_min += minutes
+        swap.wait_s += waited_s
+        record.time_held.held_s += waited_s
+        record.lost_s += waited_s
+        if now_s >= state.waits_since_s + _TELL_AFTER_S and not state.told_to_wait:
+            state.told_to_wait = True
+            size = f" ({format_size(state.swapped_mib)} is swapped out)" * bool(state.swapped_mib)
+            self._tell(Notify(job.raw_id, _WAITS + size))
+
+    def _keep(self, job: NodeJob, mover: Mover, now_s: float) -> None:
+        """A job that is ending may have work to save, so it is never held."""
+        state = job.swap
+        since_s = max(state.waits_since_s or now_s, state.moved_s)
+        hopeless = not job.borrows or state.no_return_s > now_s - _ACTIVE_S
+        if state.swapped_mib and hopeless and now_s > since_s + _PATIENCE_S and not state.from_host:
+            state.from_host = True
+            self._tell(Notify(job.raw_id, _FROM_HOST))
+        away = bool(state.swapped_mib or state.moving)
+        mover.keep(held=away and not (state.from_host or job.phase.departs))

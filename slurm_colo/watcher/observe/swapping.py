@@ -1,0 +1,52 @@
+"""What is known of a job's swapping."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from slurm_colo.watcher.sessions.mover import Amounts
+
+
+class SwapRecord(Struct):
+    """Saved in the job's record."""
+
+    host_mib: int = 0  # the most that it may have on the host for each GPU; 0 if it is not swapped
+    after_s: float = 0.0
+    swaps: int = 0
+    swapped_s: float = 0.0
+    wait_s: float = 0.0
+    active_s: float = 0.0  # in which it used a GPU, or wanted to
+
+
+@dataclass
+class SwapState:
+    """Times are on the monotonic clock."""
+
+    amounts: dict[str, Amounts] = field(default_factory=dict)  # by GPU, as is the next
+    residue_mib: dict[str, float] = field(default_factory=dict)
+    moving: str | None = None  # on which GPU
+    fixed: bool = False
+    calls: int = 0
+    called_s: float = field(default_factory=time.monotonic)
+    out_since_s: float | None = None
+    waits_since_s: float | None = None
+    told_to_wait: bool = False
+    from_host: bool = False  # it runs although it is swapped out
+    moved_s: float = -math.inf  # when a move last got anywhere
+    stuck_until_s: float = -math.inf  # it could not be swapped out, and is not asked again yet
+    no_return_s: float = -math.inf  # when it last could not be swapped in
+    doubt_s: float | None = None  # since when its allocation has seemed beyond help
+    returning_s: float = 0.0  # the moves in since it was last swapped out
+    move_s: float = 0.0
+    back_s: float = -math.inf
+
+    @property
+    def swapped_mib(self) -> float:
+        """Of its fullest GPU."""
+        return max((each.swapped_mib for each in self.amounts.values()), default=0)
+
+    @property
+    def idle_s(self) -> float:
+        return time.monotonic() - self.called_s
