@@ -75,6 +75,52 @@ def in_child(work):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
+def use_gpu(number):
+    context = make("cuDevicePrimaryCtxRetain", number)
+    return call("cuCtxSetCurrent", context) or context
+
+
+def on_each_mib(name, address, mib, last):
+    """One of the stand-in driver's kernels, on the first word of each MiB."""
+    kernel = make("cuModuleGetFunction", make("cuModuleLoadData", b""), name)
+    values = [*map(c_uint64, (address, mib, 2**18, last))]
+    arguments = (ctypes.c_void_p * 4)(*map(ctypes.addressof, values))
+    return cuda.cuLaunchKernel(c_uint64(kernel), *[1] * 6, 0, None, arguments, None)
+
+
+def stir(address, mib, value):
+    return on_each_mib(b"stir", address, mib, value)
+
+
+def checksum(address, mib):
+    total, found = make("cuMemAlloc_v2", 4), ctypes.c_uint32()
+    assert on_each_mib(b"checksum", address, mib, total) == 0
+    assert call("cuMemcpyDtoH_v2", ctypes.addressof(found), total, 4) == 0
+    return found.value
+
+
+def range_of(address):
+    start, size = c_uint64(), c_size_t()
+    cuda.cuMemGetAddressRange_v2(byref(start), byref(size), c_uint64(address))
+    return start.value, size.value
+
+
+class IpcHandle(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+
+def export(address):
+    handle = IpcHandle()
+    assert cuda.cuIpcGetMemHandle(byref(handle), c_uint64(address)) == 0
+    return bytes(handle)
+
+
+def open_shared(handle):
+    address = c_uint64()
+    failed = cuda.cuIpcOpenMemHandle_v2(byref(address), IpcHandle.from_buffer_copy(handle), 1)
+    return None if failed else address.value
+
+
 signal.signal(signal.SIGUSR1, lambda *_: None)
 for line in sys.stdin:
     print(repr(eval(line)), flush=True)

@@ -499,6 +499,21 @@ int cuPointerGetAttribute(void **value, int attribute, void *address)
 	return *value = address, SUCCESS;
 }
 
+/* Of virtual memory it gives one mapping. */
+int cuMemGetAddressRange_v2(char **start, size_t *bytes, char *address)
+{
+	struct block *block;
+	struct range *range;
+
+	pthread_mutex_lock(&lock);
+	if ((block = *link_to(address, 1)))
+		*start = block->start, *bytes = block->bytes;
+	if ((range = *overlap(&mapped, address, 1)))
+		*start = range->start, *bytes = range->bytes;
+	pthread_mutex_unlock(&lock);
+	return block || range ? SUCCESS : INVALID_VALUE;
+}
+
 int cuMemHostAlloc(void **address, size_t bytes) { return (*address = malloc(bytes)) ? SUCCESS : OUT_OF_MEMORY; }
 int cuMemFreeHost(void *address) { return free(address), SUCCESS; }
 

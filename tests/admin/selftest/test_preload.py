@@ -35,6 +35,11 @@ def test_each_part_is_checked(machine, folder):
     ] * 4
 
 
+def test_swapping_is_checked(machine, folder):
+    results = check(machine, folder, "swap swap-ipc swap-full")
+    assert [result["verdict"] for result in results.values()] == ["pass"] * 3, results
+
+
 def test_a_library_that_does_not_get_in_fails(machine, folder):
     result = check(machine, folder, "job-memory", "idle.so")["job-memory"]
     assert result["verdict"] == "fail" and "did not pass through" in result["reason"]
