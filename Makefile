@@ -18,6 +18,9 @@ test-quick: .venv/installed-dev
 test-slurm: .venv/installed-dev
 	COLO_TEST_SLURM=$(SLURM) scripts/pytest tests/cluster
 
+test-swap: .venv/installed-dev
+	COLO_SWAPS=10000 .venv/bin/pytest -q tests/preload/test_swap.py -k interleave
+
 test-site: .venv/installed-dev
 	scripts/test-site
 
@@ -44,4 +47,4 @@ lint: .venv/installed-dev
 	@scripts/venv '.[dev]' ./bench
 	@touch .venv/installed $@
 
-.PHONY: demo test test-quick test-slurm test-site test-real gpu-bundle deb rpm bench lint
+.PHONY: demo test test-quick test-slurm test-swap test-site test-real gpu-bundle deb rpm bench lint

@@ -104,7 +104,9 @@
 	ONE(X, cuGraphAddMemsetNode, 6) \
 	ONE(X, cuGraphExecMemcpyNodeSetParams, 4) \
 	ONE(X, cuGraphExecMemsetNodeSetParams, 4) \
+	ONE(X, cuGraphExecUpdate, 4) \
 	ONE(X, cuGraphExecUpdate_v2, 3) \
+	ONE(X, cuGraphInstantiate, 5) \
 	ONE(X, cuGraphInstantiate_v2, 5) \
 	ONE(X, cuGraphInstantiateWithFlags, 3) \
 	PTSZ(X, cuGraphInstantiateWithParams, 3) \

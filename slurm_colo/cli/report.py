@@ -135,6 +135,9 @@ def _job(job: JobReport) -> list[tuple[str, str]]:
                 f"{job.gpu_hours_billed:.3g} GPU-hours, against {whole} on whole GPUs",
             ),
         ]
+    if job.swaps:
+        times = f"{job.swaps} time{'s' * (job.swaps > 1)}, for {_clock(job.swapped_s)} in all"
+        facts.append(("Swapped out", f"{times}; it waited {_clock(job.swap_wait_s)}"))
     if job.slo:
         facts.append(("SLO", _slo(job.slo, job.latencies_ms)))
     return [*facts, ("Next time", _advice(job))]

@@ -18,7 +18,7 @@ from slurm_colo.admin.setup.record import Record, read_scans
 from slurm_colo.admin.setup.tree import Change
 from slurm_colo.cli.restore import restore_aloud
 from slurm_colo.gpu.inventory import Inventory, scan
-from slurm_colo.model import ColoError, printable
+from slurm_colo.model import ColoError, parse_size_mib, printable
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _OUT_OF_DATE = 3  # 1 is a fault, and 2 a wrong option
@@ -37,6 +37,9 @@ _OWN_LINES = (
     help="Keep ordinary jobs on the pool's nodes too. A new pool's default from Slurm 24.11.",
 )
 @click.option("--preload/--no-preload", default=None, help="Load the preload into --colo jobs.")
+@click.option(
+    "--swap", metavar="SIZE", help="Host memory to set aside for swapping each GPU, or 0."
+)
 @click.option("--partition", metavar="NAME", help="Our own partition, if not colo.")
 @click.option(
     "--close-partition", is_flag=True, help="Close that partition to users, if it is still open."
@@ -65,6 +68,7 @@ def command(
     pool: str | None,
     mixed: bool | None,
     preload: bool | None,
+    swap: str | None,
     partition: str | None,
     close_partition: bool,
     gpus: Sequence[IO[str]],
@@ -84,7 +88,7 @@ def command(
     """
     if sum([observe_only, pool is not None, scan_only, remove]) > 1:
         raise click.UsageError("give only one of --observe-only, --pool, --scan and --uninstall")
-    chosen_here = pool, mixed, preload, partition, managed, gpus or None, observe_only or None
+    chosen_here = pool, mixed, preload, swap, partition, managed, gpus or None, observe_only or None
     chooses = any(each is not None for each in chosen_here) or close_partition
     if node_only and (chooses or remove):
         raise click.UsageError("--node-only follows the controller's choices; give none here")
@@ -111,6 +115,9 @@ def command(
         raise click.UsageError("--mixed is a kind of pool; add --pool NODES")
     if preload and (pool is None or remove):
         raise click.UsageError("--preload is for jobs that share; add --pool NODES")
+    swap_mib = None if swap is None else 0 if swap == "0" else parse_size_mib(swap)
+    if swap_mib and (pool is None or remove or preload is False):
+        raise click.UsageError("--swap needs a pool and the preload; give it with --pool NODES")
     scans = [*before.pool, *(found for file in gpus for found in read_scans(file, file.name))]
     chosen = [] if pool is None else admin.choose_pool(pool, host.read_slurm(), scans, node)
     if remove:
@@ -122,6 +129,7 @@ def command(
             chosen,
             mixed,
             preload=preload,
+            swap_mib=swap_mib,
             anew=anew,
             keep_open=not close_partition,
         )

@@ -90,6 +90,9 @@ class JobReport(Struct, kw_only=True):
     waited_s: float | None = None  # in the queue, before all its runs
     gpu_hours_billed: float = 0.0
     gpu_hours_whole: float = 0.0  # that whole GPUs would be billed for the same work
+    swaps: int = 0
+    swapped_s: float = 0.0
+    swap_wait_s: float = 0.0  # for GPU memory; it is part of `paused_s`
     slo: str | None = None
     latencies_ms: list[float] = []  # the SLO's statistic, in each period with the same neighbours
 
@@ -159,6 +162,9 @@ def report(job_id: str, runs: Sequence[Run]) -> JobReport:
         gpu_hours_whole=round(
             savings.gpu_hours_alone + sum(_billed_s(e) for e in every if not e.sharing) / 3600, 4
         ),
+        swaps=sum(each.swaps for each in shares),
+        swapped_s=round(sum(each.swapped_s for each in shares), 1),
+        swap_wait_s=round(sum(each.swap_wait_s for each in shares), 1),
         slo=final[-1][1].slo if final else None,
         latencies_ms=[each.latency_ms for sharing in shares for each in sharing.latencies],
     )

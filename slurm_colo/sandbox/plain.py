@@ -54,14 +54,20 @@ def check_network() -> None:
 
 
 def configure_slurm(
-    root: Path, slurm: Slurm, nodes: Sequence[str], gpus: int, ports: Iterator[int], hurried: bool
+    root: Path,
+    slurm: Slurm,
+    nodes: Sequence[str],
+    gpus: int,
+    ports: Iterator[int],
+    hurried: bool,
+    swap_mib: int = 0,
 ) -> None:
     lines = [_SLURM_CONF.format(root=root, port=next(ports), user=psutil.Process().username())]
     lines += [_HURRY] * hurried
     lines += [f"PluginDir={slurm.plugins}"] if slurm.plugins else []
     lines += [
         f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={next(ports)} CPUs=32 "
-        f"RealMemory=262144 Features=a100 Gres=gpu:a100:{gpus}"
+        f"RealMemory={262144 + gpus * swap_mib} Features=a100 Gres=gpu:a100:{gpus}"
         for node in nodes
     ]
     lines += ["PartitionName=gpu Nodes=ALL Default=YES MaxTime=INFINITE"]

@@ -81,7 +81,7 @@ class Site:
             shutil.rmtree(root / folder, ignore_errors=True)
         for folder in ("bin", "dev", "etc", "lib/nvml", "log", "run", "state/slurmctld"):
             (root / folder).mkdir(parents=True, exist_ok=True)
-        configure_slurm(root, self.slurm, self.nodes, self.gpus, ports, self.hurried)
+        configure_slurm(root, self.slurm, self.nodes, self.gpus, ports, self.hurried, self.swap_mib)
         self.amend(ports)
         if status := subprocess.call(["sh", "-ec", self.amendment], cwd=root / "etc"):
             raise ColoError(f"the --amend command ended with status {status}; mend it")

@@ -107,6 +107,7 @@ class _Draft:
         self.hooks = Hooks(host.tree, slurm, host.release)
         self._files: dict[Path, bytes] = {}
         self.notes: list[str] = []
+        self.proposed_swap_gib = 0
 
     def add_observing(self, *, only: bool) -> None:
         run_dir, library = self.settings.watcher.run_dir, plugin_path(self.settings)
@@ -126,7 +127,13 @@ class _Draft:
         tree, settings, mixed = self.host.tree, self.settings, self.settings.slurm.mixed
         if not has_cons_tres(self.slurm["SelectType"], self.host.release):
             raise ColoError("shards need SelectType=select/cons_tres; set that in slurm.conf first")
-        pool = Pool(self.slurm, self.gres, {found.node: found for found in inventories})
+        pool = Pool(
+            self.slurm,
+            self.gres,
+            {found.node: found for found in inventories},
+            settings.watcher.swap_mib,
+        )
+        self.proposed_swap_gib = pool.proposed_swap_gib
         if mixed:
             require_mixed(self.host.release)
             self.notes += mixed_nodes.check(self.slurm, pool.models)
@@ -206,6 +213,7 @@ def install(
     mixed: bool | None = None,
     *,
     preload: bool | None = None,
+    swap_mib: int | None = None,
     anew: bool = True,
     keep_open: bool = True,
 ) -> Plan:
@@ -223,9 +231,9 @@ def install(
         and not (host.record or Record()).pool
     ):
         try:
-            return install(host, partition, pool, True, preload=preload)
+            return install(host, partition, pool, True, preload=preload, swap_mib=swap_mib)
         except ColoError as error:
-            plan = install(host, partition, pool, False, preload=preload)
+            plan = install(host, partition, pool, False, preload=preload, swap_mib=swap_mib)
             plan.notes.append(f"The nodes are set aside for --colo jobs, since {error}.")
             return plan
     mixed = bool(pool) and (host.settings().slurm.mixed if mixed is None else mixed)
@@ -238,7 +246,8 @@ def install(
         partition if pool else "",
         mixed,
         uuids=uuids,
-        preload=preload,
+        preload=True if swap_mib else preload,
+        swap_mib=swap_mib,
     )
     draft = _Draft(host, slurm, parse_settings(toml, path))
     draft.add_observing(only=not pool)
@@ -246,10 +255,20 @@ def install(
         draft.add_sharing(partition, pool, anew=anew, keep_open=keep_open)
     else:
         draft.drop_sharing()
-    if preload:
+    if preload or swap_mib:
         draft.notes.append(
             "Each node tries the preload on an idle GPU before its jobs get it. Until it has "
             "passed, colo-status says so."
+        )
+    if preload and draft.proposed_swap_gib and not draft.settings.watcher.swap_mib:
+        draft.notes.append(
+            f"To let idle jobs lend their whole GPUs, add --swap {draft.proposed_swap_gib}G. That "
+            "sets as much of the host's memory aside for each GPU."
+        )
+    if draft.settings.watcher.swap_mib and "memory" not in slurm["SelectTypeParameters"].lower():
+        draft.notes.append(
+            "SelectTypeParameters does not name memory, so Slurm may not keep jobs out of what is "
+            "set aside for swapping. Use CR_Core_Memory or its like."
         )
     draft.notes += hazards.site_notes(slurm)
     if draft.hooks.configless and not draft.hooks.scripts_handed_out:

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
-from slurm_colo.admin.setup import partitions
+from slurm_colo.admin.setup import partitions, swap
 from slurm_colo.admin.setup.conffile import Conf
 from slurm_colo.admin.setup.devices import Device, describe
 from slurm_colo.gpu.inventory import Inventory
@@ -53,7 +53,9 @@ def _features(node: Pairs) -> list[str]:
 
 
 class Pool:
-    def __init__(self, slurm: Conf, gres: Conf, inventories: Mapping[str, Inventory]) -> None:
+    def __init__(
+        self, slurm: Conf, gres: Conf, inventories: Mapping[str, Inventory], swap_mib: int = 0
+    ) -> None:
         self._slurm, self._gres, self.nodes = slurm, gres, nodes(slurm)
         self.notes: list[str] = []
         self.alone: set[str] = set()  # nodes where no GPU is to have two jobs
@@ -63,6 +65,18 @@ class Pool:
             for name in self._served_by(line.pairs) if line.pairs["Name"] == "gpu" else ():
                 self._gpu_lines[name].append(line.pairs)
         self.devices = {name: self._describe(found) for name, found in inventories.items()}
+        self._aside = {}
+        for name, devices in self.devices.items():
+            self._aside[name] = swap.set_aside(name, self.nodes[name], swap_mib * len(devices))
+            if swap_mib:
+                self.nodes[name] = self.nodes[name].changed(self._aside[name])
+
+    @property
+    def proposed_swap_gib(self) -> int:
+        return min(
+            swap.proposed_gib(self.nodes[name], len(devices), devices[0].total_mib)
+            for name, devices in self.devices.items()
+        )
 
     @property
     def gpu_mib(self) -> dict[str, int]:
@@ -159,7 +173,8 @@ class Pool:
             if alike or named:
                 line.replace(*([_only(line.pairs, rest).changed(named)] if rest else []))
             for (gres, features), group in alike.items():
-                line.follow_with(_only(line.pairs, group).changed({"Gres": gres, key: features}))
+                changes = {"Gres": gres, key: features} | self._aside[group[0]]
+                line.follow_with(_only(line.pairs, group).changed(changes))
 
     def _retyped(self, name: str) -> str:
         gres = [f"gpu:g{n}:1,shard:g{n}:{SHARDS_PER_GPU}" for n in range(len(self.devices[name]))]

@@ -32,8 +32,9 @@ def updated(
     *,
     uuids: bool = False,
     preload: bool | None = None,
+    swap_mib: int | None = None,
 ) -> str:
-    """Sets the partition, `mixed` and `preload`, and a few more keys unless the file has them."""
+    """Sets the keys that were chosen, and a few more unless the file has them."""
     before = parse_settings(text or "", path).slurm
     body = (text or _HEADER).removeprefix("\ufeff")
     document = tomlkit.parse(body)
@@ -43,6 +44,8 @@ def updated(
         document.setdefault("slurm", {})["mixed"] = mixed
     if preload not in (None, parse_settings(text or "", path).watcher.preload):
         document.setdefault("watcher", {})["preload"] = preload
+    if swap_mib not in (None, int(1024 * parse_settings(text or "", path).watcher.swap_gib)):
+        document.setdefault("watcher", {})["swap_gib"] = (swap_mib or 0) / 1024
     munge = re.search(r"(?:^|,)(?:socket=|(?=/))([^,]+)", slurm["AuthInfo"])
     for section, key, value in [
         ("slurm", "munge_socket", munge and munge[1]),
@@ -69,5 +72,6 @@ def is_as_written(text: str, path: Path, slurm: Conf) -> bool:
         ours.slurm.mixed,
         uuids=uuids,
         preload=ours.watcher.preload,
+        swap_mib=int(1024 * ours.watcher.swap_gib),
     )
     return parse_settings(written, path) == ours and "#" not in text.replace(_HEADER, "", 1)

@@ -130,6 +130,8 @@ class _Running:
             )
             if excess := _excess(job):
                 yield from screen.wrap(excess, "     ", "yellow")
+            if job.swapped_out:
+                yield from screen.wrap(f"{format_size(job.swapped_mib)} swapped out", "     ")
             if job.service:
                 yield from screen.wrap(_service(job.service), "     ")
             if job.slo:
@@ -197,6 +199,10 @@ def _explain_running(job: JobStatus, gpus: list[GpuStatus], screen: Screen) -> l
         facts += [("Threads", f"{job.threads_pct}%" if job.mps else "no limit: it has no MPS")]
     if job.paused_pct:
         facts += [("Paused", f"{job.paused_pct:g}% of the last half minute, for a neighbour")]
+    if job.swaps:
+        now = f"{format_size(job.swapped_mib)} is on the host now; " * job.swapped_out
+        times = f"{job.swaps} time{'s' * (job.swaps > 1)}, for {job.swapped_s:.0f} s in all"
+        facts += [("Swapped", f"{now}{times}; it waited {job.swap_wait_s:.1f} s")]
     if job.placement:
         facts += [("Placed", f"it {job.placement}")]
     if job.service:

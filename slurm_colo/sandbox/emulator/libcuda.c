@@ -393,7 +393,7 @@ NO_EFFECT(cuCtxSetLimit) NO_EFFECT(cuDevicePrimaryCtxRelease_v2) NO_EFFECT(cuDev
 
 /* Memory */
 
-#include "virtual.c"
+#include "virtual.h"
 
 static int sizes(struct gpu *gpu, size_t *free_bytes, size_t *total_bytes)
 {
