@@ -25,6 +25,9 @@ def version(facts: Facts) -> Iterator[Finding]:
     name = facts.config()["slurm_version"]
     if read_release(name) < OLDEST_SLURM:
         yield broken(f"Slurm {name} has no shards", "upgrade to Slurm 22.05 or later")
+    elif re.match(r"23\.02\.[01]\b", name):
+        message = f"Slurm {name} cancels running shared jobs when slurmctld restarts"
+        yield warning(message, "upgrade to Slurm 23.02.2 or later")
     else:
         yield ok(f"Slurm {name} answers")
 

@@ -51,6 +51,11 @@ def test_an_open_partition_of_ours_that_passes_a_closed_one_is_named():
     assert "past the rules" not in str(check("pool", partition="AllowGroups=lab"))
 
 
+@pytest.mark.parametrize(("version", "level"), [("23.02.1", "warning"), ("23.02.10", "ok")])
+def test_a_slurm_that_cancels_shared_jobs_is_named(version, level):
+    assert check("slurm-version", config={"slurm_version": version})[0].startswith(level)
+
+
 def test_slurm_settings_that_shards_need():
     config = {"grestypes": "gpu,mps", "prologflags": "Alloc,NoHold", "selecttype": "select/linear"}
     levels = [text.partition(":")[0] for text in check("slurm-settings", config=config)]
