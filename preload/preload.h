@@ -170,6 +170,7 @@ struct region {
 	int device, opens;
 	bool pinned, imported;
 	uint64_t secret; /* of its ticket, if it is shared between processes */
+	struct region *next_freed;
 	size_t mapped;   /* of its chunks */
 	struct chunk { uint64_t handle; bool away; } chunks[];
 };

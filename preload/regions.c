@@ -14,6 +14,7 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct region **regions; /* by address */
 static size_t count, room;
+static struct region *freed; /* by the program, and not yet by us */
 static struct { uint64_t movable, away, building, wanted; } sums[GPUS];
 static _Atomic uint32_t peers[GPUS]; /* a bit for each other device that may use this one's memory */
 static atomic_bool fixed;
@@ -168,10 +169,11 @@ static int grant(uint64_t address, uint64_t bytes, int device)
 	return DRIVER(cuMemSetAccess, address, bytes, access, number);
 }
 
-/* For a call that undoes one of ours, and without which memory would be lost or unmapped. */
+/* For a call that undoes one of ours, and without which memory would be lost or unmapped. Other
+ * errors than these two do not pass. */
 #define INSIST(call) ({ \
 	int tries_ = 0, failure_; \
-	while ((failure_ = call) != SUCCESS && failure_ != DEINITIALIZED && ++tries_ < 20) \
+	while (((failure_ = call) == OUT_OF_MEMORY || failure_ == UNKNOWN_ERROR) && ++tries_ < 8) \
 		nap(tries_ * MS); \
 	failure_; \
 })
@@ -278,6 +280,24 @@ static int back(struct region *region)
 	return result == SUCCESS ? kept : result;
 }
 
+/* As the driver's own free does, this waits for the work that may still use the memory. That would
+ * spoil a capture, so during one it is left for later. */
+static int discard_freed(void)
+{
+	bool entered = door_enter(), capturing = queue_capturing();
+	struct region *region = NULL;
+	int result = SUCCESS;
+
+	PUBLISHING(if (!capturing) { region = freed; freed = NULL; });
+	for (struct region *next; region; region = next) {
+		next = region->next_freed;
+		result = peers[region->device] ? contexts_synchronize() : IN_CONTEXT(region->context, DRIVER(cuCtxSynchronize));
+		region_discard(region);
+	}
+	door_leave(entered);
+	return result;
+}
+
 /* Whatever cannot be a region is allocated as it would be without us, and stays on the GPU. */
 int region_allocate(uint64_t *address, size_t bytes)
 {
@@ -288,6 +308,7 @@ int region_allocate(uint64_t *address, size_t bytes)
 	    device < GPUS && can_swap(device) && (region = region_reserve(bytes))) {
 		uint64_t start = region->start;
 
+		discard_freed();
 		if ((result = back(region)) == SUCCESS)
 			*address = start;
 		if (result == SUCCESS || result == OUT_OF_MEMORY)
@@ -307,7 +328,6 @@ bool region_find(uint64_t address, struct region *copy)
 	return region;
 }
 
-/* As the driver's own call does, it waits for the work that may still use the memory. */
 bool region_free(uint64_t address, bool imported, int *result)
 {
 	struct region *region, found;
@@ -319,10 +339,13 @@ bool region_free(uint64_t address, bool imported, int *result)
 	if (found.start != address || found.imported != imported)
 		return true;
 	entered = door_enter();
-	*result = contexts_synchronize();
-	PUBLISHING(region = (region = around(address)) && region->opens-- <= 1 ? take_out(place_of(address)) : NULL);
-	if (region)
-		region_discard(region);
+	pthread_mutex_lock(&lock);
+	if ((region = around(address)) && region->opens-- <= 1) {
+		take_out(place_of(address))->next_freed = freed;
+		freed = region;
+	}
+	pthread_mutex_unlock(&lock);
+	*result = discard_freed();
 	door_leave(entered);
 	return true;
 }

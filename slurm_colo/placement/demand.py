@@ -44,6 +44,8 @@ class Demand:
     warning: str | None = None  # why its history asks for more than usual
     may_borrow: bool = False  # it can be run again if it must give way
     may_lend: bool = False  # once it runs, so it leaves shards for borrowers
+    swaps: bool = False  # it may be swapped, on the nodes that swap
+    bursts: bool = False  # it is a session, for which busy jobs are swapped out now and then
     set_back: bool = False  # sharing has gone wrong for it before
     holdable: bool = True  # it may be paused for an SLO
     ranks: int = 1  # the GPUs it runs on, in step

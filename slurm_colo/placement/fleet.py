@@ -62,6 +62,7 @@ class Decision:
     neighbours: tuple[str, ...] = ()
     correlation: float | None = None
     limit_mib: int = 0  # of a job that comes into another's claim, and so must give way
+    swaps: bool = False  # it gives way by being swapped out
 
 
 @dataclass(slots=True)
@@ -74,6 +75,7 @@ class _Offer:
     borrows: Mask
     last_resort: Mask
     verdicts: list[tuple[Candidates, Verdict]] = field(default_factory=list)
+    swap_room_mib: Floats | None = None  # 0 where it would not borrow by swapping
     why_alone: str = ""
     why_wait: str = ""
 
@@ -172,6 +174,10 @@ class Fleet:
         if held := self._jobs[gpu].get(job):
             self.ledger.present_mib[held[0]] = np.nan if memory_mib is None else memory_mib
 
+    def set_swappable(self, job: str, gpu: int, residue_mib: int | None, *, dormant: bool) -> None:
+        if held := self._jobs[gpu].get(job):
+            self.ledger.set_swappable(held[0], residue_mib, dormant=dormant)
+
     def set_headroom(self, handle: int, headroom: Headroom) -> None:
         self._tenants.headroom[handle] = headroom
 
@@ -225,9 +231,11 @@ class Fleet:
     def _roomy_nodes(self, demand: Demand, count: int, node_of: Ints) -> int:
         """A quick test, since in a long queue most jobs of several GPUs find no memory."""
         need_mib = demand.memory_mib or (
-            _TRIAL_ROOM * self.ledger.size_mib if demand.may_borrow else np.inf
+            _TRIAL_ROOM * self.ledger.size_mib if demand.may_borrow or demand.swaps else np.inf
         )
         roomy = self._empty | (self.ledger.free_mib[USED] >= need_mib)
+        if demand.swaps:
+            roomy |= self.ledger.room_by_swapping()[0] >= need_mib
         return int(np.count_nonzero(np.bincount(node_of[roomy]) >= count))
 
     def _shards_of(self, memory_mib: float, gpu: int) -> int:
@@ -297,6 +305,15 @@ class Fleet:
             fits = (need_mib if known else _TRIAL_ROOM * size_mib) <= free_mib[USED]
             offer.borrows = seated & fits & ~owns
             offer.last_resort = offer.borrows & ~reserved
+        if demand.swaps:
+            most_mib, now_mib = self.ledger.room_by_swapping()
+            least_mib = need_mib if known else _TRIAL_ROOM * size_mib
+            swaps = seated & ~owns & (least_mib <= (most_mib if demand.bursts else now_mib))
+            if not (known or demand.may_borrow):  # it would fail of a limit that is too low
+                swaps &= most_mib >= _NEARLY_ALL * size_mib
+            offer.swap_room_mib = most_mib * swaps
+            offer.borrows = offer.borrows | swaps
+            offer.last_resort = offer.borrows & ~reserved
         result: Mask = owns | offer.borrows
         return result
 
@@ -351,8 +368,9 @@ class Fleet:
 
     def _decision(self, gpu: int, demand: Demand, offer: _Offer) -> Decision:
         memory_mib, limit_mib = int(offer.memory_mib[gpu]), 0
+        swap_room_mib = 0 if offer.swap_room_mib is None else int(offer.swap_room_mib[gpu])
         if offer.borrows[gpu]:
-            room_mib = int(self.ledger.free_mib[USED, gpu])
+            room_mib = swap_room_mib or int(self.ledger.free_mib[USED, gpu])
             limit_mib = memory_mib if demand.memory_declared else room_mib
             memory_mib = min(memory_mib, room_mib)
         shards = self._shards_to_hold(demand, memory_mib, gpu)
@@ -367,6 +385,7 @@ class Fleet:
                     *(gpu, memory_mib, shards, tuple(self._jobs[gpu])),
                     None if math.isnan(correlation) else correlation,
                     limit_mib,
+                    swaps=swap_room_mib > 0,
                 )
         return Decision(Action.OPEN, offer.why_alone, gpu, memory_mib, shards)
 

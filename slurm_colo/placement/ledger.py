@@ -7,7 +7,8 @@ A job counts at three sizes, each at most the one before:
 - Its use, with that margin, is all that stands in the way of a job that would otherwise wait.
 
 A job that lends nothing counts at its claim throughout. A job that comes into another's claim is a
-borrower, and gives way if the room is needed.
+borrower, and gives way if the room is needed. Where memory is swapped, a job that can be swapped
+may also borrow what others hold, as far as that can move to the host.
 """
 
 import numpy as np
@@ -19,18 +20,20 @@ from slurm_colo.placement.profile import LEAST_MARGIN_MIB
 CLAIMED, RESERVED, USED = range(3)
 
 _MARGIN = 1.2  # a job that is still running may not have reached its peak
+_LEAST_RESIDUE_MIB = 1536  # a job that has not started yet will have contexts too
 
 
 class Ledger:
     def __init__(self, min_run_s: float) -> None:
         self._min_run_s = min_run_s
-        self.size_mib, self.stray_mib = np.zeros((2, 0))  # by GPU
+        self.size_mib, self.stray_mib, self.swap_mib = np.zeros((3, 0))  # by GPU
         self._free_mib = np.zeros((3, 0))
         self._gpu = np.zeros(0, np.intp)
         # For each row: its three sizes until it is observed, and the least that each shrinks to.
         self._first_mib, self._least_mib, self._sizes_mib = np.zeros((3, 3, 0))
         self._peak_mib, self._elapsed_s = np.zeros((2, 0))  # a peak of NaN is unknown
         self.present_mib = np.zeros(0)  # by row, what it holds now, which may be less, or NaN
+        self._residue_mib, self._dormant = np.zeros((2, 0))  # NaN if it cannot be swapped; 0 or 1
         self._stale = False
 
     @property
@@ -49,11 +52,39 @@ class Ledger:
     def extend(self, size_mib: Floats) -> None:
         self.size_mib = np.append(self.size_mib, size_mib)
         self.stray_mib = np.append(self.stray_mib, np.zeros_like(size_mib))
+        self.swap_mib = np.append(self.swap_mib, np.zeros_like(size_mib))
         self._stale = True
 
     def set_stray(self, gpu: int, memory_mib: int) -> None:
         if memory_mib != self.stray_mib[gpu]:
             self.stray_mib[gpu], self._stale = memory_mib, True
+
+    def set_swappable(self, row: int, residue_mib: int | None, *, dormant: bool) -> None:
+        """A residue of None: it cannot be swapped."""
+        self._residue_mib[row] = (
+            np.nan if residue_mib is None else max(residue_mib, _LEAST_RESIDUE_MIB)
+        )
+        self._dormant[row] = dormant
+
+    def room_by_swapping(self) -> tuple[Floats, Floats]:
+        """By GPU: the most that a newcomer may have, and what it can have while the others work.
+
+        Only what can be undone is offered. Each job must fit beside the others' residues, and the
+        host must hold whatever the claims exceed the GPU by.
+        """
+        self._refresh()
+        rows = (self._gpu >= 0).nonzero()[0]
+        gpus, used = self._gpu[rows], self._sizes_mib[USED, rows]
+        fixed = np.fmin(self._residue_mib[rows], used)
+
+        def left(sizes: Floats) -> Floats:
+            return self.size_mib - self.stray_mib - np.bincount(gpus, sizes, self.size_mib.size)
+
+        largest = np.zeros_like(self.size_mib)
+        np.maximum.at(largest, gpus, np.nan_to_num(self._peak_mib[rows]) - fixed)
+        most = np.minimum(left(fixed), self._free_mib[CLAIMED] + self.swap_mib)
+        most *= (self.swap_mib > 0) & (largest + _LEAST_RESIDUE_MIB <= left(fixed))
+        return most, np.minimum(most, left(np.where(self._dormant[rows], fixed, used)))
 
     def add(
         self,
@@ -77,7 +108,7 @@ class Ledger:
         self._least_mib[:, row] = claim, kept, unlent  # a borrower may grow up to its limit
         self._gpu[row], self._elapsed_s[row] = gpu, elapsed_s
         self._peak_mib[row] = np.nan if peak_mib is None else peak_mib
-        self.present_mib[row] = np.nan
+        self.present_mib[row] = self._residue_mib[row] = np.nan
         if not self._stale:
             unseen = peak_mib is None
             self._sizes_mib[:, row] = (
@@ -124,6 +155,8 @@ class Ledger:
             "_peak_mib",
             "_elapsed_s",
             "present_mib",
+            "_residue_mib",
+            "_dormant",
         ):
             column = getattr(self, name)
             setattr(self, name, np.append(column, np.zeros((*column.shape[:-1], more)), axis=-1))

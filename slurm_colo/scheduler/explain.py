@@ -26,7 +26,8 @@ def describe(choice: Choice, request: Request, *, name_others: bool) -> str:
         text = f"takes the empty {place} ({terms})"
     borrows = None
     if limit_mib := choice.limit_mib:
-        borrows = f"it borrows up to {format_size(limit_mib)}, and is requeued if it must give way"
+        fate = "swapped out" if any(each.swaps for each in choice.decisions) else "requeued"
+        borrows = f"it borrows up to {format_size(limit_mib)}, and is {fate} if it must give way"
     note = None if choice.demand.note == decision.reason else choice.demand.note
     return f"{text}: {'; '.join(filter(None, (decision.reason, borrows, note)))}"
 

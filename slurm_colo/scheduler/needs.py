@@ -1,7 +1,8 @@
 """What a job's circumstances add to the demand that its options and history make.
 
 A guess at a job's size, a loan and a debt can each end in a restart. So only a job that has agreed
-to restarts lends or borrows, and any other is sized with more care.
+to restarts lends or borrows, and any other is sized with more care. Where memory is swapped,
+a job gives way without a restart, so any job that can be swapped may borrow.
 """
 
 from dataclasses import replace
@@ -11,11 +12,13 @@ from slurm_colo.config import Settings
 from slurm_colo.model import Options
 from slurm_colo.placement import Demand
 from slurm_colo.placement.demand import Lends
+from slurm_colo.placement.profile import Load
 from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import ALONE_AFTER, Request
 
 WHOLE_GPU = Demand.of(Options())
 
+_SESSION_LOAD = Load.flat(0.05)  # of one that is not known: people mostly think and type
 _BY_DEFAULT = "it shares by default and has no --requeue, so its memory is not guessed"
 
 
@@ -38,6 +41,7 @@ def adapted(
         # Only MPS keeps a borrower to its limit.
         may_borrow=lend and options.mps and borrows,
         may_lend=lend and (retries or (settings.watcher.preload and options.preload)),
+        swaps=lend and bool(settings.watcher.swap_mib) and request.swappable,
     )
 
 
@@ -60,6 +64,7 @@ def _adapted(
     set_back: bool,
     may_borrow: bool,
     may_lend: bool,
+    swaps: bool,
 ) -> Demand:
     demand = replace(
         demand,
@@ -69,6 +74,9 @@ def _adapted(
         # come from being paused too long.
         holdable=batch and not set_back,
     )
+    if swaps and not set_back:
+        load = demand.load if batch or demand.load_known else _SESSION_LOAD
+        demand = replace(demand, swaps=True, bursts=not batch, load=load)
     if set_back:  # what was known or said of it has proved wrong
         demand = replace(demand, load=WHOLE_GPU.load, load_known=False, set_back=True)
     if demand.memory_declared:

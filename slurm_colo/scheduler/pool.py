@@ -88,6 +88,7 @@ class Pool:
             hopeless = any(job.slo and job.slo.state == "unattainable" for job in gpu.jobs)
             self.fleet.close_to_training(slot, hopeless)
             self.fleet.ledger.set_stray(slot, gpu.stray_mib)
+            self.fleet.ledger.swap_mib[slot] = gpu.swap_mib
             for status in gpu.jobs:
                 self._seen[status.job_id].append((gpu.node, gpu.index))
                 if not status.holdable:
@@ -105,6 +106,7 @@ class Pool:
         for slot, gpu in enumerate(self.gpus):
             for status in gpu.jobs:
                 self.fleet.set_present(status.job_id, slot, status.memory_mib)
+            self._note_swapping(slot)
 
     def seat(self, tenant: PoolJob, demand: Demand | None = None) -> None:
         """Book a job on its GPUs, or bring its booking up to date."""
@@ -213,6 +215,12 @@ class Pool:
         ]
         for gpu, slot in slots.items():
             self._count_owners(gpu, slot)
+            self._note_swapping(slot)
+
+    def _note_swapping(self, slot: int) -> None:
+        for status in self.gpus[slot].jobs if self.gpus[slot].swap_mib else ():
+            residue_mib = status.residue_mib if status.swappable else None
+            self.fleet.set_swappable(status.job_id, slot, residue_mib, dormant=status.dormant)
 
     def _lending(self, seat: Seat) -> Lends:
         job = seat.tenant.job

@@ -68,6 +68,13 @@ class Request(Struct, frozen=True):
         return self.gpus * self.node_count
 
     @property
+    def swappable(self) -> bool:
+        """Ranks on other nodes would wait for it in vain, and an SLO would be missed."""
+        options = self.options
+        willing = options.swap and (options.swap_after_s is not None or not options.slo)
+        return willing and options.preload and self.node_count == 1
+
+    @property
     def warning(self) -> EarlyWarning | None:
         match = re.fullmatch(r"(?:([RB]+):)?(\w+)(?:@(\d{1,5}))?", self.signal, re.ASCII)
         if not match or match[2] == "0":  # sbatch tells the filter 0@0 for a job without one

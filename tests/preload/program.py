@@ -99,6 +99,13 @@ def checksum(address, mib):
     return found.value
 
 
+def spin(seconds):
+    kernel = make("cuModuleGetFunction", make("cuModuleLoadData", b""), b"work")
+    values = c_uint64(seconds * 10**6), c_uint64()
+    arguments = (ctypes.c_void_p * 2)(*map(ctypes.addressof, values))
+    return cuda.cuLaunchKernel(c_uint64(kernel), 2048, *[1] * 5, 0, None, arguments, None)
+
+
 def range_of(address):
     start, size = c_uint64(), c_size_t()
     cuda.cuMemGetAddressRange_v2(byref(start), byref(size), c_uint64(address))

@@ -231,6 +231,36 @@ def test_a_program_that_can_reach_memory_unseen_is_never_swapped(node, tmp_path)
     assert node.move(out=True) == 0 and node.mover.fixed and node.amounts() == (0, 0, 0)
 
 
+def test_nothing_moves_or_is_unmapped_during_a_capture(node):
+    job = node.job()
+    kept, freed = stirred(job, 8), stirred(job, 4)
+    assert job(f"cuda.cuStreamBeginCapture_v2(0, 0), call('cuMemFree_v2', {freed})") == (0, 0)
+    node.hold(True)
+    node.mover.move(UUIDS[0], 8, out=True)
+    assert job(f"stir({kept}, 8, 1)") == 0 and job.waits()
+    assert (node.mover.outcome(), node.used_mib()) == (None, CONTEXT_MIB + 12)
+    job("cuda.cuStreamEndCapture(0, None)")
+    assert wait_for(node.mover.outcome).mib == 8
+    node.hold(False)
+    assert job(f"checksum({kept}, 8), allocate(2 / 1024) > 0") == (8 * 218, True)
+    assert node.used_mib() == CONTEXT_MIB + 2
+
+
+def test_a_held_rank_goes_on_while_another_ranks_work_is_slow_to_end(node):
+    """That work may be an all-reduce, which waits for this rank."""
+    slow, other = node.job(), node.job()
+    address, _ = stirred(other, 2), stirred(slow, 8)
+    slow("spin(30)")
+    node.hold(True)
+    assert (
+        other(f"stir({address}, 2, 1), stir({address}, 2, 1), checksum({address}, 2)")[2] == 13518
+    )
+    slow.kill()
+    wait_for(lambda: node.amounts().movable_mib == 2)
+    other.begin(f"stir({address}, 2, 1)")
+    assert other.waits()
+
+
 @needs_cc
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])

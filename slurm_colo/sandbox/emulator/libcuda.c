@@ -390,6 +390,7 @@ int cuStreamDestroy_v2(void *stream) { return free(stream), SUCCESS; }
 int cuStreamIsCapturing(void *stream, int *status) { return (void)stream, *status = 0, SUCCESS; }
 int cuCtxGetLimit(size_t *value) { return *value = MIB, SUCCESS; }
 NO_EFFECT(cuCtxSetLimit) NO_EFFECT(cuDevicePrimaryCtxRelease_v2) NO_EFFECT(cuDevicePrimaryCtxSetFlags_v2) NO_EFFECT(cuStreamWaitEvent)
+NO_EFFECT(cuStreamBeginCapture_v2) NO_EFFECT(cuStreamEndCapture) /* launches between them just run */
 
 /* Memory */
 

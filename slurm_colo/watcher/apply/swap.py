@@ -136,11 +136,16 @@ class Swaps:
             size = f" ({format_size(state.swapped_mib)} is swapped out)" * bool(state.swapped_mib)
             self._tell(Notify(job.raw_id, _WAITS + size))
 
+    def _all_wait(self, job: NodeJob) -> bool:
+        """Then no room will come of waiting, as when the host's memory is full."""
+        near = [each for each in self._jobs.jobs.values() if set(each.uuids) & set(job.uuids)]
+        return all(each.swap.waits_since_s is not None for each in near)
+
     def _keep(self, job: NodeJob, mover: Mover, now_s: float) -> None:
         """A job that is ending may have work to save, so it is never held."""
         state = job.swap
         since_s = max(state.waits_since_s or now_s, state.moved_s)
-        hopeless = not job.borrows or state.no_return_s > now_s - _ACTIVE_S
+        hopeless = not job.borrows or state.no_return_s > now_s - _ACTIVE_S or self._all_wait(job)
         if state.swapped_mib and hopeless and now_s > since_s + _PATIENCE_S and not state.from_host:
             state.from_host = True
             self._tell(Notify(job.raw_id, _FROM_HOST))

@@ -96,9 +96,7 @@ class Admission:
             record.notices.append(f"MPS could not start ({error}), {environment.WITHOUT_MPS}")
 
     def _allow_swapping(self, record: Record, options: Options) -> None:
-        """Ranks on other nodes would wait for it in vain, and an SLO would be missed."""
-        alone = record.request and record.request.node_count == 1
-        if alone and options.swap and (options.swap_after_s is not None or not options.slo):
+        if record.request and record.request.swappable:
             after_s, usual_s = options.swap_after_s, self._settings.watcher.swap_after_s
             record.swap = SwapRecord(self._swap_mib(), usual_s if after_s is None else after_s)
 
