@@ -113,6 +113,8 @@ class Results:
         log = (pair.shared.folder / "log").read_text()
         causes = {"borrowed": "evicted", "ran out of GPU": "out of memory", "lease has": "lease"}
         self._tally.cuts.update({name: log.count(words) for words, name in causes.items()})
+        if swaps := log.count("swapping GPU memory out"):
+            self._tally.cuts["swapped out instead"] += swaps
         self._tally.cuts["all"] += len(pair.shared.cuts())
         if differences:
             self._tally.differences.append(f"{pair.shared.folder.name}: {'; '.join(differences)}")

@@ -56,6 +56,9 @@ class _ChaosSite(AccountedSite):
         conf, boot = self.root / "etc/slurm.conf", self.root / "etc/boot"
         text = conf.read_text()
         for node, size in POOL.items():
+            size = re.sub(
+                r"(?<=RealMemory=)\d+", lambda m: str(int(m[0]) + GPUS * self.swap_mib), size
+            )
             text = re.sub(rf"(NodeName={node} .*)CPUs=.* Features=\S+", rf"\1{size}", text)
         text = re.sub("AuthInfo=.*", rf"\g<0>,cred_expire={REQUEUE_DELAY_S}", text)
         text = re.sub("MinJobAge=.*", "MinJobAge=120", text)  # each look lists every job
@@ -125,6 +128,8 @@ class Cluster:
 
 
 @contextmanager
-def chaos_cluster(slurm: str | None) -> Iterator[Cluster]:
-    with temporary_sandbox(len(POOL), GPUS, slurm=slurm, site=_ChaosSite) as sandbox:
+def chaos_cluster(slurm: str | None, swap_mib: int = 0) -> Iterator[Cluster]:
+    with temporary_sandbox(
+        len(POOL), GPUS, slurm=slurm, site=_ChaosSite, swap_mib=swap_mib
+    ) as sandbox:
         yield Cluster(sandbox)

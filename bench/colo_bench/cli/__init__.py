@@ -5,7 +5,7 @@ import click
 from slurm_colo.cli.common import LazyGroup
 
 _NAMES = "placement slo preload emulator overhead stack wrapper dispatch cluster "
-_NAMES += "gateway chaos results day sacct history"
+_NAMES += "swap gateway chaos results day sacct history"
 
 
 @click.group(

@@ -12,9 +12,10 @@ from slurm_colo.model import ColoError
 @click.option("--faults", type=click.IntRange(1), default=100)
 @click.option("--seed", type=int, default=0)
 @click.option("--slurm", metavar="VERSION", help="As for `colo sandbox up`.")
-def command(faults: int, seed: int, slurm: str | None) -> None:
+@click.option("--swap", is_flag=True, help="Turn swapping on, so that borrowers are swapped out.")
+def command(faults: int, seed: int, slurm: str | None, swap: bool) -> None:
     """Inject faults, and check that shared jobs leave the same results as twins without --colo."""
-    with chaos_cluster(slurm) as cluster:
+    with chaos_cluster(slurm, swap_mib=80 * 1024 * swap) as cluster:
         folder = cluster.sandbox.folder
         click.echo(f"Real Slurm {cluster.release}, emulated GPUs. The jobs are in {cluster.work}.")
         found = Results(cluster, seed, say).run(faults)

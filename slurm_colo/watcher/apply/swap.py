@@ -130,6 +130,7 @@ class Swaps:
             record.most_credit_min += minutes
         swap.wait_s += waited_s
         record.time_held.held_s += waited_s
+        record.time_held.for_memory = True
         record.lost_s += waited_s
         if now_s >= state.waits_since_s + _TELL_AFTER_S and not state.told_to_wait:
             state.told_to_wait = True

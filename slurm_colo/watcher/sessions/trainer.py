@@ -87,6 +87,8 @@ class Trainer(Session):
             return ""
         paused_pct = 100 * paused_s / (time.monotonic() - self.tenant.began_s)
         cause = "to hold an SLO" if self._met_slo else "to keep its neighbours' pace"
+        if self.tenant.time_held.for_memory and not self._met_slo:
+            cause = "for its neighbours' memory or pace"
         text = f"paused for {paused_s:.1f} s ({paused_pct:.0f}% of the run) {cause}"
         if self.tenant.time_held.credited_min:
             text += f"; time limit raised by {self.tenant.time_held.credited_min} min"

@@ -29,6 +29,7 @@ class HeldTime(Struct):
 
     held_s: float = 0.0
     credited_min: int = 0  # added to its time limit in return
+    for_memory: bool = False  # some of that it waited for memory that was being swapped
 
 
 class Patrol:

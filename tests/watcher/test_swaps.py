@@ -1,0 +1,77 @@
+"""When the watcher holds a job that is swapped out, and what it counts."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from slurm_colo.guard import Phase
+from slurm_colo.watcher.apply.hold.holder import HeldTime
+from slurm_colo.watcher.apply.swap import Swaps
+from slurm_colo.watcher.observe.swapping import SwapRecord, SwapState
+from slurm_colo.watcher.sessions.mover import Amounts
+
+
+class Job:
+    """A job and its mover in one."""
+
+    fixed, calls, moving, dormant, uuids, phase = False, 0, None, False, ("gpu",), Phase.RUNNING
+
+    def __init__(self, raw_id, swapped_mib, *, borrows=False):
+        self.raw_id, self.swapped_mib, self.borrows = raw_id, swapped_mib, borrows
+        self.waits, self.swap = bool(swapped_mib), SwapState()
+        self.record = SimpleNamespace(
+            swap=SwapRecord(1024), time_held=HeldTime(), lost_s=0, most_credit_min=0
+        )
+
+    def amounts(self):
+        return {"gpu": Amounts(0, self.swapped_mib)}
+
+    def keep(self, *, held):
+        self.held = held
+
+    def outcome(self):
+        pass
+
+    save = outcome
+
+
+@pytest.fixture
+def follow(monkeypatch):
+    def look_for(seconds, *jobs):
+        by_id, said, began_s = {job.raw_id: job for job in jobs}, [], time.monotonic()
+        swaps = Swaps(SimpleNamespace(jobs=by_id), SimpleNamespace(mover=by_id.get), said.append)
+        for second in range(seconds + 1):
+            monkeypatch.setattr(time, "monotonic", lambda at_s=began_s + second: at_s)
+            swaps.look()
+        monkeypatch.undo()
+        return [notice.text for notice in said]
+
+    return look_for
+
+
+def test_a_borrower_waits_on_and_all_that_time_may_be_added_to_its_limit(follow):
+    borrower = Job(1, 512, borrows=True)
+    said = follow(150, borrower, Job(2, 0))
+    assert borrower.held and len(said) == 2
+    assert borrower.record.time_held.held_s == pytest.approx(150)
+    assert (borrower.record.most_credit_min, borrower.record.swap.swaps) == (3, 1)
+
+
+@pytest.mark.parametrize(("seconds", "held"), [(50, True), (70, False)])
+def test_an_owner_runs_from_the_host_when_no_room_comes(follow, seconds, held):
+    follow(seconds, owner := Job(1, 512), Job(2, 0, borrows=True))
+    assert owner.held == held
+
+
+def test_borrowers_that_wait_for_each_other_do_so_too(follow):
+    jobs = Job(1, 512, borrows=True), Job(2, 512, borrows=True)
+    follow(70, *jobs)
+    assert not any(job.held for job in jobs)
+
+
+def test_a_job_that_is_ending_is_not_held_and_a_suspended_one_loses_no_time(follow):
+    ending, suspended = Job(1, 512), Job(2, 512)
+    ending.phase, suspended.phase = Phase.ENDING, Phase.SUSPENDED
+    follow(10, ending, suspended)
+    assert (ending.held, suspended.held, suspended.record.swap.wait_s) == (False, True, 0)
