@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from slurm_colo.guard.actions import Probe
 from slurm_colo.guard.snapshot import JobView
-from slurm_colo.model import QUIET_PCT, SATURATED_PCT
+from slurm_colo.model import SATURATED_PCT
 
 OVERUSE = 0.15  # of a GPU, above the load that a job was placed for
 WINDOW_S = 1.0  # how far back a utilization reading may reach
@@ -23,7 +23,7 @@ _PROBE_GAP_S, _PROBE_LASTS_S = 60, 600
 
 def own_load_pct(share_pct: float | None, gpu_pct: float | None, *, alone: bool) -> float | None:
     """What a job's history may learn. On a saturated GPU, a job may want more than it gets."""
-    if share_pct is None or alone or share_pct >= _MOST_OF_IT_PCT or share_pct <= QUIET_PCT:
+    if share_pct is None or alone or share_pct >= _MOST_OF_IT_PCT:
         return share_pct
     return share_pct if gpu_pct is not None and gpu_pct < SATURATED_PCT else None
 

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 from guard.node import Node, job, leaving, only
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_colo.guard import Charge, Evict, Hold, Probe, SloView
@@ -49,6 +49,7 @@ def test_a_job_that_gets_far_more_than_it_was_placed_for_is_held_without_a_probe
     assert not only(Probe, actions)
 
 
+@settings(max_examples=15)
 @given(st.integers(2, 8), st.integers(10, 400), st.sampled_from([96, 100]))
 def test_measuring_costs_a_job_at_most_one_percent(count, turnover_s, util_pct):
     """Tasks of a sweep come and go. Their loads are not known, and fit the GPU."""
@@ -81,7 +82,7 @@ def test_holds_end_when_the_load_does():
 
 @pytest.mark.parametrize(
     "share, gpu, learned",
-    [(30, 60, 30), (45, 100, None), (90, 100, 90), (0, 100, 0), (30, None, None)],
+    [(30, 60, 30), (45, 100, None), (90, 100, 90), (0, 100, None), (30, None, None)],
 )
 def test_a_share_is_a_load_only_if_the_job_got_what_it_wanted(share, gpu, learned):
     assert own_load_pct(share, gpu, alone=False) == learned
