@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2].resolve()
 README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [README, ROOT / "bench/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def prose(page):

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 _GUIDES = Path(__file__).parents[2] / "docs/guides"
-_TEXT = "".join((_GUIDES / page).read_text() for page in ("install.md", "uninstall.md"))
+_TEXT = "".join((_GUIDES / page).read_text() for page in ("install.md", "upgrade.md"))
 _BLOCKS = re.findall(r"^```sh\n(.*?)^```", _TEXT, re.M | re.S)
 
 

@@ -92,7 +92,7 @@ def read(source: Source, hints: Hints) -> Table:
         raise ColoError(
             "it has no table of samples; log with `nvidia-smi --query-gpu=timestamp,index,"
             "utilization.gpu,memory.used --format=csv -l 5`; "
-            "docs/guides/import-a-log.md has the other formats"
+            "docs/reference/log-formats.md has the other formats"
         )
     if hints.columns:
         table.names = given_names(hints.columns, max(width, len(header[1]) if header else 0))
