@@ -48,6 +48,11 @@ def _model_size(text: str) -> tuple[str, int]:
     return model, parse_size_mib(size)
 
 
+@parameter
+def _swap_size(text: str) -> int:
+    return 0 if text == "0" else parse_size_mib(text)
+
+
 @click.command("plan")
 @click.argument(
     "source", metavar="[WORKLOAD]", required=False, type=click.Path(exists=True, path_type=Path)
@@ -102,6 +107,13 @@ def _model_size(text: str) -> tuple[str, int]:
     help="The share of batch jobs that have --requeue, and so may lend and borrow. By default 0.",
 )
 @click.option(
+    "--swap",
+    "swap_mib",
+    type=_swap_size,
+    metavar="SIZE",
+    help="Swap to this much host memory for each GPU, such as 80G. It implies the preload.",
+)
+@click.option(
     "--gpu-price", type=float, metavar="AMOUNT", help="Price of one GPU, for capital cost."
 )
 @click.option("--report", type=_OUTPUT, help="Write one HTML page with plots.")
@@ -118,6 +130,7 @@ def command(
     node_gpus: int | None,
     memory: Memory | None,
     requeue_pct: float,
+    swap_mib: int | None,
     gpu_price: float | None,
     report: Path | None,
     placements: Path | None,
@@ -151,7 +164,9 @@ def command(
         access=settings.access,
         lend=settings.slurm.lend,
         requeue_pct=requeue_pct,
-        preload=settings.watcher.preload,
+        preload=settings.watcher.preload or bool(swap_mib),
+        swap_mib=swap_mib or 0,
+        swap_after_s=settings.watcher.swap_after_s,
     )
     with _progress() as progress:
         plan = study(parts, cluster, settings, policies, progress)

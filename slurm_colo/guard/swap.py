@@ -9,10 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from slurm_colo.guard.actions import Action, Evict, SwapIn, SwapOut
+from slurm_colo.guard.memory import make_room
 from slurm_colo.guard.snapshot import GpuView, JobView, NodeSnapshot, Phase
 from slurm_colo.model import Cause
 
 MOSTLY_IDLE = 0.05  # the share of its life in which such a job uses the GPU
+PATIENCE_S = 60.0  # then an owner for which no room has come runs from the host's memory
 
 _MARGIN_MIB = 256  # the driver allocates in large pages, and keeps some for itself
 _STAY = 20  # times its move's duration, before a job that has come back must make room again
@@ -53,6 +55,20 @@ def can_get(gpu: GpuView, job: JobView, wanted_mib: float, swap_mib: float) -> b
     host_mib = swap_mib - sum(each.swapped_mib for each in gpu.jobs)
     stuck = min(host_mib, sum(each.movable_mib for each in others)) < short_mib
     return not (stuck and job is max(gpu.jobs, key=lambda each: _rank(each, gpu)))
+
+
+def evictions(gpu: GpuView, job_id: int, wanted_mib: float) -> list[Action]:
+    """Of jobs that cannot be swapped, for the part of an allocation that the others cannot give."""
+    others = [job for job in gpu.jobs if job.job_id != job_id]
+    yielding = [job for job in others if job.movable_mib or job.swapped_mib]
+    free_mib = gpu.free_mib + sum(job.movable_mib for job in yielding)
+    rest = gpu._replace(jobs=[job for job in gpu.jobs if job not in yielding])
+    return make_room(rest, job_id, wanted_mib, free_mib) or []
+
+
+def rests(ran_s: float, active_s: float, after_s: float) -> bool:
+    """Whether a job has been idle for most of its life."""
+    return ran_s >= after_s and active_s < MOSTLY_IDLE * ran_s
 
 
 class _Room:

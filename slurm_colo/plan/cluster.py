@@ -12,6 +12,7 @@ from slurm_colo.config import (
     FairnessSettings,
     HistorySettings,
     PlacementSettings,
+    WatcherSettings,
 )
 from slurm_colo.config.placement import POLICY_NAMES
 from slurm_colo.model import ColoError, printable
@@ -44,6 +45,8 @@ class Cluster:
     lend: bool = True
     requeue_pct: float = 0  # of the batch jobs, those that have agreed to be restarted
     preload: bool = False  # an owner's allocation waits while others are evicted
+    swap_mib: int = 0  # the host's memory for each GPU; it needs `preload`
+    swap_after_s: float = WatcherSettings().swap_after_s
     requeue_delay_s: float = 120  # Slurm waits for the job's credential to expire
     speed: interference.Speed = interference.proportional
     shift_seed: int | None = None  # show policies every earlier run rotated at random

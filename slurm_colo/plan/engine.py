@@ -19,8 +19,10 @@ from slurm_colo.plan.inference import Inference
 from slurm_colo.plan.outcome import Outcome, Standing
 from slurm_colo.plan.running import Attempt, Row, Running
 from slurm_colo.plan.slurm import Slurm
+from slurm_colo.plan.swapping import Swapping
 from slurm_colo.plan.traces import Traces
-from slurm_colo.plan.watchers import Verdicts, Watchers
+from slurm_colo.plan.verdicts import Verdicts
+from slurm_colo.plan.watchers import Watchers
 from slurm_colo.plan.workload import Program, Workload
 from slurm_colo.scheduler.actions import Bind
 
@@ -55,9 +57,10 @@ class _Replay:
         for order, (program, trace) in enumerate(workload.history, -len(workload.history)):
             self._history.record(program, self._traces.digest_of_earlier(trace, order))
         ours = settings.policy != SHARDS
+        swap_mib = cluster.swap_mib * (settings.policy not in (SHARDS, "exclusive"))
         site = Settings(
             SlurmSettings(lend=cluster.lend and ours),
-            watcher=WatcherSettings(preload=cluster.preload),
+            watcher=WatcherSettings(preload=cluster.preload, swap_gib=swap_mib / 1024),
             placement=settings,
             fairness=cluster.fairness,
             history=cluster.history,
@@ -69,6 +72,11 @@ class _Replay:
         self._pool = slurm.scheduler.pool
         self._running = Running()
         self._watchers = Watchers(cluster, self._running, self._step_s, guarded=ours)
+        if site.watcher.swap_mib:
+            self._watchers.swapping = Swapping(
+                cluster, self._running, self._step_s, len(self._jobs)
+            )
+        self._swapping = self._watchers.swapping
         self._by_name: dict[str, dict[int, None]] = defaultdict(dict)  # the running jobs
         self._siblings: dict[str, list[tuple[Program, Digest]]] = {}
         self._inference = None
@@ -117,6 +125,8 @@ class _Replay:
 
     def _place(self) -> None:
         self._siblings.clear()
+        if self._swapping and self._slurm.waiting:
+            self._slurm.report(self._swapping.reports(self._step))
         started = list(self._slurm.start_jobs(self._step * self._step_s))
         if rows := [row for bind, gpus in started for row in self._begin(bind, gpus)]:
             self._running.add(rows)
@@ -128,9 +138,10 @@ class _Replay:
         reserved_mib = request.options.mem_mib or binding.limit_mib or binding.mem_mib or size_mib
         slowdown = share_of_slowdown(request.options.slowdown, bind.request.node_count)
         saved = float(self._saved[number])
-        self._running.attempts[number] = Attempt(
+        self._running.attempts[number] = attempt = Attempt(
             bind.job.job_id, request, gpus, binding, step, saved, reserved_mib, slowdown
         )
+        attempt.swappable = bind.request.swappable
         for decision in bind.decisions:
             for neighbour in decision.neighbours:
                 other = self._pool.seats[neighbour].tenant.job.array_id
@@ -169,16 +180,25 @@ class _Replay:
             return False, 0
         at = running.offset + running.stride * running.position.astype(np.intp)
         load, memory_mib = traces.loads[at], traces.memory_mib[at]
+        size_mib = present_mib = memory_mib
+        pace = verdicts = None
+        if self._swapping:
+            turn = self._swapping.step(step, load, memory_mib, self._watchers.memory_view)
+            pace, size_mib, present_mib, verdicts = turn
+            load = load * (pace > 0)
         total, now_s = running.of_gpu(load), self._step * self._step_s
         slos = self._inference.look(now_s) if self._inference else {}
-        verdicts = self._watchers.step(step, load, total, memory_mib, slos, self._slurm.recalled)
+        recalled = self._slurm.recalled
+        verdicts = self._watchers.step(step, load, total, present_mib, slos, recalled, verdicts)
         verdicts = verdicts or _UNEVENTFUL
         speed, held = self._speeds(load, total, verdicts)
         seen = self._watchers.seen(load, total, held)
+        if pace is not None:
+            speed, seen = speed * pace, np.where(pace > 0, seen, np.nan)
         traces.note(np.minimum(running.seen_at + step, running.seen_end), seen)
-        self._pool.fleet.advance(running.handle, seen, self._step_s, memory_mib)
+        self._pool.fleet.advance(running.handle, seen, self._step_s, size_mib)
 
-        running.sampled, running.memory_mib = running.position, memory_mib
+        running.sampled, running.memory_mib = running.position, present_mib
         running.position = running.position + speed
         leaving = running.position >= running.length
         if verdicts.evicted or verdicts.failed:
@@ -310,6 +330,7 @@ class _Replay:
             failed=self._failed,
             ran_out=self._ran_out,
             restarted=self._restarts > 0,
+            swapped=self._swapping.swapped if self._swapping else np.zeros(alone.size, bool),
             redone_gpu_hours=float(self._lost_samples @ widths) * self._step_s / 3600,
             correlations=np.array(self._correlations),
             serving=self._inference.outcome(waited * (self._restarts > 0))

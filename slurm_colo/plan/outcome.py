@@ -36,6 +36,7 @@ class Outcome:
     shared: Mask
     failed: Mask
     restarted: Mask
+    swapped: Mask  # out, at any time
     redone_gpu_hours: float
     correlations: Floats  # of the decisions to share, where it is defined
     serving: Serving | None = None  # if the workload has inference
@@ -57,7 +58,7 @@ class Outcome:
 
 _JOINED = (
     *("widths", "arrival_s", "start_s", "wait_s", "slowdown", "late", "slowed", "shared"),
-    *("failed", "restarted", "correlations"),
+    *("failed", "restarted", "swapped", "correlations"),
 )
 
 

@@ -17,6 +17,12 @@ from slurm_colo.plan.parts import Part
 from slurm_colo.plan.sizing import Sizing
 from slurm_colo.plan.workload import MEAN_OF_PEAK, Workload
 
+_NO_IDLE_TIME = (
+    "sacct does not say when a job was idle, so only one that never loaded its GPU counts as idle, "
+    "and most of what swapping would save cannot be seen. Add jobstats' --series, or let "
+    "slurm-colo observe the jobs."
+)
+
 
 @dataclass
 class Plan:
@@ -55,6 +61,8 @@ class Plan:
     @property
     def caveat(self) -> str | None:
         notes = [self.note, *(note for part in self.parts for note in part.notes)]
+        if self.cluster.swap_mib and any(job.trace.is_peak for job in self.workload.jobs):
+            notes.append(_NO_IDLE_TIME)
         return " ".join(filter(None, notes)) or None
 
     @property
@@ -86,11 +94,13 @@ class Plan:
         emulated = f"; inference emulated, SLOs missed even alone: {self.missed_alone}"
         size = format_size(self.parts[0].gpu_mem_mib)
         kind = f"{len(self.parts)} models" if len(self.parts) > 1 else size
+        swap_mib = self.cluster.swap_mib
+        swaps = f", swapping to {format_size(swap_mib)} of host memory a GPU" if swap_mib else ""
         return (
             f"{jobs:,} job{'s' * (jobs != 1)} from {printable(self.source)}, replayed on "
             f"{gpus}{'s' * (self.cluster.gpus != 1)} of {kind}, with memory "
             f"{self.cluster.memory} and {self.cluster.requeue_pct:g}% of batch jobs restartable"
-            f"{emulated if self.workload.serves else ''}"
+            f"{swaps}{emulated if self.workload.serves else ''}"
         )
 
     @property
@@ -140,6 +150,8 @@ class Plan:
                 row["Hours saved"] = f"{figures['gpu_hours_saved_pct']:.1f}%"
                 for key in "slowed", "failed", "restarted", "redone":
                     row[key.title()] = f"{figures[f'{key}_pct']:.1f}%"
+            if self.cluster.swap_mib:
+                row["Swapped"] = f"{figures['swapped_pct']:.1f}%"
             if outcome.serving:
                 row["GPUs saved"] = f"{figures['gpus_saved_pct']:.1f}%"
                 row["Violations"] = f"{figures['violations_pct']:.2f}%"
@@ -231,6 +243,7 @@ class Plan:
             "slowed_pct": 100 * float(outcome.slowed.mean()),
             "failed_pct": 100 * float(outcome.failed.mean()),
             "restarted_pct": 100 * float(outcome.restarted.mean()),
+            "swapped_pct": 100 * float(outcome.swapped.mean()),
             "redone_pct": 100 * outcome.redone_gpu_hours / self._hours_alone,
             "peak_gpus": outcome.peak_gpus,
             "late_pct": outcome.late_pct,

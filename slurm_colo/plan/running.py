@@ -22,6 +22,7 @@ class Attempt:
     first_position: float  # of its checkpoint
     reserved_mib: int  # for a borrower, its limit
     slowdown: float  # that it accepts on each node
+    swappable: bool = False
 
 
 class Row(NamedTuple):

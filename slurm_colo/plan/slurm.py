@@ -4,7 +4,7 @@ It is told of a job only what the dispatcher would be, and never sees what the j
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count
@@ -59,6 +59,8 @@ class Slurm:
         self._nodes: list[Node] = []
         self._states: dict[str, NodeState] = {}
         self._spans_share = str(settings.placement.policy) != SHARDS
+        self._swap_mib = settings.watcher.swap_mib
+        self._closed: set[int] = set()  # the GPUs that take no training
         self.waiting = 0
         self.recalled: dict[int, str] = {}  # the jobs that must leave for their lease, and why
         self._add_gpus(gpus or 0)
@@ -125,9 +127,18 @@ class Slurm:
 
     def close_to_training(self, gpu: int, closed: bool) -> None:
         """As a watcher would, by reporting an SLO as unattainable."""
-        if closed != bool(self._gpus[gpu].jobs):
+        if closed != (gpu in self._closed):
+            self._closed ^= {gpu}
             self._gpus[gpu].jobs = _HOPELESS * closed
             self._states = dict(self._states)
+
+    def report(self, jobs: Iterable[tuple[int, JobStatus]]) -> None:
+        """As the watchers would, with each job's GPU."""
+        for number, gpu in enumerate(self._gpus):
+            gpu.jobs = _HOPELESS * (number in self._closed)
+        for number, status in jobs:
+            self._gpus[number].jobs.append(status)
+        self._states = dict(self._states)
 
     def measured(self, number: int, latency: Latency) -> None:
         """As a watcher would, with the job's run so far."""
@@ -165,6 +176,7 @@ class Slurm:
             gpu = GpuStatus(
                 node=str(node), index=index, uuid="", model="", total_mib=self._gpu_mem_mib
             )
+            gpu.swap_mib = self._swap_mib
             self._gpus.append(gpu)
         groups = (self._gpus[first : first + size] for first in range(0, total, size))
         self._states = {gpus[0].node: NodeState(gpus) for gpus in groups}

@@ -4,62 +4,24 @@ It has no rules of its own, only a model of the hardware: an allocation fails at
 GPU, and the jobs of a saturated one get parts of it in proportion to their loads.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import cache
 
 import numpy as np
 
-from slurm_colo.guard import (
-    Action,
-    Cancel,
-    Evict,
-    GpuView,
-    Guard,
-    Hold,
-    JobView,
-    NodeSnapshot,
-    Phase,
-    SloView,
-    Starved,
-)
+from slurm_colo.guard import GpuView, Guard, JobView, NodeSnapshot, Phase, SloView
 from slurm_colo.guard.loads import own_load_pct
 from slurm_colo.guard.memory import make_room
 from slurm_colo.model import SATURATED_PCT, Role
 from slurm_colo.placement.arrays import Floats, Mask
 from slurm_colo.plan.cluster import Cluster
 from slurm_colo.plan.running import Running
+from slurm_colo.plan.swapping import Swapping
+from slurm_colo.plan.verdicts import Verdicts
 
 # The guard is asked only about GPUs on which it could act: those that are this full, or on which
 # one job may be to blame and one has lost this part of the time that it accepts to lose.
 _NEARLY_FULL, _WELL_SPENT = 0.9, 0.6
-
-
-@dataclass(slots=True)
-class Verdicts:
-    """Of one step, by job."""
-
-    duties: dict[int, float] = field(default_factory=dict)  # the share of it in which it may run
-    evicted: dict[int, Evict] = field(default_factory=dict)
-    failed: set[int] = field(default_factory=set)
-    ran_out: set[int] = field(default_factory=set)  # it never got its last allocation
-    room_mib: dict[int, int | None] = field(default_factory=dict)  # too little; None: its peak
-
-    def take(self, actions: Sequence[Action]) -> None:
-        for action in actions:
-            job = action.job_id
-            if isinstance(action, Hold):
-                self.duties[job] = min(action.duty, self.duties.get(job, 1))
-            elif isinstance(action, Evict):
-                self.evicted.setdefault(job, action)
-            elif isinstance(action, Cancel):
-                self.failed.add(job)
-                self.room_mib[job] = None
-            elif isinstance(action, Starved):
-                self.room_mib[job] = action.room_mib
-
-    def leaves(self, job: int) -> bool:
-        return job in self.evicted or job in self.failed or job in self.ran_out
 
 
 class Watchers:
@@ -71,6 +33,7 @@ class Watchers:
             step_s,
             guarded,
         )
+        self.swapping: Swapping | None = None
 
     def step(
         self,
@@ -80,8 +43,9 @@ class Watchers:
         memory_mib: Floats,
         slos: Mapping[int, SloView],
         recalled: Mapping[int, str],
+        so_far: Verdicts | None = None,
     ) -> Verdicts | None:
-        """For each row: its load, its GPU's summed load, and the memory that it asks for."""
+        """For each row: its load, its GPU's summed load, and the memory that it asks for there."""
         running, size_mib = self._running, self._cluster.gpu_mem_mib
         grown = memory_mib > running.memory_mib
         wanted = np.zeros(load.size, bool)
@@ -100,11 +64,14 @@ class Watchers:
                 wanted |= blamed & (running.of_gpu(pressed) > 0)
             if slos or recalled:
                 wanted |= np.isin(running.number, [*slos, *recalled])
+        if so_far and so_far.ran_out:
+            wanted |= np.isin(running.number, [*so_far.ran_out])
         if not np.count_nonzero(wanted):
-            return None
+            return so_far
 
         rows = running.of_gpu(wanted).nonzero()[0]
         columns = (
+            np.arange(load.size),
             running.number,
             running.gpu,
             load,
@@ -117,7 +84,8 @@ class Watchers:
         facts = zip(*(column[rows].tolist() for column in columns), strict=True)
         jobs: dict[int, list[JobView]] = {}
         totals, before_mib = {}, {}
-        for number, gpu, own, totals[gpu], asked_mib, before_mib[number], worked, behind in facts:
+        for row, number, gpu, own, totals[gpu], asked_mib, had_mib, worked, behind in facts:
+            before_mib[number] = had_mib
             view = self._view(
                 number,
                 own,
@@ -128,10 +96,12 @@ class Watchers:
                 slos.get(number),
                 recalled.get(number),
             )
+            if self.swapping:
+                view = view._replace(swap=self.swapping.view(row))
             jobs.setdefault(gpu, []).append(view)
         gpus = [GpuView(str(n), size_mib, 100 * min(totals[n], 1), jobs[n]) for n in sorted(jobs)]
 
-        verdicts = Verdicts()
+        verdicts = so_far or Verdicts()
         for gpu in gpus:
             self._allocate(gpu, before_mib, verdicts)
         if verdicts.ran_out or verdicts.evicted or verdicts.failed:
@@ -145,6 +115,14 @@ class Watchers:
             verdicts.take(guard.step(NodeSnapshot(step * self._step_s, gpus)))
         verdicts.failed |= verdicts.ran_out - verdicts.evicted.keys()
         return verdicts
+
+    def memory_view(self, row: int, step: int, memory_mib: float) -> JobView:
+        """For decisions on swapping, which do not depend on loads."""
+        running = self._running
+        done = float(running.position[row] - running.first_position[row])
+        lost = step - float(running.first_step[row]) - done
+        view = self._view(int(running.number[row]), 0, 0, memory_mib, done, lost, None, None)
+        return view._replace(swap=self.swapping.view(row)) if self.swapping else view
 
     def seen(self, load: Floats, total: Floats, held: Mask | None) -> Floats:
         """What the history may learn of each row's load. NaN is unknown."""
@@ -221,7 +199,7 @@ def _after(job: JobView, before_mib: Mapping[int, float], verdicts: Verdicts) ->
     """As the watcher finds it once the allocations are over."""
     if job.job_id in verdicts.ran_out:
         return job._replace(ran_out=True, memory_mib=before_mib[job.job_id])
-    return job._replace(phase=Phase.LEAVING) if verdicts.leaves(job.job_id) else job
+    return verdicts.mark(job)
 
 
 @cache
