@@ -66,6 +66,29 @@ class Demo:
         gpus = sum(map(len, self._gpus))
         return Result(len(jobs) + 2, gpus, speed_pct, p99_ms, _SLO_MS, training_pct)
 
+    def swap(self) -> float:
+        """Seconds until a server that was swapped out answers. The pool has one GPU."""
+        log = self._sandbox.job_log
+        server = self._submit(
+            "sbatch --colo=infer --colo-mem=50G --colo-swap=5s --gres=gpu:1 -w n1 -J server "
+            "--colo-name=chat --wrap 'exec colo emulate serve --mem 48G --port $COLO_PORT'"
+        )
+        port = int(self._type("colo endpoint chat --wait 120").rpartition(":")[2])
+        trainer = self._submit(
+            "sbatch --colo --gres=gpu:1 -w n1 -J trainer "
+            "--wrap 'exec colo emulate train --util 90 --mem 36G --seconds 600'"
+        )
+        wait_for(lambda: "since it is idle" in log(server), "the server to be swapped out")
+        wait_for(lambda: re.search(r" 36/\d", self._quietly("colo-status")), "training to begin")
+        self._type("colo-status")
+        self._say("A request comes, so the trainer waits while the server has its memory back.")
+        asked_s = time.monotonic()
+        wait_for(lambda: infer_ms(port), "the server to wake")
+        woke_s = time.monotonic() - asked_s
+        wait_for(lambda: "back on its GPU" in log(trainer), "the trainer to go on")
+        self._type(f"grep -h colo: slurm-{server}.out slurm-{trainer}.out")
+        return woke_s
+
     def _train(self, flag: str = "") -> list[str]:
         return [
             self._submit(f"sbatch {flag} -J {name} train.sh {arguments}")

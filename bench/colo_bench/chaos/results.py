@@ -78,11 +78,12 @@ class Results:
                 self._say(f"{done} faults, {tally.pairs} pairs, {len(tally.differences)} differ")
         self._injector.undo(everything=True)
         self._cluster.run("scancel", *self._owners.values())
-        fewest, since_s = len(self._pairs), time.monotonic()
+        before: list[int] = []
+        since_s = time.monotonic()
         while self._pairs and time.monotonic() < since_s + _STRANDED_S:
             self._step()
-            if len(self._pairs) < fewest:
-                fewest, since_s = len(self._pairs), time.monotonic()
+            if (runs := [pair.twin_runs for pair in self._pairs]) != before:
+                before, since_s = runs, time.monotonic()
         tally.differences += [f"{pair.shared.folder.name} is stranded" for pair in self._pairs]
         return tally
 

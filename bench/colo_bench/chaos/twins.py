@@ -67,6 +67,11 @@ class Twins:
     def job_ids(self) -> list[str]:
         return self._latest.job_ids
 
+    @property
+    def twin_runs(self) -> int:
+        """Slurm takes up to a minute over each of a twin's requeues, so they count as progress."""
+        return 0 if self.sharing else len(self._latest.cuts())
+
     def go_on(self, states: dict[str, str], plain_node: str) -> list[str] | None:
         """Call it once all of `job_ids` have ended. Returns the differences, when it has them."""
         if self._expected is None:
