@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterable
 
 from slurm_colo.model import ColoError
-from slurm_colo.scheduler.actions import Cause, Wait
+from slurm_colo.scheduler.actions import Wait, WaitCause
 from slurm_colo.scheduler.snapshot import Snapshot
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.records import Job
@@ -17,11 +17,11 @@ _UPDATES_PER_S, _BURST = 2, 8
 _AGAIN_S = 60  # for one job: the figures in a reason change all the time
 
 
-def discreet(cause: Cause | None, text: str, private: Collection[str]) -> str:
+def discreet(cause: WaitCause | None, text: str, private: Collection[str]) -> str:
     """A reason, without what PrivateData keeps from users."""
-    if cause is Cause.NO_ROOM and "nodes" in private:
+    if cause is WaitCause.NO_ROOM and "nodes" in private:
         return "no GPU has room for it"
-    if cause is Cause.LIMIT and not {"usage", "accounts", "users"}.isdisjoint(private):
+    if cause is WaitCause.LIMIT and not {"usage", "accounts", "users"}.isdisjoint(private):
         return "it has reached a limit of its account or QOS"
     return text
 

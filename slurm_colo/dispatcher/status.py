@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from slurm_colo.dispatcher import exporter
 from slurm_colo.dispatcher.reasons import discreet
 from slurm_colo.rpc.messages import GpuStatus, JobStatus, Status, Waiting
-from slurm_colo.scheduler.actions import Action, Bind, Cause, Park, Recall, Release, Wait
+from slurm_colo.scheduler.actions import Action, Bind, Park, Recall, Release, Wait, WaitCause
 from slurm_colo.scheduler.forecast import forecast
 from slurm_colo.scheduler.snapshot import Failure, NodeState, PoolJob, Snapshot
 from slurm_colo.slurm.records import Node
@@ -28,7 +28,7 @@ class Outcome:
     bound: Mapping[str, str] = field(default_factory=dict)  # by job id, what it got and why
     reserved_mib: Mapping[str, int] = field(default_factory=dict)  # by job id, in the ledger
     recalls: Sequence[Recall] = ()
-    causes: Mapping[str, Cause] = field(default_factory=dict)  # by job id, in the queue's order
+    causes: Mapping[str, WaitCause] = field(default_factory=dict)  # by job id, in the queue's order
     snapshot: Snapshot | None = None
 
     @classmethod
@@ -59,7 +59,7 @@ class Outcome:
     @cached_property
     def _forecast(self) -> Mapping[str, tuple[int, int | None]]:
         by_id = {each.job.job_id: each for each in self.jobs}
-        queue = (by_id[key] for key, cause in self.causes.items() if cause is Cause.NO_ROOM)
+        queue = (by_id[key] for key, cause in self.causes.items() if cause is WaitCause.NO_ROOM)
         return forecast(self.snapshot, queue) if self.snapshot else {}
 
     def _reason(self, job_id: str, private: Collection[str]) -> str:

@@ -10,7 +10,7 @@ from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import Binding, Request
 
 
-class Cause(Enum):
+class WaitCause(Enum):
     """Why a job waits. Only NO_ROOM has GPUs kept for it, or earns a ticket."""
 
     NO_ROOM = auto()
@@ -22,7 +22,7 @@ class Cause(Enum):
 
 class Wait(NamedTuple):
     job: Job
-    cause: Cause
+    cause: WaitCause
     text: str
 
 

@@ -8,11 +8,11 @@ from slurm_colo.config import Settings
 from slurm_colo.placement import Action
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.scheduler import explain
-from slurm_colo.scheduler.actions import Bind, Cause, Release, Wait
+from slurm_colo.scheduler.actions import Bind, Release, Wait, WaitCause
 from slurm_colo.scheduler.backoff import Backoff
 from slurm_colo.scheduler.choice import Choice, choose
 from slurm_colo.scheduler.eligible import Room
-from slurm_colo.scheduler.mixed import Sharing
+from slurm_colo.scheduler.mixed import Dedicated
 from slurm_colo.scheduler.needs import WHOLE_GPU
 from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.order import Order
@@ -43,7 +43,7 @@ class Placing:
     leases: Leases
     quotas: Quotas
     refusals: Refusals
-    sharing: Sharing
+    sharing: Dedicated
     backoff: Backoff
     whole_gpus: WholeGpus | None
     may_hand_over: bool
@@ -68,13 +68,13 @@ class Placing:
             result = self._obstacle(waiter) or self._try(waiter)
             if not isinstance(result, Wait):
                 yield result
-            elif result.cause is Cause.NO_ROOM and (release := self._release(waiter)):
+            elif result.cause is WaitCause.NO_ROOM and (release := self._release(waiter)):
                 self._count_task(waiter)
                 yield release
             elif sharing.has_won(waiter):  # in vain, and another ticket would idle another GPU
                 self.backoff.add(waiter.job.job_id, RETRY_S, result.text)
                 yield result
-            elif result.cause is Cause.NO_ROOM:
+            elif result.cause is WaitCause.NO_ROOM:
                 yield self._make_room(waiter, self._recall(waiter, result))
             else:
                 yield result
@@ -108,7 +108,7 @@ class Placing:
             if self._tasks is None:
                 self._tasks = Counter(s.tenant.job.array_id for s in self.pool.seats.values())
             if self._tasks[job.array_id] >= throttle:
-                return Wait(job, Cause.NOT_READY, f"its array runs {throttle} at a time")
+                return Wait(job, WaitCause.NOT_READY, f"its array runs {throttle} at a time")
         return self.refusals.obstacle(waiter)
 
     def _recall(self, waiter: Waiter, wait: Wait) -> Wait:
@@ -155,13 +155,17 @@ class Placing:
         job, request = waiter.job, waiter.request
         bar = self.quotas.bar(job, request)
         if bar and not bar.gpus:
-            return Wait(job, Cause.LIMIT, bar.reason)
+            return Wait(job, WaitCause.LIMIT, bar.reason)
         won = self.sharing.has_won(waiter)
         won |= job.job_id in self.leases.claims
         if not (won or self.search.allows(waiter) or self._has_opening(waiter, bar)):
             if (last := waiter.refusal) and last.job is job:
                 return last
-            return last._replace(job=job) if last else Wait(job, Cause.NO_ROOM, "others come first")
+            return (
+                last._replace(job=job)
+                if last
+                else Wait(job, WaitCause.NO_ROOM, "others come first")
+            )
         # Jobs at a limit count as alike, or many of them would use up the search.
         program = bar or self.demands.kind(job)
         consent = request.consent, request.by_default
@@ -185,7 +189,9 @@ class Placing:
             return False
         refused, among = self.refusals.closed_to(waiter), self._among(waiter, bar)
         eligible = self._narrow(self.room.open_to(waiter, refused), among)
-        if self.room.has_empty(waiter, eligible) or self.room.blind(waiter, refused, among):
+        if self.room.has_empty(waiter, eligible) or self.room.unmanaged_gpus(
+            waiter, refused, among
+        ):
             return True
         self._no_opening.add(kind)
         return False
@@ -196,7 +202,7 @@ class Placing:
         if hands_over and (numbers := self.room.numbers_for_slurm(waiter)):
             why = "Slurm twice did not start it where we put it"
             return self._bind_whole(waiter, ANY_NODE, numbers, why)
-        among, cause = self._among(waiter, bar), Cause.LIMIT if bar else Cause.NO_ROOM
+        among, cause = self._among(waiter, bar), WaitCause.LIMIT if bar else WaitCause.NO_ROOM
         if not (eligible := self.room.open_to(waiter, refused)).any():
             text = self.nodes.obstacles(waiter, refused)
         elif not (eligible := self._narrow(eligible, among)).any():
@@ -206,14 +212,14 @@ class Placing:
                 switches = [(s.level, self.nodes.below(s)) for s in self.nodes.switches(waiter)]
                 choice = choose(self.pool, waiter, self.demands, eligible, switches)
             except DemandUnknownError as error:
-                return Wait(job, Cause.FAULT, str(error))
+                return Wait(job, WaitCause.FAULT, str(error))
             if choice.gpus:
                 return self._bind_chosen(waiter, choice)
             text = "; ".join([choice.decisions[0].reason, *dict.fromkeys(refused.values())])
         if job.gres and not self.snapshot.site.can_change_gpu and (kept := job.pinned_gpus):
             text += f"; Slurm 22.05 lets it have only GPU {', '.join(map(str, sorted(kept)))} again"
-        if blind := self.room.blind(waiter, refused, among):
-            return self._bind_whole(waiter, *blind)
+        if unmanaged_gpus := self.room.unmanaged_gpus(waiter, refused, among):
+            return self._bind_whole(waiter, *unmanaged_gpus)
         # Only a request that names no GPU can have other numbers on each node.
         request, unnamed = waiter.request, self.snapshot.site.can_change_gpu and self.may_hand_over
         if request.node_count > request.gpus == 1 and unnamed and not bar:

@@ -14,7 +14,7 @@ from slurm_colo.slurm.records import Gpu
 _GRACE, _LONGEST_GRACE_S = 0.05, 300
 
 
-class Turns:
+class Backfill:
     """As of one cycle. `now_s` stands still, so jobs with equal time limits may start together."""
 
     def __init__(self, pool: Pool, nodes: Nodes, ordinary: OrdinaryJobs, now_s: int) -> None:

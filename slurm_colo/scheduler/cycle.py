@@ -7,19 +7,19 @@ from slurm_colo.scheduler import readiness
 from slurm_colo.scheduler.actions import (
     Action,
     Bind,
-    Cause,
     Expire,
     Park,
     Rebill,
     Release,
     SubmitTicket,
     Wait,
+    WaitCause,
 )
 from slurm_colo.scheduler.allocate import Placing
 from slurm_colo.scheduler.backoff import Backoff
 from slurm_colo.scheduler.deferral import Deferrals
 from slurm_colo.scheduler.eligible import Room
-from slurm_colo.scheduler.mixed import Mixed, Sharing
+from slurm_colo.scheduler.mixed import Dedicated, Mixed
 from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.order import Order
 from slurm_colo.scheduler.pool import Pool
@@ -46,7 +46,7 @@ class Scheduler:
         self.unfinished = False  # the last cycle left work that another could do at once
         self._backoff = Backoff()
         self._sharing = (
-            Mixed(self._backoff, settings.slurm.partition) if settings.slurm.mixed else Sharing()
+            Mixed(self._backoff, settings.slurm.partition) if settings.slurm.mixed else Dedicated()
         )
         self.quotas = Quotas(self._backoff)
         self._deferrals = Deferrals(self.quotas, self._backoff)
@@ -173,10 +173,10 @@ class Scheduler:
             if each.restored and (job.misdirected or at_risk):
                 yield Park(job, f"it cannot start where it was restored ({job.reason})")
             elif each.restored:
-                yield Wait(job, Cause.SLURM, f"it was restored to whole GPUs ({job.reason})")
+                yield Wait(job, WaitCause.SLURM, f"it was restored to whole GPUs ({job.reason})")
             elif each.binding and each.binding.node == ANY_NODE:
                 text = f"Slurm did not start it ({job.reason}), and will on whole GPUs when it can"
-                yield Wait(job, Cause.SLURM, text)
+                yield Wait(job, WaitCause.SLURM, text)
 
     def _sort_out(
         self, pending: Sequence[PoolJob], now_s: float, actions: list[Action]
@@ -191,7 +191,7 @@ class Scheduler:
                     self._waiters[job.job_id] = waiter
                 continue
             if each.fault or not request:
-                actions.append(Wait(job, Cause.FAULT, each.fault or ""))
+                actions.append(Wait(job, WaitCause.FAULT, each.fault or ""))
                 continue
             if not waiter:
                 waiter = Waiter(job, request)
@@ -204,12 +204,12 @@ class Scheduler:
                     self._backoff.add(job.job_id, left_s, f"it was requeued: {last.why}")
             self._waiters[job.job_id] = waiter
             if text := readiness.obstacle(waiter, now_s):
-                actions.append(Wait(job, Cause.NOT_READY, text))
+                actions.append(Wait(job, WaitCause.NOT_READY, text))
             elif text := self._backoff.reason(job.job_id):
-                actions.append(Wait(job, Cause.SLURM, text))
+                actions.append(Wait(job, WaitCause.SLURM, text))
             elif job.priority == TOP_PRIORITY and each.binding:
                 self.unfinished = True
-                actions.append(Wait(job, Cause.SLURM, "its own priority is being put back"))
+                actions.append(Wait(job, WaitCause.SLURM, "its own priority is being put back"))
             else:
                 ready.append(waiter)
         return ready

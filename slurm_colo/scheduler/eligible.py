@@ -9,7 +9,7 @@ import numpy as np
 from slurm_colo.model import Role
 from slurm_colo.placement.arrays import Mask
 from slurm_colo.placement.ledger import RESERVED
-from slurm_colo.scheduler.mixed import Sharing
+from slurm_colo.scheduler.mixed import Dedicated
 from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.pool import Pool, Seat
 from slurm_colo.scheduler.snapshot import Snapshot
@@ -22,7 +22,7 @@ class Room:
     """Masks of GPUs are over the pool's slots."""
 
     def __init__(
-        self, pool: Pool, nodes: Nodes, sharing: Sharing, snapshot: Snapshot, *, settled: bool
+        self, pool: Pool, nodes: Nodes, sharing: Dedicated, snapshot: Snapshot, *, settled: bool
     ) -> None:
         """`settled`: every watcher has had the time to report."""
         self._pool, self._nodes, self._sharing = pool, nodes, sharing
@@ -90,7 +90,7 @@ class Room:
         groups = [roomy & self._nodes.below(each) for each in self._nodes.switches(waiter)]
         return any(each.sum() >= waiter.request.node_count for each in groups or [roomy])
 
-    def blind(
+    def unmanaged_gpus(
         self, waiter: Waiter, refused: Collection[str], among: Collection[Gpu] | None
     ) -> tuple[str, list[int], str] | None:
         """Whole GPUs that we cannot share out, but on which Slurm would start the job, and why."""

@@ -18,7 +18,7 @@ from slurm_colo.scheduler.actions import (
     RerankTicket,
     SubmitTicket,
 )
-from slurm_colo.scheduler.backfill import Turns
+from slurm_colo.scheduler.backfill import Backfill
 from slurm_colo.scheduler.backoff import Backoff
 from slurm_colo.scheduler.nodes import Nodes
 from slurm_colo.scheduler.pool import Pool
@@ -35,7 +35,7 @@ _REFUSED_S, _CLOSED_S = 30, 600
 _RERANK_S = 10  # priorities drift all the time, and each update is a call to slurmctld
 
 
-class Sharing:
+class Dedicated:
     """A dedicated pool. A cycle calls `begin`; if jobs are ready, `survey` and the rest; `end`."""
 
     verdict_s = 5  # after this, a pending reason is about the bound job and not the parked one
@@ -103,7 +103,7 @@ class Sharing:
             yield from (Exclude(each, closed) for each in islice(free, _MOST))
 
 
-class Mixed(Sharing):
+class Mixed(Dedicated):
     verdict_s = 15  # its ticket must end first
 
     def __init__(self, backoff: Backoff, partition: str) -> None:
@@ -123,7 +123,7 @@ class Mixed(Sharing):
         return ()
 
     def leads(self, waiter: Waiter, node: str) -> bool:
-        return self._turns.leads(waiter, node)
+        return self._backfill.leads(waiter, node)
 
     def needs_slurm(self, waiter: Waiter) -> bool:
         """A ticket in our own partition preempts nobody."""
@@ -151,16 +151,16 @@ class Mixed(Sharing):
                 if not node.partitions.isdisjoint(job.partitions):
                     first[node.name] = max(first.get(node.name, job), job, key=rank)
         ordinary = replace(self._ordinary, first=first)
-        self._turns = Turns(pool, nodes, ordinary, int(self._snapshot.now_s))
+        self._backfill = Backfill(pool, nodes, ordinary, int(self._snapshot.now_s))
 
     def has_won(self, waiter: Waiter) -> bool:
         return waiter.job.job_id in self._won
 
     def open_to(self, waiter: Waiter) -> frozenset[Gpu]:
-        return frozenset([*self._won.get(waiter.job.job_id, ()), *self._turns.open_to(waiter)])
+        return frozenset([*self._won.get(waiter.job.job_id, ()), *self._backfill.open_to(waiter)])
 
     def is_guest(self, waiter: Waiter, node: str) -> bool:
-        leads = all(self._turns.leads(waiter, each) for each in node.split(","))
+        leads = all(self._backfill.leads(waiter, each) for each in node.split(","))
         return not (self.has_won(waiter) or leads)
 
     def queue(self, waiter: Waiter, nodes: Collection[str]) -> str | None:
@@ -168,9 +168,9 @@ class Mixed(Sharing):
         if len(where) < waiter.request.node_count or self._alike[where] >= _MOST_ALIKE:
             return None
         self._alike[where] += 1
-        self._turns.claim(where)
+        self._backfill.claim(where)
         # Among equal priorities Slurm goes by age, and a ticket is younger than its job.
-        leads = all(self._turns.leads(waiter, node) for node in where)
+        leads = all(self._backfill.leads(waiter, node) for node in where)
         priority = min(waiter.priority + leads, TOP_PRIORITY - 1)
         partition, qos = job.partition, None
         if self._is_closed(job):

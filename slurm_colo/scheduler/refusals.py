@@ -8,9 +8,9 @@ whole GPUs of any node. It costs nobody anything there, and starts the moment th
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from slurm_colo.scheduler.actions import Bind, Cause, Park, Wait
+from slurm_colo.scheduler.actions import Bind, Park, Wait, WaitCause
 from slurm_colo.scheduler.backoff import Backoff
-from slurm_colo.scheduler.mixed import Sharing
+from slurm_colo.scheduler.mixed import Dedicated
 from slurm_colo.scheduler.quotas import Quotas
 from slurm_colo.scheduler.snapshot import PoolJob
 from slurm_colo.scheduler.waiter import Waiter, terms_of
@@ -28,7 +28,7 @@ _SETBACK_S = 600
 
 
 class Refusals:
-    def __init__(self, backoff: Backoff, quotas: Quotas, sharing: Sharing) -> None:
+    def __init__(self, backoff: Backoff, quotas: Quotas, sharing: Dedicated) -> None:
         self._backoff, self._quotas, self._sharing = backoff, quotas, sharing
         self._nodes: dict[str, set[str]] = defaultdict(set)  # by terms, where they were refused
         self._strikes: dict[str, int] = defaultdict(int)
@@ -82,7 +82,7 @@ class Refusals:
         if job := self._on_trial.get(waiter.terms):
             text = f"Slurm has yet to start job {job.job_id}, which asks for the same"
             reason = "" if job.reason in _UNDECIDED else f" ({job.reason})"
-            return Wait(waiter.job, Cause.SLURM, text + reason)
+            return Wait(waiter.job, WaitCause.SLURM, text + reason)
         return None
 
     def closed_to(self, waiter: Waiter) -> dict[str, str]:

@@ -6,7 +6,7 @@ from scheduler.queueing import NOW_S, gpu, job, node
 
 from slurm_colo.dispatcher.status import Outcome
 from slurm_colo.rpc.messages import JobStatus
-from slurm_colo.scheduler.actions import Cause, Wait
+from slurm_colo.scheduler.actions import Wait, WaitCause
 from slurm_colo.scheduler.snapshot import NodeState, PoolJob, Snapshot
 
 SECRETS = {
@@ -27,8 +27,8 @@ def test_what_a_user_is_shown(private):
         "n2": NodeState([gpu("n2", 0, jobs=[JobStatus(job_id="2", uid=7, name="thesis")])]),
     }
     waits = [
-        Wait(job(3), Cause.NO_ROOM, "n3: drained or down"),
-        Wait(job(4), Cause.LIMIT, "account physics has used 4 of 4 GPUs"),
+        Wait(job(3), WaitCause.NO_ROOM, "n3: drained or down"),
+        Wait(job(4), WaitCause.LIMIT, "account physics has used 4 of 4 GPUs"),
     ]
     nodes = [node(name, 1) for name in ("n1", "n2", "n3")]
     snapshot = Snapshot(NOW_S, 0, [PoolJob.of(each.job) for each in waits], nodes, states)

@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from slurm_colo.model import Options
+from slurm_colo.watcher.job_view import JobView
 from slurm_colo.watcher.sessions.registry import Registry
-from slurm_colo.watcher.tenant import Tenant
 
 HERE = Path(__file__).parent
 UUIDS = tuple(f"GPU-{d * 8}-{d * 4}-{d * 4}-{d * 4}-{d * 12}" for d in "12")
@@ -68,7 +68,7 @@ class Rig(ExitStack):
         return asyncio.run_coroutine_threadsafe(run(), self.loop).result()
 
     def add_job(self, job_id, **options):
-        self.tenants[job_id] = Tenant(
+        self.tenants[job_id] = JobView(
             job_id=job_id,
             uid=os.getuid(),
             gpu_uuids=self.uuids,

@@ -3,7 +3,7 @@
 import pytest
 from scheduler.queueing import NOW_S, Site, job, node, running
 
-from slurm_colo.scheduler.actions import Cause, Defer, Expire
+from slurm_colo.scheduler.actions import Defer, Expire, WaitCause
 from slurm_colo.slurm.accounting import AssocLimits, Rules
 from slurm_colo.slurm.ordinary_jobs import OrdinaryJobs, Queued
 
@@ -104,7 +104,7 @@ def test_when_slurm_refuses_a_holder_its_jobs_are_bound_one_at_a_time():
     cluster.refuses = lambda job, node: "QOSMaxJobsPerUserLimit"
     assert len(cluster.tick().placed) == 4
     assert len(cluster.tick(6).parked) == 4
-    assert {wait.cause for wait in cluster.tick().waiting.values()} == {Cause.LIMIT}
+    assert {wait.cause for wait in cluster.tick().waiting.values()} == {WaitCause.LIMIT}
     assert len(cluster.tick(15).placed) == 1
 
 

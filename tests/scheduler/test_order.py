@@ -4,7 +4,7 @@ import pytest
 from scheduler.queueing import NOW_S, Site, job, node, running, settings
 
 from slurm_colo.scheduler import snapshot
-from slurm_colo.scheduler.actions import Cause
+from slurm_colo.scheduler.actions import WaitCause
 from slurm_colo.scheduler.order import Order
 from slurm_colo.scheduler.pool import Seat
 from slurm_colo.scheduler.waiter import Waiter
@@ -147,4 +147,4 @@ def test_no_room_is_kept_for_a_job_whose_script_cannot_be_fetched():
     site = Site([node("n1", 1)], [small, job(2, "", waited_s=601), job(3, "mem=8G")])
     site.unreadable = {"2"}
     outcome = site.tick()
-    assert (outcome.waiting["2"].cause, set(outcome.placed)) == (Cause.FAULT, {"3"})
+    assert (outcome.waiting["2"].cause, set(outcome.placed)) == (WaitCause.FAULT, {"3"})

@@ -10,7 +10,7 @@ from scheduler.queueing import NOW_S, Site, gpu, job, node, running
 
 from slurm_colo.rpc.messages import JobStatus
 from slurm_colo.scheduler import snapshot
-from slurm_colo.scheduler.actions import Cause
+from slurm_colo.scheduler.actions import WaitCause
 from slurm_colo.scheduler.snapshot import Failure, NodeState
 from slurm_colo.slurm.policy import Preemption
 from slurm_colo.slurm.records import ANY_NODE
@@ -103,7 +103,7 @@ def test_of_many_jobs_that_lack_a_licence_one_waits_in_slurm_and_none_holds_a_gp
     site.submit(job(99, "mem=80G"))
     outcome = site.tick()
     assert set(outcome.placed) == {"99"}
-    assert {wait.cause for wait in outcome.waiting.values()} == {Cause.SLURM}
+    assert {wait.cause for wait in outcome.waiting.values()} == {WaitCause.SLURM}
     assert all("Licenses" in wait.text for wait in outcome.waiting.values())
     site.run(300)
     site.refuses = lambda job, node: None

@@ -16,8 +16,8 @@ from slurm_colo.admin.setup.preload import build_preload
 from slurm_colo.model import ColoError, Options, Role, Slo
 from slurm_colo.sandbox.emulator.kernels import Kernel
 from slurm_colo.sandbox.tools import build_library, unpacked_compiler
+from slurm_colo.watcher.job_view import JobView
 from slurm_colo.watcher.sessions.registry import Registry
-from slurm_colo.watcher.tenant import Tenant
 
 Mode = Literal["without", "no SLO", "idle SLO"]
 
@@ -102,8 +102,8 @@ class Bench(tempfile.TemporaryDirectory[str]):
         return _Trial(*json.loads(done.stdout.splitlines()[-1]))
 
 
-def _tenant(job_id: int, options: Options) -> Tenant:
-    return Tenant(
+def _tenant(job_id: int, options: Options) -> JobView:
+    return JobView(
         job_id=job_id,
         uid=os.getuid(),
         gpu_uuids=("virtual",),

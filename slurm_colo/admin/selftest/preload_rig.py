@@ -15,8 +15,8 @@ from slurm_colo.admin.selftest.client import Client
 from slurm_colo.admin.selftest.fixtures import Lab, NotRunError
 from slurm_colo.model import ColoError, Options, Role, Slo
 from slurm_colo.watcher.apply.hold.gate import Gate
+from slurm_colo.watcher.job_view import JobView
 from slurm_colo.watcher.sessions.registry import Registry
-from slurm_colo.watcher.tenant import Tenant
 
 JOB, OTHER = 1, 2
 SERVER = Options(Role.INFER, slo=Slo(1000, 99))
@@ -59,7 +59,7 @@ class PreloadRig:
             raise NotRunError(lab.setting.no_preload)
         self._lab = lab
         self._socket = Path(lab.enter_context(tempfile.TemporaryDirectory()), "preload.sock")
-        self._tenants: dict[int, Tenant] = {}
+        self._tenants: dict[int, JobView] = {}
         self._starting = 0  # the job whose process is about to call
         self.registry = Registry(self._socket, lambda _: self._starting, self._note)
         self._loop = asyncio.new_event_loop()
@@ -78,7 +78,7 @@ class PreloadRig:
         return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
 
     def add_job(self, job_id: int, options: Options | None = None) -> None:
-        self._tenants[job_id] = Tenant(
+        self._tenants[job_id] = JobView(
             job_id=job_id,
             uid=os.geteuid(),
             gpu_uuids=(self._lab.setting.device.uuid,),

@@ -15,8 +15,8 @@ from slurm_colo.client._link import SOCKET_VARIABLE
 from slurm_colo.config.control import ControlSettings
 from slurm_colo.model import ColoError, Options
 from slurm_colo.slo.controller import MakeLaw
+from slurm_colo.watcher.job_view import JobView
 from slurm_colo.watcher.sessions.manager import Sessions
-from slurm_colo.watcher.tenant import Tenant
 
 Child = subprocess.Popen[bytes]
 
@@ -38,7 +38,7 @@ class Node:
         self.keeper = Sessions(settings, self, socket_path, law, preload_socket)
         self.socket_path = socket_path
         self._stack = stack
-        self._tenants: list[Tenant] = []
+        self._tenants: list[JobView] = []
 
     async def start(self, module: str, *arguments: object) -> tuple[Child, str]:
         """Run a module until the node closes. Returns once it has printed its first line."""
@@ -64,7 +64,7 @@ class Node:
     def add_job(self, options: Options, *processes: int, gpu: str = "CPU", **more: Any) -> int:
         job_id, pids = len(self._tenants) + 1, frozenset(processes)
         self._tenants.append(
-            Tenant(
+            JobView(
                 job_id=job_id,
                 uid=os.getuid(),
                 gpu_uuids=(gpu,),

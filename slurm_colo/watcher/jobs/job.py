@@ -29,13 +29,13 @@ from slurm_colo.model import (
 from slurm_colo.slurm.records import SHARDS_PER_GPU, Job
 from slurm_colo.slurm.request import Request
 from slurm_colo.watcher.apply.hold.holder import HeldTime
+from slurm_colo.watcher.job_view import JobView
 from slurm_colo.watcher.jobs.company import SharingCost
 from slurm_colo.watcher.jobs.naming import Naming
 from slurm_colo.watcher.observe.pace import Pace
 from slurm_colo.watcher.observe.recording import Recording
 from slurm_colo.watcher.observe.swapping import SwapRecord, SwapState
 from slurm_colo.watcher.site import Site
-from slurm_colo.watcher.tenant import Tenant
 
 log = logging.getLogger(__name__)
 
@@ -254,9 +254,9 @@ class NodeJob:
         """From now on its script's end waits for a watcher, even for one that is restarting."""
         self.write("exposed", "")
 
-    def tenant(self, request: Request) -> Tenant:
+    def tenant(self, request: Request) -> JobView:
         record = self.record
-        return Tenant(
+        return JobView(
             job_id=record.slurm.raw_id,
             uid=record.slurm.uid,
             gpu_uuids=self.uuids,

@@ -16,6 +16,7 @@ from slurm_colo.model import ColoError, Run, printable
 from slurm_colo.slurm.cluster import Cluster
 from slurm_colo.slurm.tickets import is_ticket
 from slurm_colo.watcher.apply import time_credit
+from slurm_colo.watcher.job_view import JobView
 from slurm_colo.watcher.jobs import environment
 from slurm_colo.watcher.jobs.admit import Admission
 from slurm_colo.watcher.jobs.job import NodeJob
@@ -23,7 +24,6 @@ from slurm_colo.watcher.jobs.jobdir import NodeDir, holds
 from slurm_colo.watcher.jobs.mps_daemons import Daemons
 from slurm_colo.watcher.observe import gres
 from slurm_colo.watcher.observe.processes import Processes
-from slurm_colo.watcher.tenant import Tenant
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ class Jobs:
                 if not (job.pids or (listed and listed.holds_nodes)):
                     self.folder.end(raw_id)
 
-    def tenants(self) -> list[Tenant]:
+    def tenants(self) -> list[JobView]:
         return [job.tenant(job.record.request) for job in self.jobs.values() if job.record.request]
 
     async def _admit(self, raw_id: int) -> None:

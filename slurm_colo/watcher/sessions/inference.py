@@ -8,12 +8,12 @@ from contextlib import suppress
 
 from slurm_colo.model import ColoError, ServiceStatus
 from slurm_colo.watcher.apply.hold.holder import Holder
+from slurm_colo.watcher.job_view import Host, JobView
 from slurm_colo.watcher.observe.listeners import Listener, listeners
 from slurm_colo.watcher.scrape.key import find_key
 from slurm_colo.watcher.sessions.gpu_loop import GpuLoop
 from slurm_colo.watcher.sessions.job_socket import Peer
 from slurm_colo.watcher.sessions.session import Session
-from slurm_colo.watcher.tenant import Host, Tenant
 
 _LOOK_S, _LONGEST_LOOK_S = 1.0, 10.0
 _ANSWER_S = 2.0
@@ -24,7 +24,9 @@ _NOT_YET = b"502", b"503"  # from our proxy, and from a server that still loads 
 class Inference(Session):
     """As it stands, one without an SLO: never paused, and pausing nobody."""
 
-    def __init__(self, tenant: Tenant, gpus: Sequence[GpuLoop], host: Host, holder: Holder) -> None:
+    def __init__(
+        self, tenant: JobView, gpus: Sequence[GpuLoop], host: Host, holder: Holder
+    ) -> None:
         super().__init__(tenant, gpus, host, holder)
         self.reporters: dict[Peer, int] = {}  # of requests, each with its port or 0
         self._ready: Listener | None = None

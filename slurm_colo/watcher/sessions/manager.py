@@ -16,6 +16,7 @@ from slurm_colo.slo.latency import Tally
 from slurm_colo.watcher.apply.hold.base import Method
 from slurm_colo.watcher.apply.hold.holder import Holder, Patrol
 from slurm_colo.watcher.apply.hold.signals import Signals
+from slurm_colo.watcher.job_view import Host, JobView
 from slurm_colo.watcher.sessions.gpu_loop import GpuLoop
 from slurm_colo.watcher.sessions.inference import Inference
 from slurm_colo.watcher.sessions.job_socket import Inbox, JobSocket
@@ -24,7 +25,6 @@ from slurm_colo.watcher.sessions.registry import Registry
 from slurm_colo.watcher.sessions.server import Server
 from slurm_colo.watcher.sessions.session import Session
 from slurm_colo.watcher.sessions.trainer import Trainer
-from slurm_colo.watcher.tenant import Host, Tenant
 
 _LONGEST_STALL_S = 60  # of a rank; PyTorch gives up on NCCL after ten minutes
 
@@ -80,7 +80,7 @@ class Sessions:
         """Once this is called, every job runs freely unless it is called again in time."""
         self._patrol.until_s = time.monotonic() + duration_s
 
-    def sync(self, tenants: Sequence[Tenant]) -> None:
+    def sync(self, tenants: Sequence[JobView]) -> None:
         """Say who is on the node now. A job that is gone is resumed and forgotten."""
         current = {tenant.job_id: tenant for tenant in tenants}
         for job_id, job in list(self._jobs.items()):
@@ -140,7 +140,7 @@ class Sessions:
         job = self._jobs.get(job_id)
         return isinstance(job, Trainer) and job.out_of_credit
 
-    def _admit(self, tenant: Tenant) -> Session:
+    def _admit(self, tenant: JobView) -> Session:
         for uuid in set(tenant.gpu_uuids) - self._gpus.keys():
             self._gpus[uuid] = GpuLoop(Controller(self._settings, self._law))
         gpus = [self._gpus[uuid] for uuid in tenant.gpu_uuids]

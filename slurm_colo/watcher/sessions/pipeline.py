@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from slurm_colo.slo.bubbles import Bubbles
 from slurm_colo.watcher.alarm import Alarm
+from slurm_colo.watcher.job_view import JobView
 from slurm_colo.watcher.sessions.gpu_loop import GpuLoop
 from slurm_colo.watcher.sessions.job_socket import Peer
-from slurm_colo.watcher.tenant import Tenant
 
 _SILENT_S = 60.0  # without a bubble for so long, it is no longer protected
 
@@ -25,7 +25,7 @@ class _Stage:
 
 
 class Pipeline:
-    def __init__(self, tenant: Tenant, gpus: Sequence[GpuLoop]) -> None:
+    def __init__(self, tenant: JobView, gpus: Sequence[GpuLoop]) -> None:
         self._job_id, self._gpus = tenant.job_id, dict(zip(tenant.gpu_uuids, gpus, strict=True))
         # The stages' delays add up. Half of the slowdown is kept for what we cannot see.
         self._may_lose = ((tenant.options.slowdown or 1) - 1) / (2 * tenant.nodes * len(gpus))

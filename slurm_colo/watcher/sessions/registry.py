@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from slurm_colo.model import Role
 from slurm_colo.watcher.apply.hold.gate import Gate
+from slurm_colo.watcher.job_view import JobView
 from slurm_colo.watcher.observe.pace import Work
 from slurm_colo.watcher.sessions.job_socket import Inbox, JobSocket, Peer
 from slurm_colo.watcher.sessions.mover import Mover
 from slurm_colo.watcher.sessions.page import GPUS, PROTOCOL, SLOTS, Page, Slot, SwapSlot, make_page
 from slurm_colo.watcher.sessions.pipeline import Pipeline
-from slurm_colo.watcher.tenant import Tenant
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class _Process:
 
 
 class _Job:
-    def __init__(self, tenant: Tenant, registry: "Registry") -> None:
+    def __init__(self, tenant: JobView, registry: "Registry") -> None:
         self.tenant, self._registry = tenant, registry
         self.inbox = Inbox(self)
         self.processes: dict[Peer, _Process] = {}
@@ -84,7 +84,7 @@ class _Job:
             lambda: [p.number for p in [*self.processes.values()]],
         )
 
-    def update(self, tenant: Tenant, neighbours: Sequence[Tenant]) -> None:
+    def update(self, tenant: JobView, neighbours: Sequence[JobView]) -> None:
         self.tenant, page = tenant, self._page
         yields = any(
             o.options.slo or (o.lends_bubbles and not tenant.lends_bubbles) for o in neighbours
@@ -182,7 +182,7 @@ class Registry:
         self.make_room: Callable[[Shortage], bool] = lambda _: False  # whether room is coming
         self.on_swap: Callable[[], None] = lambda: None  # a job wants to wake, or a move has ended
         self._path, self._job_of = path, job_of
-        self._tenants: dict[int, Tenant] = {}
+        self._tenants: dict[int, JobView] = {}
         self._jobs: dict[int, _Job] = {}  # those of which a process has called
         self._socket: JobSocket | None = None
 
@@ -201,7 +201,7 @@ class Registry:
         if self._socket:
             self._socket.close()
 
-    def sync(self, tenants: Sequence[Tenant]) -> None:
+    def sync(self, tenants: Sequence[JobView]) -> None:
         self._tenants = {tenant.job_id: tenant for tenant in tenants}
         for job_id, job in list(self._jobs.items()):
             tenant = self._tenants.get(job_id)
@@ -246,7 +246,7 @@ class Registry:
                 return process.slot
         return None
 
-    def _update(self, job: _Job, tenant: Tenant) -> None:
+    def _update(self, job: _Job, tenant: JobView) -> None:
         gpus, others = set(tenant.gpu_uuids), self._tenants.values()
         job.update(tenant, [t for t in others if t is not tenant and gpus & set(t.gpu_uuids)])
 

@@ -15,11 +15,11 @@ from slurm_colo.config.control import ControlSettings
 from slurm_colo.model import Endpoint, Slo, SloStatus
 from slurm_colo.slo import Attainment, Window
 from slurm_colo.watcher.apply.hold.holder import Holder
+from slurm_colo.watcher.job_view import Host, JobView
 from slurm_colo.watcher.scrape.scraper import Scraper
 from slurm_colo.watcher.sessions.gpu_loop import GpuLoop
 from slurm_colo.watcher.sessions.inference import Inference
 from slurm_colo.watcher.sessions.job_socket import Peer
-from slurm_colo.watcher.tenant import Host, Tenant
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _NO_SOURCE = "nothing reports requests yet; use --colo-metrics, `colo proxy` or 
 class Server(Inference):
     def __init__(
         self,
-        tenant: Tenant,
+        tenant: JobView,
         gpus: Sequence[GpuLoop],
         host: Host,
         holder: Holder,
@@ -58,7 +58,7 @@ class Server(Inference):
         if metrics := tenant.options.metrics:
             self.start(self._scrape(replace(metrics, port=metrics.port or tenant.port or 0)))
 
-    def update(self, tenant: Tenant) -> None:
+    def update(self, tenant: JobView) -> None:
         super().update(tenant)
         for gpu in self.gpus:
             gpu.slo_servers[self.job_id] = tenant.server

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from slurm_colo.watcher.apply.hold.holder import Holder
+from slurm_colo.watcher.job_view import Host, JobView
 from slurm_colo.watcher.sessions.gpu_loop import GpuLoop
 from slurm_colo.watcher.sessions.job_socket import Inbox, Peer
-from slurm_colo.watcher.tenant import Host, Tenant
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,9 @@ _BETWEEN_ENDINGS_S = 0.02
 
 
 class Session:
-    def __init__(self, tenant: Tenant, gpus: Sequence[GpuLoop], host: Host, holder: Holder) -> None:
+    def __init__(
+        self, tenant: JobView, gpus: Sequence[GpuLoop], host: Host, holder: Holder
+    ) -> None:
         self.tenant = tenant
         self.job_id = tenant.job_id
         self.gpus = gpus
@@ -30,7 +32,7 @@ class Session:
         self._to_end: dict[Peer, frozenset[int] | None] = {}
         self._ending_clients = False
 
-    def update(self, tenant: Tenant) -> None:
+    def update(self, tenant: JobView) -> None:
         self.tenant = tenant
 
     def report(self) -> None:

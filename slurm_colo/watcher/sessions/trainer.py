@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from slurm_colo.model import SLOWDOWN_BESIDE_INFERENCE
 from slurm_colo.watcher.apply.hold.holder import Holder
+from slurm_colo.watcher.job_view import Host, JobView
 from slurm_colo.watcher.sessions.gpu_loop import GpuLoop
 from slurm_colo.watcher.sessions.job_socket import Peer
 from slurm_colo.watcher.sessions.pipeline import Pipeline
 from slurm_colo.watcher.sessions.session import Session
-from slurm_colo.watcher.tenant import Host, Tenant
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,9 @@ class _Supervised(NamedTuple):
 
 
 class Trainer(Session):
-    def __init__(self, tenant: Tenant, gpus: Sequence[GpuLoop], host: Host, holder: Holder) -> None:
+    def __init__(
+        self, tenant: JobView, gpus: Sequence[GpuLoop], host: Host, holder: Holder
+    ) -> None:
         super().__init__(tenant, gpus, host, holder)
         for gpu in gpus:
             gpu.trainers[self.job_id] = self._follow
@@ -43,7 +45,7 @@ class Trainer(Session):
         self._credit_at_s = -math.inf
         self._credit_retry_s = _CREDIT_RETRY_S
 
-    def update(self, tenant: Tenant) -> None:
+    def update(self, tenant: JobView) -> None:
         if tenant.gpu_pids.isdisjoint(self.tenant.gpu_pids):
             self._launched_pct = tenant.threads_pct
         super().update(tenant)

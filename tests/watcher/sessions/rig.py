@@ -17,8 +17,8 @@ from slurm_colo.config.control import ControlSettings
 from slurm_colo.model import Options, Role, Slo
 from slurm_colo.slo import Controller, Decision
 from slurm_colo.watcher.apply.hold.holder import HeldTime
+from slurm_colo.watcher.job_view import JobView
 from slurm_colo.watcher.sessions.manager import Sessions
-from slurm_colo.watcher.tenant import Tenant
 
 COLO = [sys.executable, "-m", "slurm_colo"]
 
@@ -113,7 +113,7 @@ class Rig:
             pids = frozenset({pid} if pid == os.getpid() else family(pid))
             gpu_pids = frozenset(pid for pid in pids if family(pid) == {pid}) - {os.getpid()}
             tenants.append(
-                Tenant(
+                JobView(
                     job_id=job_id,
                     uid=uid,
                     gpu_uuids=tuple(gpu.split()),

@@ -30,7 +30,7 @@ async def main():
     async with Sessions(ControlSettings(), Host(), pathlib.Path(sys.argv[2])) as held:
         while line := await asyncio.to_thread(sys.stdin.readline):
             Scripted.paused = line == "pause\\n"
-            held.sync([Tenant(job_id=2, uid=0, gpu_uuids=("GPU-0",), options=Options(),
+            held.sync([JobView(job_id=2, uid=0, gpu_uuids=("GPU-0",), options=Options(),
                               threads_pct=100, pids=pids, gpu_pids=pids)])
             print("done", flush=True)
 

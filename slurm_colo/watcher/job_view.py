@@ -8,7 +8,7 @@ from slurm_colo.watcher.apply.hold.holder import HeldTime
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tenant:
+class JobView:
     """A running --colo job at one sample. Only `time_held` is shared with its record."""
 
     job_id: int
