@@ -20,7 +20,7 @@ _MARGIN_MIB = 256  # the driver allocates in large pages, and keeps some for its
 _STAY = 20  # times its move's duration, before a job that has come back must make room again
 _LONG_WAIT_S = 1800
 _LEEWAY_S = 30  # that a job may lose to others' bursts before it has earned any
-_BURST, _OWNER, _BORROWER = range(3)
+_BURST, _OWNER, _BORROWER, _OUTSIZED = range(4)
 
 
 def arrange(snapshot: NodeSnapshot) -> Iterator[Action]:
@@ -45,13 +45,15 @@ def arrange(snapshot: NodeSnapshot) -> Iterator[Action]:
 def can_get(gpu: GpuView, job: JobView, wanted_mib: float, swap_mib: float) -> bool:
     """Whether room for an allocation can be made by swapping, now or once other jobs have ended."""
     others = [each for each in gpu.jobs if each.job_id != job.job_id]
-    if job.size_mib + wanted_mib + _MARGIN_MIB > gpu.total_mib - gpu.stray_mib:
+    if job.size_mib + wanted_mib > gpu.total_mib - gpu.stray_mib:
         return False  # it would not fit without --colo either
     short_mib = wanted_mib + _MARGIN_MIB - gpu.free_mib
     if short_mib <= 0 and not any(each.swap and each.swap.moving for each in others):
         return False  # the GPU is not full, so a limit has refused it
     if any(each.phase.departs or not _waits(each) for each in others if each.memory_mib):
         return True
+    if _outsized(job, gpu) and not all(_outsized(each, gpu) for each in others):
+        return True  # it makes room for them, so they will end
     host_mib = swap_mib - sum(each.swapped_mib for each in gpu.jobs)
     stuck = min(host_mib, sum(each.movable_mib for each in others)) < short_mib
     return not (stuck and job is max(gpu.jobs, key=lambda each: _rank(each, gpu)))
@@ -130,11 +132,22 @@ def _yields(job: JobView, to: JobView, ranks: dict[int, tuple[int, float]]) -> b
     return mine > theirs and (settled or bool(job.swapped_mib)) and not job.slo
 
 
+def _outsized(job: JobView, gpu: GpuView) -> bool:
+    """Its allocation does not fit beside the others' residues, so one of them must end first."""
+    if not (job.swap and job.swap.wanted_mib):
+        return False
+    others = [each for each in gpu.jobs if not (each.job_id == job.job_id or each.phase.departs)]
+    fixed_mib = gpu.stray_mib + sum(each.memory_mib - each.movable_mib for each in others)
+    return job.size_mib + job.swap.wanted_mib + _MARGIN_MIB > gpu.total_mib - fixed_mib
+
+
 def _rank(job: JobView, gpu: GpuView) -> tuple[int, float]:
     """The lowest goes first: a burst, then owners, then borrowers, each by age.
 
     A borrower's burst goes first only while the busy jobs there can afford to wait.
     """
+    if _outsized(job, gpu):
+        return _OUTSIZED, job.began_s
     borrows = job.borrows or job.size_mib > job.reserved_mib + _MARGIN_MIB
     if job.swap and job.swap.bursty:
         busy = [e for e in gpu.jobs if not (e.borrows or e is job or (e.swap and e.swap.bursty))]

@@ -235,7 +235,7 @@ class Fleet:
         )
         roomy = self._empty | (self.ledger.free_mib[USED] >= need_mib)
         if demand.swaps:
-            roomy |= self.ledger.room_by_swapping()[0] >= need_mib
+            roomy |= self.ledger.room_by_swapping()[0] >= (demand.least_memory_mib or need_mib)
         return int(np.count_nonzero(np.bincount(node_of[roomy]) >= count))
 
     def _shards_of(self, memory_mib: float, gpu: int) -> int:
@@ -306,16 +306,32 @@ class Fleet:
             offer.borrows = seated & fits & ~owns
             offer.last_resort = offer.borrows & ~reserved
         if demand.swaps:
-            most_mib, now_mib = self.ledger.room_by_swapping()
-            least_mib = need_mib if known else _TRIAL_ROOM * size_mib
-            swaps = seated & ~owns & (least_mib <= (most_mib if demand.bursts else now_mib))
-            if not (known or demand.may_borrow):  # it would fail of a limit that is too low
-                swaps &= most_mib >= _NEARLY_ALL * size_mib
-            offer.swap_room_mib = most_mib * swaps
+            limit_mib = self._limit_by_swapping(demand, need_mib)
+            swaps = seated & ~owns & (limit_mib > 0)
+            offer.swap_room_mib = limit_mib * swaps
             offer.borrows = offer.borrows | swaps
             offer.last_resort = offer.borrows & ~reserved
         result: Mask = owns | offer.borrows
         return result
+
+    def _limit_by_swapping(self, demand: Demand, need_mib: Floats) -> Floats:
+        """By GPU, and 0 where it cannot borrow so.
+
+        Where the host could hold all that the GPU can, a job whose size is a guess may take that
+        much. A wrong guess then only makes it wait, so the guess needs no margin.
+        """
+        size_mib, (most_mib, now_mib) = self.ledger.size_mib, self.ledger.room_by_swapping()
+        room_mib = most_mib if demand.bursts else now_mib
+        fits = (need_mib if demand.memory_mib else _TRIAL_ROOM * size_mib) <= room_mib
+        if demand.memory_declared:
+            return most_mib * fits
+        backed = self.ledger.free_mib[CLAIMED] + self.ledger.swap_mib >= size_mib
+        if demand.least_memory_mib:
+            backed &= demand.least_memory_mib <= room_mib
+        else:
+            backed &= fits & (most_mib >= _NEARLY_ALL * size_mib)
+        # A job that cannot be run again would fail of a limit that is too low.
+        return np.where(backed, size_mib, most_mib * (fits & demand.may_borrow))
 
     def _offer_to_share(self, demand: Demand, in_use: Mask, offer: _Offer) -> str:
         """Add the GPUs that the job may join. Returns what to say if it joins none."""

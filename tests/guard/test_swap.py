@@ -82,6 +82,12 @@ def test_an_allocation_fails_only_if_waiting_cannot_help():
     assert waits(*both) and waits(*reversed(both), host=1) and not waits(*both, host=1)
 
 
+def test_a_job_that_needs_the_whole_gpu_lets_the_others_finish_first():
+    large, small = swappable(1, 77, wanted=3), swappable(2, 2, wanted=7, borrows=True)
+    assert moves(large, small) == [(SwapOut, 1, 6)]
+    assert can_get(gpu(large, small), large, 3 * GIB, 80 * GIB)
+
+
 @given(
     st.lists(st.tuples(st.integers(2, 60), st.booleans(), st.booleans()), min_size=2, max_size=4),
     st.integers(2, 40),

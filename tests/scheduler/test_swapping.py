@@ -22,8 +22,8 @@ def limit_gib(tenant, newcomer, *, used_gib=48, load=0, swap_gib=80, **status):
     return placed["2"].binding.limit_mib / GIB if placed else None
 
 
-def test_a_dormant_job_lends_all_but_its_residue_to_a_job_that_cannot_restart():
-    assert limit_gib(SERVER, job(2, ""), dormant=True) == 78.5
+def test_a_dormant_job_lends_its_gpu_and_a_wrong_guess_at_a_size_cannot_fail():
+    assert limit_gib(SERVER, job(2, ""), dormant=True) == 80
     assert limit_gib(SERVER, restartable(2), dormant=True, residue_mib=10 * GIB) == 70
     assert limit_gib(SERVER, job(2, "mem=60G"), dormant=True) == 60
 
@@ -53,5 +53,5 @@ def test_a_session_starts_beside_a_busy_job_unless_that_fills_the_gpu():
     def beside_trainer(newcomer, used_gib):
         return limit_gib(job(1, "slowdown=2"), newcomer, used_gib=used_gib, load=95)
 
-    assert beside_trainer(job(2, "", batch=False), 60) == 78.5
+    assert beside_trainer(job(2, "", batch=False), 60) == 80
     assert beside_trainer(job(2, ""), 60) is beside_trainer(job(2, "", batch=False), 79) is None
