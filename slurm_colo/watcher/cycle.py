@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from slurm_colo.config import Settings
-from slurm_colo.guard import Action, Evict, GpuView, Guard, NodeSnapshot, Starved, memory, swap
+from slurm_colo.guard import Evict, GpuView, Guard, NodeSnapshot, Starved, memory, swap
 from slurm_colo.watcher.apply.actions import Applier
 from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
@@ -123,7 +123,7 @@ class Cycle:
         if swap.can_get(gpu, asker, shortage.wanted_mib, self._swap_mib):
             state.doubt_s = None
             self.swap_now.set()
-            self._applier.apply(_evictions(gpu, shortage))
+            self._applier.apply(swap.evictions(gpu, asker.job_id, shortage.wanted_mib))
             return True
         if state.doubt_s is None or state.doubt_s < shortage.since_s:
             state.doubt_s = time.monotonic()
@@ -133,12 +133,3 @@ class Cycle:
         return snapshot.snapshot(
             self._jobs, self._sampler, self._sessions, self._latencies, self._swap_mib
         )
-
-
-def _evictions(gpu: GpuView, shortage: Shortage) -> list[Action]:
-    """Of jobs that cannot be swapped, for what the others cannot give."""
-    others = [job for job in gpu.jobs if job.job_id != shortage.job_id]
-    yielding = [job for job in others if job.movable_mib or job.swapped_mib]
-    free_mib = gpu.free_mib + sum(job.movable_mib for job in yielding)
-    rest = gpu._replace(jobs=[job for job in gpu.jobs if job not in yielding])
-    return memory.make_room(rest, shortage.job_id, shortage.wanted_mib, free_mib) or []

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from slurm_colo.guard import GpuView, Notify, Phase, SwapIn, SwapOut
+from slurm_colo.guard.swap import PATIENCE_S
 from slurm_colo.model import format_size
 from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
@@ -12,7 +13,7 @@ from slurm_colo.watcher.sessions.mover import Amounts, Moved, Mover
 from slurm_colo.watcher.sessions.registry import Registry
 
 _ACTIVE_S = 2.0  # a process counts its calls about once a second
-_PATIENCE_S = 60.0  # then an owner runs from the host's memory, and a stuck job is asked again
+_STUCK_S = 60.0  # then a job of which nothing could be moved is asked again
 _RETRY_S = 0.5
 _TELL_AFTER_S = 1.0
 _LONGEST_LOOK_S = 5.0  # after that its processes no longer wait for us
@@ -95,7 +96,7 @@ class Swaps:
             state.moved_s = now_s
             state.returning_s = 0 if moved.out else state.returning_s + moved.took_s
         elif moved.out:
-            state.stuck_until_s = now_s + _PATIENCE_S
+            state.stuck_until_s = now_s + _STUCK_S
         else:
             state.no_return_s = now_s
 
@@ -147,7 +148,7 @@ class Swaps:
         state = job.swap
         since_s = max(state.waits_since_s or now_s, state.moved_s)
         hopeless = not job.borrows or state.no_return_s > now_s - _ACTIVE_S or self._all_wait(job)
-        if state.swapped_mib and hopeless and now_s > since_s + _PATIENCE_S and not state.from_host:
+        if state.swapped_mib and hopeless and now_s > since_s + PATIENCE_S and not state.from_host:
             state.from_host = True
             self._tell(Notify(job.raw_id, _FROM_HOST))
         away = bool(state.swapped_mib or state.moving)

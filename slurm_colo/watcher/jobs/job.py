@@ -15,7 +15,7 @@ from msgspec import Struct
 from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.nvml import Device
 from slurm_colo.guard import Phase, Starved
-from slurm_colo.guard.swap import MOSTLY_IDLE
+from slurm_colo.guard.swap import rests
 from slurm_colo.model import (
     SLOWDOWN_BESIDE_INFERENCE,
     SLOWDOWN_BESIDE_TRAINING,
@@ -187,8 +187,8 @@ class NodeJob:
     @property
     def bursty(self) -> bool:
         swap, ran_s = self.record.swap, self.ran_s(time.monotonic())
-        rests = ran_s >= swap.after_s and swap.active_s < MOSTLY_IDLE * ran_s
-        return bool(swap.host_mib) and (rests or not self.record.slurm.batch)
+        idles = rests(ran_s, swap.active_s, swap.after_s)
+        return bool(swap.host_mib) and (idles or not self.record.slurm.batch)
 
     @property
     def reserved_mib(self) -> int | None:
