@@ -47,9 +47,9 @@ def can_get(gpu: GpuView, job: JobView, wanted_mib: float, swap_mib: float) -> b
     others = [each for each in gpu.jobs if each.job_id != job.job_id]
     if job.size_mib + wanted_mib > gpu.total_mib - gpu.stray_mib:
         return False  # it would not fit without --colo either
-    short_mib = wanted_mib + _MARGIN_MIB - gpu.free_mib
+    short_mib = job.swapped_mib + wanted_mib + _MARGIN_MIB - gpu.free_mib
     if short_mib <= 0 and not any(each.swap and each.swap.moving for each in others):
-        return False  # the GPU is not full, so a limit has refused it
+        return bool(job.swapped_mib)  # otherwise the GPU is not full, so a limit has refused it
     if any(each.phase.departs or not _waits(each) for each in others if each.memory_mib):
         return True
     if _outsized(job, gpu) and not all(_outsized(each, gpu) for each in others):
@@ -77,7 +77,7 @@ class _Room:
     """One GPU's free memory, and its part of the host's, as jobs are served in their order."""
 
     def __init__(self, gpu: GpuView, swap_mib: float) -> None:
-        self.gpu, self._free_mib = gpu, gpu.free_mib - _MARGIN_MIB
+        self.gpu, self._free_mib = gpu, gpu.free_mib - _MARGIN_MIB * (len(gpu.jobs) > 1)
         self._host_mib = swap_mib - sum(job.swapped_mib for job in gpu.jobs)
         self._coming_mib = sum(job.memory_mib for job in gpu.jobs if job.phase.departs)
         self._moving = any(job.swap and job.swap.moving for job in gpu.jobs)  # one at a time
@@ -147,7 +147,7 @@ def _rank(job: JobView, gpu: GpuView) -> tuple[int, float]:
     A borrower's burst goes first only while the busy jobs there can afford to wait.
     """
     if _outsized(job, gpu):
-        return _OUTSIZED, job.began_s
+        return _OUTSIZED + job.borrows, job.began_s  # of two such, a borrower must give up
     borrows = job.borrows or job.size_mib > job.reserved_mib + _MARGIN_MIB
     if job.swap and job.swap.bursty:
         busy = [e for e in gpu.jobs if not (e.borrows or e is job or (e.swap and e.swap.bursty))]

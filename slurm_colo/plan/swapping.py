@@ -38,8 +38,7 @@ class Turn(NamedTuple):
 class Swapping:
     def __init__(self, cluster: Cluster, running: Running, step_s: float, jobs: int) -> None:
         self._cluster, self._running, self._step_s = cluster, running, step_s
-        self._size_mib, self._swapped_mib = np.zeros((2, 0))  # by handle
-        self._wanted_mib = np.zeros(0)  # by row
+        self._size_mib, self._swapped_mib, self._wanted_mib = np.zeros((3, 0))  # by handle
         self._clocks = np.zeros((6, jobs))  # by job, like the next
         self._idle_s, self._active_s, self._waited_s = self._clocks[:3]
         self._move_s, self._back_at_s, self._owed_s = self._clocks[3:]  # owed: for copying
@@ -53,13 +52,13 @@ class Swapping:
         had_mib, away = self._size_mib[handle], self._away()
         active = (load > 0) | (asked_mib != had_mib)
         self._idle_s[number[active]] = 0
-        self._wanted_mib = np.zeros(load.size)
         held_mib = np.maximum(asked_mib, had_mib) - self._swapped_mib[handle]
         full = running.of_gpu(held_mib) > self._cluster.gpu_mem_mib
         beyond = asked_mib > running.limit_mib
         short = (active & away) | (full & (asked_mib > had_mib)) | beyond
         self._waits[number] = short = self._any_rank(short)
         self._size_mib[handle] = np.where(short, had_mib, asked_mib)
+        self._wanted_mib[handle[~short]] = 0
         verdicts, pace = None, np.ones(load.size)
         if np.count_nonzero(short):
             # A job's place in the order depends on all its GPUs.
@@ -85,7 +84,7 @@ class Swapping:
         return SwapView(
             swapped_mib=swapped_mib,
             movable_mib=movable_mib * attempt.swappable,
-            wanted_mib=float(self._wanted_mib[row]),
+            wanted_mib=float(self._wanted_mib[handle]),
             waiting_s=max(float(self._waited_s[number]), _JUST_NOW_S) * bool(self._waits[number]),
             idle_s=float(self._idle_s[number]),
             after_s=after_s,
@@ -115,7 +114,8 @@ class Swapping:
             more = np.zeros(max(int(handles.max()) + 1 - self._size_mib.size, 0))
             self._size_mib = np.append(self._size_mib, more)
             self._swapped_mib = np.append(self._swapped_mib, more)
-            self._size_mib[handles] = self._swapped_mib[handles] = 0
+            self._wanted_mib = np.append(self._wanted_mib, more)
+            self._size_mib[handles] = self._swapped_mib[handles] = self._wanted_mib[handles] = 0
             self._clocks[:, self._running.number[new]] = 0
 
     def _any_rank(self, rows: Mask) -> Mask:
@@ -123,6 +123,9 @@ class Swapping:
 
     def _away(self) -> Mask:
         return self._any_rank(self._swapped_mib[self._running.handle] > 0)
+
+    def _allocating(self) -> Mask:
+        return self._any_rank(self._wanted_mib[self._running.handle] > 0)
 
     def _settle(
         self, step: int, rows: Ints, active: Mask, asked_mib: Floats, viewer: Viewer
@@ -138,7 +141,7 @@ class Swapping:
         for _ in range(_MOST_ROUNDS):
             self._allocate(on, asked_mib, verdicts)
             waited = self._waits[running.number]
-            waits = active & self._any_rank(self._wanted_mib > 0) | active & self._away()
+            waits = active & (self._allocating() | self._away())
             self._waits[running.number] = waits
             for row in (waited & ~waits).nonzero()[0].tolist():
                 self._resume(row, copying_s[running.gpu[row]], returning_s[row])
@@ -167,22 +170,28 @@ class Swapping:
     def _allocate(
         self, on: dict[int, dict[int, int]], asked_mib: Floats, verdicts: Verdicts
     ) -> None:
-        """Jobs that are wholly on their GPUs take what they ask for, if it is there."""
+        """Jobs that are wholly on their GPUs take what they ask for, if it is there.
+
+        An allocation that waits goes on waiting while its job is swapped out.
+        """
         running, away = self._running, self._away()
-        sizes_mib, self._wanted_mib[:] = self._size_mib, 0
+        sizes_mib = self._size_mib
         for rows in on.values():
             handles = running.handle[list(rows.values())]
             free_mib = self._cluster.gpu_mem_mib - (sizes_mib - self._swapped_mib)[handles].sum()
             more_mib = asked_mib[list(rows.values())] - sizes_mib[handles]
             for mib, (number, row) in sorted(zip(more_mib.tolist(), rows.items(), strict=True)):
-                if not mib or away[row]:
+                handle = running.handle[row]
+                retries = self._wanted_mib[handle] and not self._swapped_mib[handle]
+                if not mib or (away[row] and not retries):
                     continue
+                self._wanted_mib[handle] = 0
                 if asked_mib[row] > running.limit_mib[row]:
                     verdicts.ran_out.add(number)
                 elif mib <= free_mib:
-                    sizes_mib[running.handle[row]], free_mib = asked_mib[row], free_mib - mib
+                    sizes_mib[handle], free_mib = asked_mib[row], free_mib - mib
                 else:
-                    self._wanted_mib[row] = mib
+                    self._wanted_mib[handle] = mib
 
     def _resume(self, row: int, waited_s: float, move_s: float) -> None:
         number = self._running.number[row]
@@ -202,5 +211,6 @@ class Swapping:
         running = self._running
         waits = self._waits[running.number]
         hopeless = (running.fair_load >= 0) | (running.of_gpu(~waits) == 0)
-        crawls = hopeless & self._away() & (self._waited_s[running.number] >= swap.PATIENCE_S)
+        able = self._away() & ~self._allocating()
+        crawls = hopeless & able & (self._waited_s[running.number] >= swap.PATIENCE_S)
         return np.where(waits, _FROM_HOST_SPEED * self._any_rank(crawls), 1)

@@ -86,6 +86,9 @@ def test_a_job_that_needs_the_whole_gpu_lets_the_others_finish_first():
     large, small = swappable(1, 77, wanted=3), swappable(2, 2, wanted=7, borrows=True)
     assert moves(large, small) == [(SwapOut, 1, 6)]
     assert can_get(gpu(large, small), large, 3 * GIB, 80 * GIB)
+    away = swappable(1, 20, 57, wanted=3)
+    assert can_get(gpu(away, swappable(2, 9, borrows=True)), away, 3 * GIB, 80 * GIB)
+    assert moves(away) == [(SwapIn, 1, 57)]
 
 
 @given(

@@ -78,3 +78,12 @@ def test_the_option(tmp_path):
 
     assert swapped_pct("--swap", "80G") == [0, 50]
     assert swapped_pct() == [0, 0]
+
+
+def test_a_job_that_grows_to_fill_the_gpu_waits_for_its_borrower_to_end():
+    owner = job("owner", [0] * 100, 46)
+    owner.trace.memory_mib[70:] = 80 * GIB
+    outcome = play([owner, job("trainer", [0.9] * 60, 63, minute=60)])
+    assert outcome.peak_gpus == 1
+    assert not outcome.failed.any()
+    assert outcome.slowed.tolist() == [True, False]
