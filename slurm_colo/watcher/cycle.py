@@ -74,11 +74,11 @@ class Cycle:
         record, eviction = job.record, None
         if not (record.request and record.slurm.binding):
             return
-        if not (job.script_ended or record.departure or record.cancelled):
+        if not (job.script_ended or record.ending.departure or record.ending.cancelled):
             await self._shortfalls.last_look(job)
-        if job.ran_out and not record.departure:
+        if job.ran_out and not record.ending.departure:
             seen, total_mib = snapshot.view(job, time.monotonic(), None, False), job.gpu.total_mib
-            others_mib = max(total_mib - seen.reserved_mib, 1) * record.shared
+            others_mib = max(total_mib - seen.reserved_mib, 1) * record.usage.shared
             for action in memory.ran_out(seen, total_mib, others_mib):
                 if isinstance(action, Starved):
                     job.starve(action)

@@ -23,6 +23,7 @@ from slurm_colo.watcher.jobs import environment, retire
 from slurm_colo.watcher.jobs.disk import write_fault
 from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
+from slurm_colo.watcher.jobs.runs import run_of
 from slurm_colo.watcher.observe.endings import Endings
 from slurm_colo.watcher.observe.sampler import Sampler
 from slurm_colo.watcher.preload.proof import Proof
@@ -216,7 +217,8 @@ class Watcher:
         self._problems.note("NVML", "NVML hangs; check the driver" if hung else None)
         now_s = time.monotonic()
         fresh = [job for job in self._jobs.jobs.values() if job.unreported]
-        runs = [thin(run, _RUNNING_SAMPLES) for job in fresh if (run := job.run(self._node, now_s))]
+        named = filter(None, (run_of(job, self._node, now_s) for job in fresh))
+        runs = [thin(run, _RUNNING_SAMPLES) for run in named]
         report = NodeReport(
             self._node, self._gpus(), runs, [], [*self._problems.current().values()]
         )
@@ -225,7 +227,7 @@ class Watcher:
                 job.unreported = False
             for job in self._jobs.jobs.values():
                 # The dispatcher's word may be about the job's run before.
-                if job.lease_s and time.time() - job.record.started_s >= job.lease_s:
+                if job.lease_s and time.time() - job.record.usage.started_s >= job.lease_s:
                     job.recalled = self._uplink.recalled.get(job.record.slurm.job_id)
 
     def _gpus(self) -> list[GpuStatus]:

@@ -58,7 +58,7 @@ def can_limit(node_jobs: Jobs, *, preload: bool) -> bool:
 def _has_lost_its_limits(job: NodeJob) -> bool:
     record = job.record
     return bool(record.request and record.request.options.mps) and not (
-        record.mps or record.preload
+        record.mps.attached or record.environment.preload
     )
 
 
@@ -70,8 +70,8 @@ def _job(job: NodeJob, sessions: Sessions) -> JobStatus:
         user=listed.user,
         name=listed.name,
         role=record.request.options.role.value if record.request else "whole",
-        threads_pct=record.threads_pct if record.mps else 100,
-        mps=record.mps,
+        threads_pct=record.environment.threads_pct if record.mps.attached else 100,
+        mps=record.mps.attached,
         preload=job.waits,
         reserved_mib=job.reserved_mib,
         borrowed_mib=job.borrowed_mib,

@@ -10,8 +10,9 @@ import pytest
 from sandbox.emulator.rig import CONTROL, UUIDS, Rig
 
 from slurm_colo.gpu.nvml import Device
-from slurm_colo.watcher.jobs.job import NodeJob, Record
+from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.mps_daemons import Daemons
+from slurm_colo.watcher.jobs.record import Record, Usage
 from slurm_colo.watcher.observe.recording import Recording
 
 GPU = Device(0, UUIDS[0], "a100", 81920)
@@ -46,7 +47,7 @@ class Node:
         log = self.folder / f"{len(self.jobs)}.out"
         log.touch()
         listed = SimpleNamespace(raw_id=len(self.jobs), uid=os.geteuid())
-        record = Record(listed, None, [GPU], time.time(), time.monotonic(), Recording(1))
+        record = Record(listed, None, [GPU], Usage(time.time(), time.monotonic(), Recording(1)))
         folder = self.folder / f"job-{len(self.jobs)}"
         folder.mkdir()
         (folder / "script").write_text(f"1\0{0}\0{log}\0{0}\0{log}\0")

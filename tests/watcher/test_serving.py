@@ -16,8 +16,7 @@ SLO = Slo(100, 50)
 def server(raw_id, slo=None, seen_pct=()):
     record = Fake(
         request=Fake(options=Fake(slo=slo)),
-        recording=Fake(util_pct=seen_pct, interval_s=15),
-        latencies=[],
+        usage=Fake(recording=Fake(util_pct=seen_pct, interval_s=15), latencies=[]),
     )
     place = {"uuids": ("GPU",), "gpu": Fake(uuid="GPU"), "gpu_pids": {raw_id}, "placed_load": 0.02}
     return Fake(raw_id=raw_id, record=record, serves=True, **place)
@@ -68,7 +67,7 @@ def test_a_newcomer_that_breaks_an_slo_is_recorded_and_moved(node):
     node.jobs[2] = server(2, seen_pct=[0, 0, 0, None])
     assert node.run(15, 200, gpu_pct=80) == []
     assert node.run(10, 200, gpu_pct=80) == [2]
-    assert node.jobs[1].record.latencies == [
+    assert node.jobs[1].record.usage.latencies == [
         Latency("p50", pytest.approx(50, rel=0.01), 20, 0, False),
         Latency("p50", pytest.approx(200, rel=0.01), 20, 60, False),
     ]
@@ -84,5 +83,5 @@ def test_a_long_run_keeps_its_first_latency_and_its_latest(node):
     for number in range(2, 40):
         node.run(10, number, gpu_pct=50)
         node.jobs = {1: node.jobs[1], number: server(number)}
-    latencies = [round(each.latency_ms) for each in node.jobs[1].record.latencies]
+    latencies = [round(each.latency_ms) for each in node.jobs[1].record.usage.latencies]
     assert latencies == [2, *range(25, 40)]

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from slurm_colo.guard import Phase
-from slurm_colo.watcher.apply.hold.holder import HeldTime
 from slurm_colo.watcher.apply.swap import Swaps
+from slurm_colo.watcher.jobs.record import Delay
 from slurm_colo.watcher.observe.swapping import SwapRecord, SwapState
 from slurm_colo.watcher.sessions.mover import Amounts
 
@@ -20,9 +20,7 @@ class Job:
     def __init__(self, raw_id, swapped_mib, *, borrows=False):
         self.raw_id, self.swapped_mib, self.borrows = raw_id, swapped_mib, borrows
         self.waits, self.swap = bool(swapped_mib), SwapState()
-        self.record = SimpleNamespace(
-            swap=SwapRecord(1024), time_held=HeldTime(), lost_s=0, most_credit_min=0
-        )
+        self.record = SimpleNamespace(swap=SwapRecord(1024), delay=Delay(most_credit_min=0))
 
     def amounts(self):
         return {"gpu": Amounts(0, self.swapped_mib)}
@@ -54,8 +52,8 @@ def test_a_borrower_waits_on_and_all_that_time_may_be_added_to_its_limit(follow)
     borrower = Job(1, 512, borrows=True)
     said = follow(150, borrower, Job(2, 0))
     assert borrower.held and len(said) == 2
-    assert borrower.record.time_held.held_s == pytest.approx(150)
-    assert (borrower.record.most_credit_min, borrower.record.swap.swaps) == (3, 1)
+    assert borrower.record.delay.time_held.held_s == pytest.approx(150)
+    assert (borrower.record.delay.most_credit_min, borrower.record.swap.swaps) == (3, 1)
 
 
 @pytest.mark.parametrize(("seconds", "held"), [(50, True), (70, False)])

@@ -46,8 +46,8 @@ class Applier:
                     self.evictions.begin(job, action)
                 case Charge() if job.raw_id not in charged:
                     charged.add(job.raw_id)
-                    job.record.lost_s += action.lost_s
-                    job.record.company.slowed_s += 0 if job.paced else action.slowed_s
+                    job.record.delay.lost_s += action.lost_s
+                    job.record.usage.company.slowed_s += 0 if job.paced else action.slowed_s
                 case SwapOut() | SwapIn() if self.swaps:
                     self.swaps.move(job, action)
                 case Starved():

@@ -22,8 +22,9 @@ from slurm_colo.slurm.records import Job
 from slurm_colo.slurm.request import with_binding
 from slurm_colo.watcher.apply.hold.script import FrozenScript
 from slurm_colo.watcher.jobs import joblog
-from slurm_colo.watcher.jobs.job import Departure, NodeJob
+from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
+from slurm_colo.watcher.jobs.record import Departure
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class Evictions:
         """Those that the watcher before this one began."""
         for job in self._jobs.jobs.values():
             if job.phase is Phase.LEAVING and not job.leaving:
-                work = self._finish(job) if job.record.departure else self._end(job)
+                work = self._finish(job) if job.record.ending.departure else self._end(job)
                 job.leaving = self._start(self._alone(job, work))
 
     async def script_ended(self, job: NodeJob, *, succeeded: bool) -> None:
@@ -58,18 +59,18 @@ class Evictions:
         job.script_ended, record = True, job.record
         if job.leaving:
             await job.leaving
-        if not record.departure and record.request and record.request.node_count > 1:
+        if not record.ending.departure and record.request and record.request.node_count > 1:
             with suppress(ColoError):
                 self._follow_other_node(job, await self._read(job))
-        if record.departure:
+        if record.ending.departure:
             await self._finish(job)
-        elif record.starved and succeeded:
+        elif record.ending.starved and succeeded:
             await self._cancel(job, None)
 
     async def after_its_end(self, job: NodeJob, action: Evict | None) -> None:
         """For a job whose end could not be held, as the watcher or slurmctld was long away."""
         record = job.record
-        if record.departure.done if record.departure else not action:
+        if record.ending.departure.done if record.ending.departure else not action:
             return
         # Until its epilog has run, Slurm does not tell a job that has exited from a cancelled one.
         listed = None
@@ -80,9 +81,9 @@ class Evictions:
                     break
             await asyncio.sleep(_RETRY_S)
         if listed and (listed.state == "COMPLETED" or listed.reason.startswith(_FAILED_BY_ITSELF)):
-            if not record.departure and action and listed.restartable:
+            if not record.ending.departure and action and listed.restartable:
                 await self._announce(job, listed, action)
-            if record.departure:
+            if record.ending.departure:
                 await self._requeue(job, ended=True)
 
     async def _alone(self, job: NodeJob, work: Awaitable[None]) -> None:
@@ -101,10 +102,10 @@ class Evictions:
                 await asyncio.to_thread(joblog.append, job, action.why)
             return None
         await self._announce(job, listed, action)
-        request, credited_min = job.record.request, job.record.time_held.credited_min
+        request, credited_min = job.record.request, job.record.delay.time_held.credited_min
         assert request
         limit_min = listed.time_limit_min and listed.time_limit_min - credited_min
-        warning, ran_s = request.warning, time.monotonic() - job.record.began_s
+        warning, ran_s = request.warning, time.monotonic() - job.record.usage.began_s
         running = listed.state == "RUNNING" and not job.script_ended
         if not (
             warning and action.warn and running and setbacks.is_warned(request, limit_min, ran_s)
@@ -114,9 +115,9 @@ class Evictions:
         # A signal for its steps alone is no news to the script, which would go on to its next line.
         with FrozenScript(job, script if not warning.shell_only else None) as frozen:
             if frozen.has_steps():
-                assert job.record.departure
+                assert job.record.ending.departure
                 lead_s = setbacks.lead_s(warning, action.cause)
-                job.record.departure.until_s = time.monotonic() + lead_s
+                job.record.ending.departure.until_s = time.monotonic() + lead_s
                 job.save()
                 with suppress(ColoError):
                     await asyncio.to_thread(self._cluster.signal, listed, warning)
@@ -130,7 +131,7 @@ class Evictions:
         kept_s = job.ran_s(time.monotonic()) if job.lease_s and action.warn else 0
         binding = setbacks.after_requeue(binding, action.cause, action.why, kept_s)
         comment = with_binding(listed.comment, replace(binding, bound_s=int(time.time())))
-        record.departure = Departure(action.cause, action.why, comment, resumes=kept_s > 0)
+        record.ending.departure = Departure(action.cause, action.why, comment, resumes=kept_s > 0)
         job.save()
         job.expose()
         self._jobs.on_change()
@@ -147,12 +148,12 @@ class Evictions:
         warning = job.record.request and job.record.request.warning
         until_s = time.monotonic() + (setbacks.lead_s(warning, cause) if warning else 0)
         resumes = now.ran_s > mine.ran_s
-        job.record.departure = Departure(cause, now.why, listed.comment, resumes, until_s)
+        job.record.ending.departure = Departure(cause, now.why, listed.comment, resumes, until_s)
         job.save()
         return True
 
     async def _finish(self, job: NodeJob, frozen: FrozenScript | None = None) -> None:
-        departure = job.record.departure
+        departure = job.record.ending.departure
         assert departure
         while time.monotonic() < departure.until_s and not job.script_ended:
             if not self._present(job) or job.phase is Phase.ENDING:
@@ -169,7 +170,7 @@ class Evictions:
 
     async def _requeue(self, job: NodeJob, *, ended: bool) -> None:
         """A job that its user has cancelled meanwhile stays so."""
-        departure = job.record.departure
+        departure = job.record.ending.departure
         assert departure
         if not departure.done:
             listed = dataclasses.replace(job.record.slurm, comment=departure.comment)
@@ -181,8 +182,8 @@ class Evictions:
         record, text = job.record, _NOT_A_SUCCESS
         if action:
             text = f"{action.why}, so it is cancelled; ask for enough with --colo-mem"
-            record.out_of_memory_mib = record.recording.peak_mem_mib
-        record.cancelled = True
+            record.ending.out_of_memory_mib = record.usage.recording.peak_mem_mib
+        record.ending.cancelled = True
         log.info("job %d: %s", job.raw_id, text)
         await asyncio.to_thread(joblog.append, job, text)
         await self._end(job)

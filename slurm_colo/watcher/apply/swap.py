@@ -126,13 +126,13 @@ class Swaps:
         if state.waits_since_s is None:
             return
         waited_s = min(passed_s, now_s - state.waits_since_s)
-        if record.most_credit_min is not None:
+        if record.delay.most_credit_min is not None:
             minutes = math.ceil((swap.wait_s + waited_s) / 60) - math.ceil(swap.wait_s / 60)
-            record.most_credit_min += minutes
+            record.delay.most_credit_min += minutes
         swap.wait_s += waited_s
-        record.time_held.held_s += waited_s
-        record.time_held.for_memory = True
-        record.lost_s += waited_s
+        record.delay.time_held.held_s += waited_s
+        record.delay.time_held.for_memory = True
+        record.delay.lost_s += waited_s
         if now_s >= state.waits_since_s + _TELL_AFTER_S and not state.told_to_wait:
             state.told_to_wait = True
             size = f" ({format_size(state.swapped_mib)} is swapped out)" * bool(state.swapped_mib)

@@ -14,10 +14,11 @@ from slurm_colo.slurm.commands import read_config
 from slurm_colo.slurm.request import read_request
 from slurm_colo.watcher.apply import time_credit
 from slurm_colo.watcher.jobs import environment, ports
-from slurm_colo.watcher.jobs.job import NodeJob, Record
+from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.jobdir import NodeDir
 from slurm_colo.watcher.jobs.mps_daemons import Daemons
 from slurm_colo.watcher.jobs.naming import Naming
+from slurm_colo.watcher.jobs.record import Record, Usage
 from slurm_colo.watcher.observe.recording import Recording
 from slurm_colo.watcher.observe.swapping import SwapRecord
 from slurm_colo.watcher.site import Site
@@ -54,8 +55,8 @@ class Admission:
             return None
         request = read_request(listed.comment)
         started_s = time.time() - (time.monotonic() - began_s)
-        recording = Recording(self._settings.history.interval_s)
-        record = Record(listed, request, [*own.values()], started_s, began_s, recording, [*own])
+        usage = Usage(started_s, began_s, Recording(self._settings.history.interval_s))
+        record = Record(listed, request, [*own.values()], usage, [*own])
         job = self._arriving[raw_id] = NodeJob(self._folder.job(raw_id), record)
         try:
             if request:
@@ -68,32 +69,33 @@ class Admission:
         self, job: NodeJob, options: Options, present: Mapping[int, NodeJob]
     ) -> None:
         record, settings, devices = job.record, self._settings, self._devices()
+        given = record.environment
         record.site = Site.read(await asyncio.to_thread(read_config))
-        record.naming = Naming.choose(
+        given.naming = Naming.choose(
             settings.watcher.device_names,
             fenced=record.site.fences_gpus,
             mixed=settings.slurm.mixed,
         )
-        record.served = record.naming.served(record.gpus, devices)
+        record.mps.served = given.naming.served(record.gpus, devices)
         models = {device.model for device in devices}
-        record.pci_order = record.naming is not Naming.UUIDS and len(models) > 1
-        record.threads_pct = options.threads_pct or 100
-        record.own_server = not options.shares_server
+        given.pci_order = given.naming is not Naming.UUIDS and len(models) > 1
+        given.threads_pct = options.threads_pct or 100
+        record.mps.own_server = not options.shares_server
         time_credit.open_account(record, settings.control.max_credit_pct)
         if job.serves:
             self._give_port(job, [*present.values(), *self._arriving.values()])
         if options.preload and self._gives_preload():
-            record.preload = str(settings.setup.preload_path)
+            given.preload = str(settings.setup.preload_path)
             self._allow_swapping(record, options)
         if job.borrows:
             job.expose()
         if (binding := record.slurm.binding) and binding.restarts:
-            record.notices.append("sharing had this job requeued, and it starts again here")
+            given.notices.append("sharing had this job requeued, and it starts again here")
         try:
             if options.mps:
                 await self._daemons.acquire(job)
         except MpsError as error:
-            record.notices.append(f"MPS could not start ({error}), {environment.WITHOUT_MPS}")
+            given.notices.append(f"MPS could not start ({error}), {environment.WITHOUT_MPS}")
 
     def _allow_swapping(self, record: Record, options: Options) -> None:
         if record.request and record.request.swappable:
@@ -101,7 +103,7 @@ class Admission:
             record.swap = SwapRecord(self._swap_mib(), usual_s if after_s is None else after_s)
 
     def _give_port(self, job: NodeJob, jobs: Sequence[NodeJob]) -> None:
-        record, given = job.record, {each.record.port or 0 for each in jobs}
-        record.port = ports.free_port(*self._settings.watcher.ports, given)
-        if not record.port:
-            record.notices.append("no port is free for COLO_PORT; ask your admin for watcher.ports")
+        given, taken = job.record.environment, {each.record.environment.port or 0 for each in jobs}
+        given.port = ports.free_port(*self._settings.watcher.ports, taken)
+        if not given.port:
+            given.notices.append("no port is free for COLO_PORT; ask your admin for watcher.ports")

@@ -21,7 +21,7 @@ _CUDA_MIB, _NCCL_MIB = 1024, 512  # what they take for themselves on each GPU, w
 
 def write(job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: NodeDir) -> None:
     """The plugin reads `task` and its alternative after it has become the user. No other may."""
-    notices, uid = job.record.notices, job.record.slurm.uid
+    notices, uid = job.record.environment.notices, job.record.slurm.uid
     if daemon:
         plain = _task(job, options, None, folder, [*notices, _PRIVATE_SHM])
         job.write("task-without-mps", plain, 0o600, uid)
@@ -34,7 +34,8 @@ def files(job: NodeJob) -> list[str]:
     """The names that `write` puts into the job's folder."""
     if not job.record.request:
         return []
-    return ["task", "task-without-mps", "shm", "hook"] if job.record.mps else ["task", "hook"]
+    for_mps = ["task-without-mps", "shm"] if job.record.mps.attached else []
+    return ["task", "hook", *for_mps]
 
 
 def share_client(folder: NodeDir) -> None:
@@ -70,7 +71,7 @@ def _preload(job: NodeJob, library: str, cap_mib: int | None, folder: NodeDir) -
 def _task(
     job: NodeJob, options: Options, daemon: MpsDaemon | None, folder: NodeDir, notices: list[str]
 ) -> str:
-    record = job.record
+    record, given = job.record, job.record.environment
     room_mib = options.mem_mib or job.reserved_mib or job.gpu.total_mib
     variables = {
         "COLO_SOCKET": str(folder.job_socket),
@@ -79,22 +80,22 @@ def _task(
         "COLO_MEM_FRACTION": memory_fraction(room_mib, job.gpu.total_mib, len(job.uuids)),
         "COLO_GPU_UUIDS": ",".join(job.uuids),
     }
-    if record.port:
-        variables["COLO_PORT"] = str(record.port)
-    if record.preload:
-        variables |= _preload(job, record.preload, options.mem_mib or job.borrowed_mib, folder)
-    if record.preload and options.role is Role.INFER and options.mem_mib:
+    if given.port:
+        variables["COLO_PORT"] = str(given.port)
+    if given.preload:
+        variables |= _preload(job, given.preload, options.mem_mib or job.borrowed_mib, folder)
+    if given.preload and options.role is Role.INFER and options.mem_mib:
         size = format_size(options.mem_mib)
         notices = [*notices, f"CUDA shows only this job's {size} as free, {_OF_FREE}"]
     if daemon:
         variables |= daemon.client_environment(
-            record.threads_pct, options.mem_mib or job.borrowed_mib
+            given.threads_pct, options.mem_mib or job.borrowed_mib
         )
         variables["COLO_BIN"] = str(_BIN)
         variables["CUDA_MPS_CLIENT_PRIORITY"] = "1" if options.role is Role.TRAIN else "0"
-    if names := record.naming.names(record.gpus, record.served if daemon else None):
+    if names := given.naming.names(record.gpus, record.mps.served if daemon else None):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)
-    if record.pci_order:
+    if given.pci_order:
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     lines = [f"{name}={value}" for name, value in variables.items()]
     lines += [f"gpu {n} {uuid}" for n, uuid in zip(record.numbers, job.uuids, strict=True)]

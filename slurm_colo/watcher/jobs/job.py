@@ -9,86 +9,24 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-import msgspec
-from msgspec import Struct
-
 from slurm_colo.atomic import write_whole
 from slurm_colo.gpu.nvml import Device
 from slurm_colo.guard import Phase, Starved
 from slurm_colo.guard.swap import rests
 from slurm_colo.model import (
-    SLOWDOWN_BESIDE_INFERENCE,
-    SLOWDOWN_BESIDE_TRAINING,
-    Cause,
-    Latency,
-    ProfileKey,
     Role,
-    Run,
-    Sharing,
 )
 from slurm_colo.slurm.records import SHARDS_PER_GPU, Job
 from slurm_colo.slurm.request import Request
-from slurm_colo.watcher.apply.hold.holder import HeldTime
 from slurm_colo.watcher.job_view import JobView
-from slurm_colo.watcher.jobs.company import SharingCost
-from slurm_colo.watcher.jobs.naming import Naming
+from slurm_colo.watcher.jobs.record import Record
 from slurm_colo.watcher.observe.pace import Pace
-from slurm_colo.watcher.observe.recording import Recording
-from slurm_colo.watcher.observe.swapping import SwapRecord, SwapState
-from slurm_colo.watcher.site import Site
+from slurm_colo.watcher.observe.swapping import SwapState
 
 log = logging.getLogger(__name__)
 
 _LIVE = "RUNNING", "CONFIGURING", "RESIZING", "SIGNALING"
 _REGISTERS_S = 5.0  # a process with the preload finds a new watcher within this time
-
-
-class Departure(Struct):
-    """A requeue that has been decided."""
-
-    cause: Cause | None  # None: the watcher of another of its nodes knows
-    why: str
-    comment: str  # its AdminComment from now on
-    resumes: bool  # it keeps its work, since it has a lease
-    until_s: float = 0.0  # it has this long to save that work, on the monotonic clock
-    done: bool = False
-
-
-class Record(Struct):
-    """What a restarted watcher needs in order to carry on without slurmctld."""
-
-    slurm: Job
-    request: Request | None  # None for a job without --colo
-    gpus: list[Device]
-    started_s: float  # Unix time
-    began_s: float  # the same moment on the monotonic clock, which cannot jump
-    recording: Recording
-    numbers: list[int] = []  # Slurm's, of its GPUs
-    key: ProfileKey | None = None
-    suspended_s: float = 0.0
-    shared: bool = False  # whether it ever had a neighbour
-    # The rest is for --colo jobs.
-    site: Site = Site()
-    naming: Naming = Naming.UUIDS
-    pci_order: bool = False  # the node's GPUs differ, so CUDA would count the fastest first
-    mps: bool = False
-    served: list[Device] = []  # the GPUs of its MPS daemon
-    own_server: bool = False  # no other job has that daemon
-    generation: int = 0  # how many daemons it passed over
-    threads_pct: int = 100
-    time_held: HeldTime = msgspec.field(default_factory=HeldTime)
-    notices: list[str] = []
-    lost_s: float = 0.0  # to its neighbours' load, as estimated
-    departure: Departure | None = None
-    cancelled: bool = False  # by us
-    out_of_memory_mib: int | None = None  # the room that it had when it ran out
-    starved: bool = False  # that was because it shared, and it has not recovered
-    port: int | None = None
-    preload: str | None = None  # the library's path, if it gets that
-    most_credit_min: int | None = None
-    latencies: list[Latency] = []
-    company: SharingCost = msgspec.field(default_factory=SharingCost)
-    swap: SwapRecord = msgspec.field(default_factory=SwapRecord)
 
 
 @dataclass
@@ -120,7 +58,7 @@ class NodeJob:
     @classmethod
     def load(cls, folder: Path) -> "NodeJob | None":
         try:
-            return cls(folder, msgspec.json.decode((folder / "record").read_bytes(), type=Record))
+            return cls(folder, Record.decode((folder / "record").read_bytes()))
         except (OSError, ValueError):
             return None
 
@@ -135,26 +73,26 @@ class NodeJob:
 
     @property
     def served_uuids(self) -> str:
-        return ",".join(gpu.uuid for gpu in self.record.served or self.record.gpus)
+        return ",".join(gpu.uuid for gpu in self.record.mps.served or self.record.gpus)
 
     @property
     def daemon_name(self) -> str:
-        record = self.record
-        generation = f".{record.generation}" if record.generation else ""
+        record, mps = self.record, self.record.mps
+        generation = f".{mps.generation}" if mps.generation else ""
         gpus = "_".join(str(gpu.index) for gpu in record.gpus)
-        return f"{f'j{self.raw_id}' if record.own_server else gpus}{generation}-{record.slurm.uid}"
+        return f"{f'j{self.raw_id}' if mps.own_server else gpus}{generation}-{record.slurm.uid}"
 
     @property
     def server(self) -> str:
         """Jobs with the same one run at once. Any others take turns."""
-        return self.daemon_name if self.record.mps else self.record.slurm.job_id
+        return self.daemon_name if self.record.mps.attached else self.record.slurm.job_id
 
     @property
     def phase(self) -> Phase:
-        suspended, departure = self.state in ("SUSPENDED", "STOPPED"), self.record.departure
+        suspended, departure = self.state in ("SUSPENDED", "STOPPED"), self.record.ending.departure
         if not suspended and self.state not in _LIVE:
             return Phase.ENDING
-        if departure or self.record.cancelled:
+        if departure or self.record.ending.cancelled:
             return Phase.LEAVING
         return Phase.SUSPENDED if suspended else Phase.RUNNING if self.gpu_pids else Phase.STARTING
 
@@ -166,13 +104,13 @@ class NodeJob:
     @property
     def limited(self) -> bool:
         """Whether it can have had less memory than without --colo."""
-        request = self.record.request
-        return bool(request and (request.options.mem_mib or self.record.shared or self.borrows))
+        request, shared = self.record.request, self.record.usage.shared
+        return bool(request and (request.options.mem_mib or shared or self.borrows))
 
     @property
     def waits(self) -> bool:
         """Whether its allocations wait for room, in the preload."""
-        return self.record.preload is not None and self.bare_s < _REGISTERS_S
+        return self.record.environment.preload is not None and self.bare_s < _REGISTERS_S
 
     @property
     def swappable(self) -> bool:
@@ -246,8 +184,8 @@ class NodeJob:
             )
 
     def starve(self, starved: Starved) -> None:
-        self.record.out_of_memory_mib = starved.room_mib
-        self.record.starved |= starved.by_sharing
+        self.record.ending.out_of_memory_mib = starved.room_mib
+        self.record.ending.starved |= starved.by_sharing
         self.save()
 
     def expose(self) -> None:
@@ -261,78 +199,32 @@ class NodeJob:
             uid=record.slurm.uid,
             gpu_uuids=self.uuids,
             options=request.options,
-            threads_pct=record.threads_pct,
+            threads_pct=record.environment.threads_pct,
             pids=frozenset(self.pids),
             gpu_pids=frozenset(self.gpu_pids),
             server=self.server,
-            began_s=record.began_s,
+            began_s=record.usage.began_s,
             holdable=self.phase.holdable(pausable=self.pausable),
             gated=self.gated,
             leaving=self.phase.departs,
-            port=record.port,
-            most_credit_min=record.most_credit_min,
+            port=record.environment.port,
+            most_credit_min=record.delay.most_credit_min,
             nodes=request.node_count,
-            time_held=record.time_held,
+            time_held=record.delay.time_held,
         )
 
     def add_reading(self, now_s: float, passed_s: float, *, held: bool) -> None:
         """A job that is held or suspended does not show its own pace."""
-        record = self.record
-        if record.starved and (self.memory_mib or 0) > (record.out_of_memory_mib or 0):
-            record.starved = False  # it has tried again, and got more
+        usage, ending = self.record.usage, self.record.ending
+        if ending.starved and (self.memory_mib or 0) > (ending.out_of_memory_mib or 0):
+            ending.starved = False  # it has tried again, and got more
         if self.phase is Phase.SUSPENDED:
-            record.suspended_s += passed_s
-        elif record.recording.add(
+            usage.suspended_s += passed_s
+        elif usage.recording.add(
             self.ran_s(now_s), None if held else self.util_pct, self.memory_mib
         ):
             self.unreported = True
             self.save()
-
-    def run(self, node: str, until_s: float) -> Run | None:
-        record = self.record
-        if record.key is None:
-            return None
-        return Run(
-            run_id=f"{node}-{record.slurm.raw_id}-{record.started_s:.0f}",
-            key=record.key,
-            started_s=record.started_s,
-            duration_s=self.ran_s(until_s),
-            interval_s=record.recording.interval_s,
-            util_pct=list(record.recording.util_pct),
-            peak_mem_mib=record.recording.peak_mem_mib,
-            job_id=record.slurm.job_id,
-            submitted_s=record.slurm.submit_s,
-            gpus=len(record.gpus),
-            out_of_memory_mib=record.out_of_memory_mib,
-            sharing=self._sharing(record.request, self.ran_s(until_s)) if record.request else None,
-        )
-
-    def _sharing(self, request: Request, ran_s: float) -> Sharing:
-        record, company = self.record, self.record.company
-        left = record.departure if record.departure and record.departure.done else None
-        # Beside an SLO a job accepts more unless it said otherwise, and a server has no pace.
-        accepted = SLOWDOWN_BESIDE_INFERENCE if company.served else SLOWDOWN_BESIDE_TRAINING
-        return Sharing(
-            placed_s=binding.bound_s if (binding := record.slurm.binding) else 0,
-            resumes=bool(left and left.resumes),
-            neighbours=list(company.neighbours),
-            shared_s=min(company.shared_s, ran_s),
-            used_gpu_s=max(ran_s * len(record.gpus) - company.others_gpu_s, 0),
-            paused_s=record.time_held.held_s,
-            slowed_s=company.slowed_s,
-            slowdown=None if self.serves else request.options.slowdown or accepted,
-            reserved_mib=self.borrowed_mib or self.reserved_mib,
-            borrowed=self.borrows,
-            billed_pct=(binding.billed_pct or binding.shards) if binding else 100,
-            slo=str(request.options.slo) if request.options.slo else None,
-            requeued=left.why if left else None,
-            cause=left.cause if left else None,
-            failed=record.starved and not left,
-            latencies=list(record.latencies),
-            swaps=record.swap.swaps,
-            swapped_s=record.swap.swapped_s,
-            swap_wait_s=record.swap.wait_s,
-        )
 
     def arguments(self) -> str | None:
         """The script's arguments, once its first step has begun."""
@@ -344,7 +236,7 @@ class NodeJob:
             return None
 
     def save(self) -> None:
-        self.write("record", msgspec.json.encode(self.record).decode())
+        self.write("record", self.record.encode())
 
     def write(self, name: str, text: str, mode: int = 0o600, uid: int | None = None) -> None:
         try:
@@ -356,4 +248,4 @@ class NodeJob:
                 log.warning("cannot write %s: %s", self.folder / name, error.strerror)
 
     def ran_s(self, now_s: float) -> float:
-        return max(0.0, now_s - self.record.began_s - self.record.suspended_s)
+        return max(0.0, now_s - self.record.usage.began_s - self.record.usage.suspended_s)

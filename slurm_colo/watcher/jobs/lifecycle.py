@@ -22,6 +22,7 @@ from slurm_colo.watcher.jobs.admit import Admission
 from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.jobdir import NodeDir, holds
 from slurm_colo.watcher.jobs.mps_daemons import Daemons
+from slurm_colo.watcher.jobs.runs import run_of
 from slurm_colo.watcher.observe import gres
 from slurm_colo.watcher.observe.processes import Processes
 
@@ -84,7 +85,7 @@ class Jobs:
 
     def unsettled(self) -> set[int]:
         new = self.folder.running_ids() - self.jobs.keys()
-        nameless = {raw_id for raw_id, job in self.jobs.items() if job.record.key is None}
+        nameless = {raw_id for raw_id, job in self.jobs.items() if job.record.usage.key is None}
         ended = {raw_id for raw_id, _, _ in self.folder.ended()}
         return (new | nameless | ended) - set(self._locks)
 
@@ -124,12 +125,12 @@ class Jobs:
 
     async def _name(self, job: NodeJob, arguments: str | None) -> None:
         record = job.record
-        if record.key is None and arguments is not None:
+        if record.usage.key is None and arguments is not None:
             profile = record.request.options.profile if record.request else None
             key = await asyncio.to_thread(
                 self._cluster.profile_key, record.slurm, arguments, profile
             )
-            record.key = replace(key, gpu_model=job.gpu.model)
+            record.usage.key = replace(key, gpu_model=job.gpu.model)
             job.save()
 
     async def _retire(self, raw_id: int, folder: Path, ended_s: float) -> None:
@@ -143,7 +144,7 @@ class Jobs:
                 await self._name(job, job.arguments() or "")
             except ColoError as error:
                 log.warning("job %d goes unrecorded: %s", raw_id, error)
-            if not is_ticket(job.record.slurm) and (run := job.run(self.node, ended_s)):
+            if not is_ticket(job.record.slurm) and (run := run_of(job, self.node, ended_s)):
                 self._on_run(run)
             if job.record.request and job.record.request.options.mps:
                 await self.daemons.release(job)
@@ -168,7 +169,7 @@ class Jobs:
 
     def set_threads(self, job_id: int, threads_pct: int) -> None:
         if job := self.jobs.get(job_id):
-            job.record.threads_pct = threads_pct
+            job.record.environment.threads_pct = threads_pct
             self._write_task(job)
 
     def set_summary(self, job_id: int, text: str) -> None:

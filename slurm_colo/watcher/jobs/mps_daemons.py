@@ -39,7 +39,7 @@ class _Entry:
 
     @property
     def attached(self) -> list[NodeJob]:
-        return [job for job in self.jobs.values() if job.record.mps]
+        return [job for job in self.jobs.values() if job.record.mps.attached]
 
 
 class Daemons:
@@ -53,7 +53,7 @@ class Daemons:
 
     def of(self, job: NodeJob) -> MpsDaemon | None:
         entry = self._entries.get(job.daemon_name)
-        return entry.daemon if entry and job.record.mps else None
+        return entry.daemon if entry and job.record.mps.attached else None
 
     def problem(self, gpu_uuid: str) -> str | None:
         return next((entry.problem for entry in self._on(gpu_uuid) if entry.problem), None)
@@ -67,7 +67,7 @@ class Daemons:
 
     def own_server_pids(self, job: NodeJob) -> set[int]:
         """NVML counts the work of a server's clients as the server's."""
-        entry = self._entries.get(job.daemon_name) if job.record.mps else None
+        entry = self._entries.get(job.daemon_name) if job.record.mps.attached else None
         others = entry and any(each.gpu_pids for each in entry.attached if each is not job)
         return set(entry.daemon.servers) if entry and not others else set()
 
@@ -76,7 +76,7 @@ class Daemons:
 
     async def acquire(self, job: NodeJob) -> None:
         """Join a daemon that works. One that cannot be replaced yet is left to its own jobs."""
-        for job.record.generation in itertools.count():
+        for job.record.mps.generation in itertools.count():
             entry = self._entry(job)
             async with entry.lock:
                 if not entry.jobs:
@@ -92,7 +92,7 @@ class Daemons:
                 except MpsError as error:
                     self._note(entry, f"MPS cannot start: {error}")
                     raise
-                job.record.mps = True
+                job.record.mps.attached = True
                 self._note(entry, None)
                 return
 
@@ -107,7 +107,7 @@ class Daemons:
             if entry.fault or not entry.jobs:
                 entry.fault = None
                 self._note(entry, None)
-            if job.record.own_server:
+            if job.record.mps.own_server:
                 del self._entries[entry.name]
 
     async def check(self, *, only_broken: bool) -> None:

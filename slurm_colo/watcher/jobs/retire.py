@@ -13,8 +13,8 @@ _NO_GPU = re.compile(
 
 def explain_no_gpu(job: NodeJob) -> None:
     """A script may have named its GPU by the node's number, which its MPS daemon does not use."""
-    record, script = job.record, joblog.Script.of(job)
-    if not (script and record.mps and record.naming in (Naming.UUIDS, Naming.GUARDED)):
+    script, renumbered = joblog.Script.of(job), (Naming.UUIDS, Naming.GUARDED)
+    if not (script and job.record.mps.attached and job.record.environment.naming in renumbered):
         return
     if _NO_GPU.search(joblog.read(job, script.stderr, script.sizes[script.stderr], 16384)):
         joblog.append(

@@ -79,13 +79,13 @@ class Endings:
         if job.phase is Phase.ENDING:
             self._jobs.on_change()
             log.info("job %d is ending, so it is held no more", raw_id)
-            if not job.record.own_server:
+            if not job.record.mps.own_server:
                 await self._end_before_the_kill(job, stirred_s)
 
     async def step_ended(self, raw_id: int, step_pid: int, *, batch: bool) -> None:
         """The step's last task has exited, and slurmstepd waits for us before it kills the rest."""
         job = self._jobs.jobs.get(raw_id)
-        if not job or job.record.own_server or not (daemon := self._jobs.daemons.of(job)):
+        if not job or job.record.mps.own_server or not (daemon := self._jobs.daemons.of(job)):
             return
         if not (batch or job.record.site.kills_orphans):
             return  # what the step leaves behind lives on, and the job may be counting on that

@@ -71,7 +71,7 @@ class LatencyLog:
         period.missed_s = period.missed_s + passed_s if missed else 0.0
 
     def _note(self, job: NodeJob, slo: Slo) -> None:
-        period, latencies = self._periods[job.raw_id], job.record.latencies
+        period, latencies = self._periods[job.raw_id], job.record.usage.latencies
         tally, jobs = period.tally, self._jobs.jobs
         plainly_missed = tally.late >= _FEWEST
         if (tally.count < tally.enough and not plainly_missed) or tally.met() is None:
@@ -102,7 +102,7 @@ class LatencyLog:
         if not (slo := _slo(job)):
             return None
         period, meets_alone = self._periods.get(job.raw_id), None
-        for each in job.record.latencies:
+        for each in job.record.usage.latencies:
             met = each.latency_ms <= slo.target_ms
             if not each.others_pct and (met or not each.beside_training):
                 meets_alone = met
@@ -118,7 +118,7 @@ def _slo(job: NodeJob) -> Slo | None:
 
 def _load_pct(job: NodeJob) -> float:
     """Its own, if it was seen long enough. Under MPS, all that is seen may be its idle start."""
-    recording = job.record.recording
+    recording = job.record.usage.recording
     known = list(dropwhile(lambda pct: not pct, (e for e in recording.util_pct if e is not None)))
     return (
         fmean(known) if len(known) * recording.interval_s >= _OBSERVED_S else 100 * job.placed_load

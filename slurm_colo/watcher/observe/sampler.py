@@ -84,10 +84,11 @@ class Sampler:
             if self._preloads:
                 self._measure_pace(self._preloads, job, passed_s, held_s)
             if job.record.request and job.phase is not Phase.SUSPENDED:
-                self._count_company(job, min(passed_s, max(self.read_s - job.record.began_s, 0)))
+                age_s = max(self.read_s - job.record.usage.began_s, 0)
+                self._count_company(job, min(passed_s, age_s))
             job.add_reading(self.read_s, passed_s, held=bool(held_s) and not job.paced)
         for raw_id, job in list(jobs.items()):
-            if job.record.mps and job.record.naming is Naming.GUARDED:
+            if job.record.mps.attached and job.record.environment.naming is Naming.GUARDED:
                 await self._end_trespassers(raw_id, job)
 
     def _read(
@@ -116,12 +117,12 @@ class Sampler:
             on_gpu -= {pid for pid in on_gpu - job.gpu_pids if self._jobs.job_of(pid) != raw_id}
             job.notices_stops = any(map(stop_is_noticed, on_gpu))
             seen = set(map(shm_identity, job.pids)) - {None}
-            if record.mps and seen and shm_identity("self") not in seen:
-                record.mps = False  # as the plugin has found, and told the job
+            if record.mps.attached and seen and shm_identity("self") not in seen:
+                record.mps.attached = False  # as the plugin has found, and told the job
         job.gpu_pids = on_gpu
         occupants = [self._occupants.get(uuid, (set(), self.read_s)) for uuid in job.uuids]
-        if not record.shared and any(len(present) > 1 for present, _ in occupants):
-            record.shared = True
+        if not record.usage.shared and any(len(present) > 1 for present, _ in occupants):
+            record.usage.shared = True
             if record.request and not record.request.options.mem_mib:
                 job.expose()
         alone = all(
@@ -154,7 +155,7 @@ class Sampler:
             measured = job.pace.measure(work, passed_s, held_s, crowded=crowded)
         job.paced = measured is not None and bool(shared)
         if measured and shared:
-            job.record.company.slowed_s += 0 if job.serves else measured.lost_s
+            job.record.usage.company.slowed_s += 0 if job.serves else measured.lost_s
             if job.busy_pct is None:
                 job.util_pct = measured.util_pct
 
@@ -166,13 +167,13 @@ class Sampler:
             ]
             for uuid in job.uuids
         }
-        record.company.add([len(each) for each in mates.values()], passed_s)
+        record.usage.company.add([len(each) for each in mates.values()], passed_s)
         others = [other for each in mates.values() for other in each if other is not job]
         for other in others:
             listed, request = other.record.slurm, other.record.request
-            record.company.served |= bool(request and request.options.slo) or other.protected
+            record.usage.company.served |= bool(request and request.options.slo) or other.protected
             if listed.uid == record.slurm.uid or not record.site.hides_jobs:
-                record.company.meet(listed.job_id)
+                record.usage.company.meet(listed.job_id)
 
     async def _end_trespassers(self, raw_id: int, job: NodeJob) -> None:
         others = [reading for uuid, reading in self.readings.items() if uuid not in job.uuids]
