@@ -172,6 +172,7 @@
 	ONE(X, cuDeviceGetAttribute, int *, int, int) \
 	ONE(X, cuDeviceGetUuid, unsigned char *, int) \
 	ONE(X, cuDevicePrimaryCtxGetState, int, unsigned *, int *) \
+	ONE(X, cuDeviceTotalMem_v2, size_t *, int) \
 	ONE(X, cuEventCreate, void **, unsigned) \
 	ONE(X, cuEventRecord, void *, void *) \
 	ONE(X, cuEventQuery, void *) \

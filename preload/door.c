@@ -27,18 +27,22 @@ static uint64_t drained_entries = -1;
 static atomic_bool settled; /* no call has been let by since the last drain */
 static _Atomic uint64_t drains_until_ns, nudge_ns, patience_ns = FIRST_PATIENCE_NS;
 
-bool watcher_lives(void)
+uint64_t watcher_silence_ns(void)
 {
 	static _Atomic uint32_t seen;
 	static _Atomic uint64_t seen_ns;
 	uint32_t beat = page->swap.beat;
+	uint64_t last_ns;
 
 	if (!seen_ns || (beat && beat != seen)) {
 		seen_ns = now_ns();
 		seen = beat;
 	}
-	return seen_ns + SILENCE_NS > now_ns();
+	last_ns = seen_ns; /* before the clock is read, since another thread may set it */
+	return now_ns() - last_ns;
 }
+
+bool watcher_lives(void) { return watcher_silence_ns() < SILENCE_NS; }
 
 bool door_is_held(void) { return (page_is_shared() ? page->swap.hold : away_bytes) && watcher_lives(); }
 

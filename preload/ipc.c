@@ -125,6 +125,7 @@ int cuIpcGetMemHandle(struct ipc_handle *handle, uint64_t address)
 		return DRIVER(cuIpcGetMemHandle, handle, address);
 	if (found.imported)
 		return INVALID_VALUE;
+	residue_await_pin(address);
 	door_wait();
 	entered = door_enter();
 	region = serving() ? region_pin(address, random_number()) : NULL;

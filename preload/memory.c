@@ -6,8 +6,6 @@
 #include <unistd.h>
 
 #define CONTEXT_BYTES (512ULL << 20) /* about what CUDA takes for itself, which we cannot count */
-#define RETRY_NS (100 * MS)
-#define LONGEST_WAIT_NS (180000 * MS) /* a borrower has a minute to save its work, and then is killed */
 
 /* Memory on a device. It is given back once its handle and all its mappings have gone. */
 struct block { int device, holders; uint64_t bytes; };
@@ -187,15 +185,30 @@ static int device_at(const struct location *where, int type)
 	return where->type == LOCATION_DEVICE ? where->id : where->type == LOCATION_PART_OF_DEVICE ? where->id & 0xff : -1;
 }
 
-/* Where memory is swapped the wait has no limit, since it is added to the job's time. */
+static bool would_fit_alone(int device)
+{
+	size_t total_bytes = 0;
+	uint64_t bytes;
+
+	if (device < 0 || device >= GPUS || DRIVER(cuDeviceTotalMem_v2, &total_bytes, device) != SUCCESS)
+		return false;
+	pthread_mutex_lock(&lock);
+	bytes = job_bytes(device); /* with what it has claimed */
+	pthread_mutex_unlock(&lock);
+	return bytes <= total_bytes - KEPT_BYTES;
+}
+
+/* Where memory is swapped the wait has no limit, since it is added to the job's time. What cannot
+ * go to the host also waits for a watcher that is away. */
 static bool room_is_coming(int device, uint64_t bytes, uint64_t since_ns)
 {
 	enum answer answer;
 
 	if (!swapping && now_ns() >= since_ns + LONGEST_WAIT_NS)
 		return false;
-	answer = ask_for_room(device, bytes);
-	return answer == ROOM_IS_COMING || (answer == NO_ANSWER && swapping && watcher_lives());
+	if ((answer = ask_for_room(device, bytes)) != NO_ANSWER || !swapping)
+		return answer == ROOM_IS_COMING;
+	return watcher_lives() || (watcher_silence_ns() < LONGEST_WAIT_NS && would_fit_alone(device));
 }
 
 /* Makes the call again for as long as room is coming. The last try follows the watcher's "no", since
@@ -217,12 +230,15 @@ static bool room_is_coming(int device, uint64_t bytes, uint64_t since_ns)
 })
 
 /* The body of an allocating hook. */
-#define ALLOCATE(on_device, size, sort, value, call) \
+#define ALLOCATE(...) ALLOCATE_AS(false, __VA_ARGS__)
+#define ALLOCATE_AS(plain, on_device, size, sort, value, call) \
 	int device = on_device, result; \
 	uint64_t claimed = size; \
 	\
 	if (!active || device < 0 || device >= GPUS) \
 		return call; \
+	if (!cap_bytes || claimed <= cap_bytes) \
+		residue_await(device, claimed, plain); \
 	if (!claim(device, claimed)) \
 		return outcome(OUT_OF_MEMORY, claimed, true); \
 	result = WITH_ROOM(device, claimed, call); \
@@ -242,7 +258,7 @@ int cuDevicePrimaryCtxRetain(void **context, int device)
 
 int cuMemAlloc_v2(uint64_t *address, size_t bytes)
 {
-	ALLOCATE(current_device(), bytes, ADDRESS, address, region_allocate(address, bytes));
+	ALLOCATE_AS(true, current_device(), bytes, ADDRESS, address, region_allocate(address, bytes));
 }
 
 int cuMemAllocPitch_v2(uint64_t *address, size_t *pitch, size_t width, size_t height, unsigned element)

@@ -1,47 +1,7 @@
 /* The thread that moves memory: at the watcher's order, or by itself if the watcher has died. */
 #include "preload.h"
 
-#include <dirent.h>
-#include <link.h>
-#include <string.h>
-#include <unistd.h>
-
 #define LOOK_NS (1000 * MS)
-
-/* With these, a program can reach GPU memory by ways that pass none of our hooks. */
-static const char *const devices[] = { "/dev/infiniband/", "/dev/nvidia-fs", "/dev/gdrdrv", "/dev/cxi", "/dev/hfi1", NULL };
-static const char *const libraries[] = {
-	"libnvcuvid", "libnvidia-encode", "libnvidia-opticalflow", "libnvoptix", "libnvidia-glcore", "libnvidia-eglcore", NULL,
-};
-
-static bool mentions(const char *text, const char *const *names)
-{
-	while (*names && !strstr(text, *names))
-		names++;
-	return *names;
-}
-
-static int is_unsafe(struct dl_phdr_info *library, size_t size, void *unused)
-{
-	(void)size, (void)unused;
-	return library->dlpi_name && mentions(library->dlpi_name, libraries);
-}
-
-static void look_for_hazards(void)
-{
-	DIR *files = opendir("/proc/self/fd");
-	bool found = dl_iterate_phdr(is_unsafe, NULL);
-
-	for (struct dirent *file; files && !found && (file = readdir(files));) {
-		char target[32] = "";
-
-		found = readlinkat(dirfd(files), file->d_name, target, sizeof(target) - 1) > 0 && mentions(target, devices);
-	}
-	if (files)
-		closedir(files);
-	if (found)
-		regions_fix();
-}
 
 static uint64_t move_a_chunk(int device, bool out)
 {

@@ -41,7 +41,8 @@ struct swap_slot {
 	_Atomic uint64_t stalls_ns;  /* when its drain is overdue; 0 without one */
 	_Atomic uint32_t calls;      /* that used a GPU, counted about once a second */
 	_Atomic uint32_t waits;      /* whether a call is waiting for the job to wake */
-	_Atomic uint64_t fixed;      /* whether its memory must never move out */
+	_Atomic uint32_t fixed;      /* whether its memory must never move out */
+	_Atomic uint32_t barred;     /* whether it waits to take more than `residue_bytes` */
 	_Atomic uint64_t movable[GPUS], away[GPUS];
 	_Atomic uint64_t wanted[GPUS]; /* by allocations that wait for room */
 };
@@ -51,6 +52,8 @@ struct swap {
 	_Atomic uint32_t hold; /* whether the job must wait */
 	_Atomic uint64_t room_bytes[GPUS]; /* what it could have with its neighbours swapped out; 0 without any */
 	struct swap_slot slots[SLOTS];
+	_Atomic uint64_t residue_bytes[GPUS]; /* the most that it may allocate and not be able to move; 0 for any */
+	_Atomic uint32_t fixed;               /* whether none of the job's memory can move */
 };
 
 struct page {

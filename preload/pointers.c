@@ -56,11 +56,13 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **values, uint6
 
 int cuPointerSetAttribute(const void *value, int attribute, uint64_t address)
 {
+	residue_await_pin(address);
 	return AWAKE((pinning(address), DRIVER(cuPointerSetAttribute, value, attribute, address)));
 }
 
 int cuMemGetHandleForAddressRange(void *handle, uint64_t address, size_t bytes, int type, uint64_t flags)
 {
+	residue_await_pin(address);
 	return AWAKE((pinning(address), DRIVER(cuMemGetHandleForAddressRange, handle, address, bytes, type, flags)));
 }
 

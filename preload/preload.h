@@ -8,7 +8,8 @@
  *   door.c     keeps calls away from memory that moves, and a swapped-out job from running
  *   work.c     the hooks on launches, copies, waits and captures
  *   regions.c  allocations that can be swapped, and how they move
- *   pointers.c the hooks that make those look like plain memory
+ *   residue.c  allocations that cannot, and how much of them a borrower may have
+ *   pointers.c the hooks that make regions look like plain memory
  *   ipc.c      the hooks that share them between processes
  *   memory.c   the hooks on memory, and on the end of a context
  *   bubbles.c  when a GPU waits, and a filler may run
@@ -142,6 +143,7 @@ void queue_finish(void);
 /* door.c. Unless the job may be swapped, the door does nothing. */
 extern atomic_bool swapping;
 extern _Atomic uint64_t away_bytes; /* this process's, on the host */
+uint64_t watcher_silence_ns(void);
 bool watcher_lives(void);
 bool door_is_held(void);
 void door_wait(void);
@@ -162,6 +164,8 @@ int contexts_synchronize(void);
 bool work_is_done(void);
 
 /* regions.c */
+#define GRAIN (2ULL << 20)
+#define KEPT_BYTES (1ULL << 30) /* of a GPU, for contexts */
 #define CHUNK (256ULL << 20)
 #define CHUNKS(region) (((region)->bytes + CHUNK - 1) / CHUNK)
 struct region {
@@ -183,6 +187,7 @@ struct region *region_reserve(uint64_t asked); /* in the current context */
 int region_extend(struct region *region, struct chunk chunk);
 int region_keep(struct region *region);
 void region_discard(struct region *region);
+bool region_suits(int device, uint64_t bytes);
 int region_allocate(uint64_t *address, size_t bytes);
 bool region_find(uint64_t address, struct region *copy); /* without its chunks */
 bool region_free(uint64_t address, bool imported, int *result); /* false if it is no region's */
@@ -192,6 +197,13 @@ int regions_share(int device, int peer);
 void regions_end(void *context);
 uint64_t regions_move(int device, bool out);
 bool regions_could_return(int device);
+
+/* residue.c */
+#define RETRY_NS (100 * MS)
+#define LONGEST_WAIT_NS (180000 * MS) /* a borrower has a minute to save its work, and then is killed */
+void look_for_hazards(void);
+void residue_await(int device, uint64_t bytes, bool plain); /* before an allocation; `plain` for cuMemAlloc */
+void residue_await_pin(uint64_t address);
 
 /* memory.c */
 void memory_start(void);

@@ -7,9 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define GRAIN (2ULL << 20)
 #define NUMA_NODES 16
-#define KEPT_BYTES (1ULL << 30) /* of a GPU, for contexts */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct region **regions; /* by address */
@@ -298,14 +296,16 @@ static int discard_freed(void)
 	return result;
 }
 
+bool region_suits(int device, uint64_t bytes) { return !fixed && bytes >= GRAIN && device < GPUS && can_swap(device); }
+
 /* Whatever cannot be a region is allocated as it would be without us, and stays on the GPU. */
 int region_allocate(uint64_t *address, size_t bytes)
 {
 	struct region *region;
 	int device, result;
 
-	if (swapping && !fixed && address && bytes >= GRAIN && DRIVER(cuCtxGetDevice, &device) == SUCCESS &&
-	    device < GPUS && can_swap(device) && (region = region_reserve(bytes))) {
+	if (swapping && address && DRIVER(cuCtxGetDevice, &device) == SUCCESS && region_suits(device, bytes) &&
+	    (region = region_reserve(bytes))) {
 		uint64_t start = region->start;
 
 		discard_freed();

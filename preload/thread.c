@@ -12,7 +12,9 @@ extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), voi
 
 static void keep_in_touch(void)
 {
-	if (!line_keep())
+	bool was_shared = page_is_shared();
+
+	if (!line_keep() && was_shared == page_is_shared())
 		return;
 	memory_publish();
 	regions_publish();

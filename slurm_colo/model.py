@@ -132,6 +132,7 @@ class Sharing(Struct, frozen=True, kw_only=True):
     swaps: int = 0  # how often it was swapped out
     swapped_s: Amount = 0.0
     swap_wait_s: Amount = 0.0  # the part of that in which it wanted its GPU; also in `paused_s`
+    swappable: bool | None = None  # whether nearly all its GPU memory could move; None if unknown
     slowdown: float | None = None  # that it accepted
     reserved_mib: int | None = None
     borrowed: bool = False

@@ -15,7 +15,10 @@ from slurm_colo.model import Cause
 
 MOSTLY_IDLE = 0.05  # the share of its life in which such a job uses the GPU
 PATIENCE_S = 60.0  # then an owner for which no room has come runs from the host's memory
+SURE_S = 5.0  # NVML lags behind a free, so for a moment any job's residue can look large
+RESIDUE_SHARE = 0.05  # of a GPU. NCCL's buffers and the like take less, in a job that swaps well
 
+_LEAST_RESIDUE_MIB, _CONTEXT_MIB = 1024, 512
 _MARGIN_MIB = 256  # the driver allocates in large pages, and keeps some for itself
 _STAY = 20  # times its move's duration, before a job that has come back must make room again
 _LONG_WAIT_S = 1800
@@ -68,6 +71,25 @@ def evictions(gpu: GpuView, job_id: int, wanted_mib: float) -> list[Action]:
     return make_room(rest, job_id, wanted_mib, free_mib) or []
 
 
+def residue_limit_mib(gpu: GpuView, job: JobView) -> float | None:
+    """What a borrower that cannot be requeued may allocate, of memory that it could not give back.
+
+    There is no limit once an owner must wait for it to end, or each would wait for the other.
+    """
+    others = [each for each in gpu.jobs if not (each is job or each.phase.departs)]
+    owners = [each for each in others if not each.borrows]
+    if not (job.borrows and owners) or job.restartable or job.phase.departs:
+        return None
+    left_mib = gpu.total_mib - gpu.stray_mib - _MARGIN_MIB
+    left_mib -= sum(_residue_mib(each) for each in others if each.borrows)
+    unused_mib = left_mib - sum(each.size_mib + _to_come_mib(each) for each in owners)
+    if _residue_mib(job) > unused_mib and (any(map(_waits, owners)) or _sticks(job, gpu)):
+        return None
+    unclaimed_mib = left_mib - sum(max(each.size_mib, each.reserved_mib) for each in owners)
+    room_mib = max(unclaimed_mib, min(unused_mib, RESIDUE_SHARE * gpu.total_mib))
+    return max(room_mib - _CONTEXT_MIB, _LEAST_RESIDUE_MIB)
+
+
 def rests(ran_s: float, active_s: float, after_s: float) -> bool:
     """Whether a job has been idle for most of its life."""
     return ran_s >= after_s and active_s < MOSTLY_IDLE * ran_s
@@ -88,7 +110,10 @@ class _Room:
             return
         free_mib, short_mib = self._free_mib, need_mib - self._free_mib - self._coming_mib
         yielding = [each for each in self.gpu.jobs if _yields(each, job, ranks)]
-        if short_mib > sum(each.movable_mib for each in yielding):
+        lacking_mib = short_mib - sum(each.movable_mib for each in yielding)
+        # To a borrower that cannot wait, any room may be what keeps it from failing.
+        if lacking_mib > 0 and not (yielding and job.borrows and not job.waits):
+            yield from self._evict_for(job, lacking_mib)
             # Half of what it needs is of no use, but a borrower must not take what an owner awaits.
             self._free_mib -= need_mib * (not job.borrows)
             return
@@ -104,12 +129,28 @@ class _Room:
             self._moving = True
             yield SwapIn(job.job_id, self.gpu.uuid, min(back_mib, free_mib))
 
+    def _evict_for(self, job: JobView, lacking_mib: float) -> Iterator[Action]:
+        """Borrowers whose memory has proved not to move, if they have agreed to it."""
+        stuck = [e for e in self.gpu.jobs if e.borrows and e.evictable and _sticks(e, self.gpu)]
+        due = job.swap and job.swap.waiting_s >= SURE_S and not job.borrows
+        if due and sum(map(_residue_mib, stuck)) >= lacking_mib:
+            why = "the owner of the GPU memory that it borrowed needs it, and it cannot be swapped"
+            yield Evict(max(stuck, key=lambda each: each.began_s).job_id, Cause.MEMORY, why)
+
+
+def _residue_mib(job: JobView) -> float:
+    return job.memory_mib - job.movable_mib
+
+
+def _sticks(job: JobView, gpu: GpuView) -> bool:
+    return _residue_mib(job) > RESIDUE_SHARE * gpu.total_mib + _LEAST_RESIDUE_MIB
+
 
 def _to_come_mib(job: JobView) -> float:
-    """An owner whose allocations cannot wait has its whole reservation kept free."""
+    """A job whose allocations cannot wait has its room kept free, unless it may be evicted."""
     if job.waits:
         return job.swap.wanted_mib if job.swap else 0
-    return 0 if job.borrows else max(job.reserved_mib - job.memory_mib, 0)
+    return 0 if job.borrows and job.restartable else max(job.reserved_mib - job.memory_mib, 0)
 
 
 def _waits(job: JobView) -> bool:

@@ -44,6 +44,7 @@ class Demand:
     warning: str | None = None  # why its history asks for more than usual
     may_borrow: bool = False  # it can be run again if it must give way
     may_lend: bool = False  # once it runs, so it leaves shards for borrowers
+    swappable: bool = True  # no earlier run has shown otherwise
     swaps: bool = False  # it may be swapped, on the nodes that swap
     bursts: bool = False  # it is a session, for which busy jobs are swapped out now and then
     set_back: bool = False  # sharing has gone wrong for it before
@@ -70,6 +71,7 @@ class Demand:
             durations_s=profile.durations_s if profile else None,
             note=_memory_note(options, profile),
             warning=profile.note if profile else None,
+            swappable=not profile or profile.swappable,
             sure=options.mem_mib is not None or not profile or profile.sure,
             safe_memory_mib=options.mem_mib or (profile.safe_memory_mib if profile else None),
         )

@@ -68,6 +68,7 @@ class Digest:
     peak_mem_mib: int | None
     out_of_memory_mib: int | None
     started_s: float = 0.0
+    swappable: bool | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -79,6 +80,7 @@ class Profile:
     note: str | None  # why that is more than usual
     sure: bool = True  # these were finished runs with the same arguments
     safe_memory_mib: int | None = None  # what to reserve for a job that cannot be run again
+    swappable: bool = True  # as far as is known
 
 
 def runs_that_count(newest: Callable[[bool, bool, int], Sequence[_Run]]) -> list[_Run]:
@@ -109,6 +111,7 @@ def build_profile(
             run.peak_mem_mib,
             run.out_of_memory_mib,
             run.started_s,
+            run.sharing.swappable if run.sharing else None,
         )
         for run in newest
     ]
@@ -123,8 +126,9 @@ def combine(runs: Iterable[Digest], *, similar: bool = False, running: bool = Fa
     load = _blend(loads, _SIMILAR_LOAD_MARGIN if similar else 1.0) if loads else None
     durations_s = np.array([each.duration_s for each in digests])
     sized = [(need, each) for each in digests[:_SIZE_RUNS] if (need := _need_mib(each, similar))]
+    swappable = next((each.swappable for each in digests if each.swappable is not None), True)
     if not sized:
-        return Profile(durations_s, load, None, None, None, not similar)
+        return Profile(durations_s, load, None, None, None, not similar, None, swappable)
     # One large run counts while it is the newest, and after that only if another was as large.
     second_largest = sorted(sized, key=lambda entry: entry[0])[-2:][0]
     memory_mib, run = max(sized[0], second_largest, key=lambda entry: entry[0])
@@ -132,7 +136,9 @@ def combine(runs: Iterable[Digest], *, similar: bool = False, running: bool = Fa
     if lacked_mib := run.out_of_memory_mib:
         note = f"an earlier run ran out of GPU memory with {format_size(lacked_mib)} while sharing"
     safe_mib = _safe_mib([each for _, each in sized], similar, running)
-    return Profile(durations_s, load, run.peak_mem_mib, memory_mib, note, not similar, safe_mib)
+    return Profile(
+        durations_s, load, run.peak_mem_mib, memory_mib, note, not similar, safe_mib, swappable
+    )
 
 
 def _age(run: Digest) -> tuple[float, ...]:

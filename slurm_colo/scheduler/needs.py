@@ -74,7 +74,7 @@ def _adapted(
         # come from being paused too long.
         holdable=batch and not set_back,
     )
-    if swaps and not set_back:
+    if swaps and demand.swappable and not set_back:
         load = demand.load if batch or demand.load_known else _SESSION_LOAD
         demand = replace(demand, swaps=True, bursts=not batch, load=load)
     if set_back:  # what was known or said of it has proved wrong

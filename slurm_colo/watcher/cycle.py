@@ -40,6 +40,7 @@ class Cycle:
         self.swap_now = asyncio.Event()
         if sessions.preloads:
             sessions.preloads.on_swap = self.swap_now.set
+            sessions.preloads.on_hello = lambda: self._show_room(self._snapshot())
             sessions.preloads.make_room = self._make_room
 
     async def step(self) -> None:
@@ -57,8 +58,7 @@ class Cycle:
             self._swaps.look()
             seen = self._snapshot()
             self._applier.apply([*swap.arrange(seen)])
-            for gpu in seen.gpus:
-                self._swaps.show_room(gpu)
+            self._show_room(seen)
 
     async def script_ended(self, job: NodeJob, *, succeeded: bool) -> None:
         """Slurm learns of it only once this returns."""
@@ -96,6 +96,11 @@ class Cycle:
         self._sessions.allow_holds_for(self._sample_s + _BLIND_S)
         self._sessions.sync(self._jobs.tenants())
         self._latencies.check()
+
+    def _show_room(self, seen: NodeSnapshot) -> None:
+        if self._swaps:
+            for gpu in seen.gpus:
+                self._swaps.show_room(gpu)
 
     def _make_room(self, shortage: Shortage) -> bool:
         """The job says only how much it wants. Whether the GPU is full is for NVML to say."""

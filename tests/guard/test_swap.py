@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_colo.guard import Evict, Guard, NodeSnapshot, SloView, SwapIn, SwapOut, SwapView
-from slurm_colo.guard.swap import can_get
+from slurm_colo.guard.swap import can_get, residue_limit_mib
 
 
 def swappable(number, used, out=0, wanted=0, borrows=False, more=None, **facts):
@@ -60,6 +60,10 @@ TRAINER = {"slowdown": 2, "done_s": 100}
         ([swappable(1, 35, 13, waiting_s=1), swappable(2, 45, back_s=9, move_s=1)], None),
         # An owner without the preload cannot wait, so its room is made ahead.
         ([job(1, 4, 50), swappable(2, 45, borrows=True)], (SwapOut, 2, 15)),
+        # So is that of a borrower that has proved to lack it, and would fail for good.
+        ([swappable(1, 48, idle_s=600), job(2, 1, 80, borrows=True)], (SwapOut, 1, 47)),
+        ([swappable(1, 48, idle_s=600), job(2, 1, 80, borrows=True, restartable=True)], None),
+        ([swappable(1, 48), job(2, 1, 80, borrows=True)], None),
     ],
 )
 def test_who_is_moved(jobs, expected):
@@ -70,6 +74,38 @@ def test_a_restartable_job_that_has_waited_long_is_requeued():
     waiter = swappable(2, 31, 14, borrows=True, waiting_s=1800)
     assert moves(swappable(1, 48), waiter) == []
     assert moves(swappable(1, 48), waiter._replace(restartable=True)) == [(Evict, 2, 0)]
+
+
+def unmovable(number, used, **more):
+    return job(number, used, 80, borrows=True, waits=True, swap=SwapView(), **more)
+
+
+@pytest.mark.parametrize(
+    ("waited_s", "restartable", "evicted"), [(9, True, 1), (9, False, 0), (1, True, 0)]
+)
+def test_a_borrower_that_proves_unswappable_leaves_only_with_consent(
+    waited_s, restartable, evicted
+):
+    owner = swappable(1, 35, 13, waiting_s=waited_s)
+    assert moves(owner, unmovable(2, 45, restartable=restartable)) == [(Evict, 2, 0)] * evicted
+
+
+@pytest.mark.parametrize(
+    ("owner", "reserved", "borrower", "limit"),
+    [
+        (swappable(1, 9), 50, unmovable(2, 1), 29.25),  # what the owner was not promised
+        (swappable(1, 9, 39), 80, unmovable(2, 1), 3.5),  # what NCCL's buffers take
+        (swappable(1, 78), 80, unmovable(2, 1), 1.25),
+        (swappable(1, 9), 50, unmovable(2, 1, restartable=True), None),
+        (swappable(1, 9, borrows=True), 50, unmovable(2, 1), None),
+        # The owner must wait for its end, so nothing may delay that.
+        (swappable(1, 35, 13), 50, unmovable(2, 45), None),
+        (swappable(1, 70, wanted=9), 80, unmovable(2, 2), None),
+    ],
+)
+def test_what_a_borrower_may_take_and_not_give_back(owner, reserved, borrower, limit):
+    both = gpu(owner._replace(reserved_mib=reserved * GIB), borrower)
+    assert residue_limit_mib(both, borrower) == (limit and limit * GIB)
 
 
 def test_an_allocation_fails_only_if_waiting_cannot_help():

@@ -224,11 +224,55 @@ def test_an_allocation_is_reported_as_it_was_asked_for(node):
 def test_a_program_that_can_reach_memory_unseen_is_never_swapped(node, tmp_path):
     job = node.job()
     stirred(job, 8)
-    library = tmp_path / "libnvcuvid.so.1"
-    (tmp_path / "empty.c").write_text("int nothing;\n")
-    build_library(library, [tmp_path / "empty.c"])
-    job(f"ctypes.CDLL('{library}') and None")
+    load_video_library(job, tmp_path)
     assert node.move(out=True) == 0 and node.mover.fixed and node.amounts() == (0, 0, 0)
+
+
+def load_video_library(job, folder):
+    library = folder / "libnvcuvid.so.1"
+    (folder / "empty.c").write_text("int nothing;\n")
+    build_library(library, [folder / "empty.c"])
+    job(f"ctypes.CDLL('{library}') and None")
+
+
+@pytest.mark.parametrize("how", ["own handles", "video", "IPC", "a bare process"])
+def test_a_borrower_waits_before_it_takes_what_it_could_not_give_back(node, tmp_path, how):
+    job, other = node.job(), node.job()
+    node.mover.limit_residue(UUIDS[0], 3072, fixed=False)
+    address, line = stirred(job, 4096), "allocate(2)"
+    assert other("create(2)")
+    if how == "own handles":
+        line = "create(2)"
+    elif how == "video":
+        load_video_library(job, tmp_path)
+    elif how == "IPC":
+        line = f"export({address})"
+    else:
+        node.mover.limit_residue(UUIDS[0], 3072, fixed=True)
+    before_mib = node.used_mib()
+    job.begin(line)
+    wait_for(lambda: node.mover.barred)
+    assert job.waits() and node.used_mib() == before_mib and not node.amounts().wanted_mib
+    node.mover.limit_residue(UUIDS[0], None, fixed=False)
+    assert job.result() and not node.mover.barred
+
+
+def test_what_cannot_go_to_the_host_waits_for_a_watcher_that_is_away(node):
+    barred, crowded, neighbour = node.job(), node.job(), node.program(2)
+    address = stirred(crowded, 2)
+    node.move(out=True)
+    node.mover.limit_residue(UUIDS[0], 3072, fixed=False)
+    taken = neighbour("allocate(78)")
+    barred.begin("create(4)")
+    wait_for(lambda: node.mover.barred)
+    node.call(node.registry.close)
+    assert crowded(f"checksum({address}, 2)") == 14  # so it has given the watcher up
+    crowded.begin("create(2)")
+    assert crowded.waits()
+    neighbour(f"call('cuMemFree_v2', {taken})")
+    assert crowded.result() and barred.waits()
+    node.start_watcher()
+    assert barred.result()
 
 
 def test_nothing_moves_or_is_unmapped_during_a_capture(node):

@@ -4,8 +4,12 @@ import pytest
 from placement.placing import GIB, run
 from scheduler.queueing import Site, gpu, job, node, restartable, running, settings
 
+from slurm_colo.model import Sharing
+from slurm_colo.placement import Demand
+from slurm_colo.placement.profile import build_profile
 from slurm_colo.rpc.messages import JobStatus
-from slurm_colo.scheduler.snapshot import NodeState
+from slurm_colo.scheduler.needs import adapted
+from slurm_colo.scheduler.snapshot import NodeState, PoolJob
 
 SWAPPING = settings(watcher={"preload": True, "swap_gib": 80})
 SERVER = job(1, "mem=50G&role=infer")
@@ -55,3 +59,17 @@ def test_a_session_starts_beside_a_busy_job_unless_that_fills_the_gpu():
 
     assert beside_trainer(job(2, "", batch=False), 60) == 80
     assert beside_trainer(job(2, ""), 60) is beside_trainer(job(2, "", batch=False), 79) is None
+
+
+@pytest.mark.parametrize(
+    ("newest_first", "swaps"),
+    [([None], True), ([False, True], False), ([None, False], False), ([True, False], True)],
+)
+def test_a_program_that_has_proved_unswappable_does_not_borrow_so(newest_first, swaps):
+    runs = [
+        run([50] * 9, started_s=-age, sharing=Sharing(swappable=able))
+        for age, able in enumerate(newest_first)
+    ]
+    each = PoolJob.of(job(2, ""))
+    demand = Demand.of(each.request.options, build_profile(runs))
+    assert adapted(demand, each.job, each.request, 0, SWAPPING).swaps == swaps

@@ -17,13 +17,15 @@ class Job:
 
     fixed, calls, moving, dormant, uuids, phase = False, 0, None, False, ("gpu",), Phase.RUNNING
 
+    barred, movable_mib, gpu = False, 0, SimpleNamespace(total_mib=81920)
+
     def __init__(self, raw_id, swapped_mib, *, borrows=False):
         self.raw_id, self.swapped_mib, self.borrows = raw_id, swapped_mib, borrows
         self.waits, self.swap = bool(swapped_mib), SwapState()
         self.record = SimpleNamespace(swap=SwapRecord(1024), delay=Delay(most_credit_min=0))
 
     def amounts(self):
-        return {"gpu": Amounts(0, self.swapped_mib)}
+        return {"gpu": Amounts(self.movable_mib, self.swapped_mib)}
 
     def keep(self, *, held):
         self.held = held
@@ -73,3 +75,30 @@ def test_a_job_that_is_ending_is_not_held_and_a_suspended_one_loses_no_time(foll
     ending.phase, suspended.phase = Phase.ENDING, Phase.SUSPENDED
     follow(10, ending, suspended)
     assert (ending.held, suspended.held, suspended.record.swap.wait_s) == (False, True, 0)
+
+
+def test_a_borrower_that_is_barred_is_told_why_and_its_wait_is_made_up(follow):
+    borrower = Job(1, 0, borrows=True)
+    borrower.barred = True
+    [said] = follow(100, borrower, Job(2, 0))
+    assert "cannot be swapped" in said and borrower.record.swap.able is False
+    assert borrower.record.swap.wait_s == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    ("facts", "residue_mib", "seconds", "able"),
+    [
+        ({}, 1500, 9, True),
+        ({"movable_mib": 0}, 0, 9, None),
+        ({}, 30000, 2, True),
+        ({}, 30000, 9, False),
+        ({"fixed": True}, 0, 0, False),
+        ({"waits": False}, 0, 0, False),  # it has a GPU process without the preload
+    ],
+)
+def test_a_run_shows_whether_the_next_may_borrow(follow, facts, residue_mib, seconds, able):
+    job = Job(1, 0)
+    vars(job).update({"waits": True, "movable_mib": 512} | facts)
+    job.swap.residue_mib = {"gpu": residue_mib}
+    follow(seconds, job)
+    assert job.record.swap.able is able

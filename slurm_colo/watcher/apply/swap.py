@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from slurm_colo.guard import GpuView, Notify, Phase, SwapIn, SwapOut
-from slurm_colo.guard.swap import PATIENCE_S
+from slurm_colo.guard.swap import PATIENCE_S, RESIDUE_SHARE, SURE_S, residue_limit_mib
 from slurm_colo.model import format_size
 from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
@@ -17,8 +17,13 @@ _STUCK_S = 60.0  # then a job of which nothing could be moved is asked again
 _RETRY_S = 0.5
 _TELL_AFTER_S = 1.0
 _LONGEST_LOOK_S = 5.0  # after that its processes no longer wait for us
+_CONTEXTS_MIB = 1024
 _FIXED = "this job uses RDMA, graphics, video or green contexts, so it will not be swapped out"
 _WAITS = "waiting for GPU memory, which another job is using"
+_BARRED = (
+    "this job's GPU memory cannot be swapped, so it waits until the room is truly free. "
+    "Its next runs will not borrow; with --colo-swap=no, none does"
+)
 _FROM_HOST = (
     "no room has come on its GPU, so it runs from the host's memory, slowly, until some does"
 )
@@ -38,6 +43,7 @@ class Swaps:
                 self._read(job, mover, now_s)
                 self._count(job, now_s, passed_s)
                 self._keep(job, mover, now_s)
+            self._judge(job, now_s)
         return {
             id_: job.swap.amounts for id_, job in self._jobs.jobs.items() if not job.swap.moving
         }
@@ -69,6 +75,24 @@ class Swaps:
             kept_mib = gpu.stray_mib + sum(each.memory_mib - each.movable_mib for each in others)
             if mover := self._preloads.mover(job.job_id):
                 mover.show_room(gpu.uuid, max(gpu.total_mib - kept_mib, 1) if others else 0)
+                known = self._jobs.jobs[job.job_id]
+                fixed = known.swap.fixed or not known.waits
+                mover.limit_residue(gpu.uuid, residue_limit_mib(gpu, job), fixed=fixed)
+
+    def _judge(self, job: NodeJob, now_s: float) -> None:
+        """For its next runs, which borrow by swapping only if this one could have."""
+        state, swap = job.swap, job.record.swap
+        if not swap.host_mib or swap.able is False:
+            return
+        residue_mib = max(state.residue_mib.values(), default=0) - _CONTEXTS_MIB
+        large = residue_mib > RESIDUE_SHARE * job.gpu.total_mib
+        state.unable_s = (state.unable_s or now_s) if large else None
+        lasting = now_s > (state.unable_s or now_s) + SURE_S
+        if state.fixed or state.barred or lasting or not job.waits:
+            swap.able = False
+            job.save()
+        elif any(each.movable_mib for each in state.amounts.values()):
+            swap.able = True
 
     def _read(self, job: NodeJob, mover: Mover, now_s: float) -> None:
         state, moved = job.swap, mover.outcome()
@@ -78,7 +102,11 @@ class Swaps:
         if mover.fixed and not state.fixed:
             state.fixed = True
             self._tell(Notify(job.raw_id, _FIXED))
-        wanted = any(each.wanted_mib for each in state.amounts.values())
+        if mover.barred and not state.barred:
+            state.told_to_wait = True
+            self._tell(Notify(job.raw_id, _BARRED))
+        state.barred = mover.barred
+        wanted = state.barred or any(each.wanted_mib for each in state.amounts.values())
         if (calls := mover.calls) != state.calls or mover.waits or wanted:
             state.calls, state.called_s = calls, now_s
         if wanted or (state.swapped_mib and state.idle_s < _ACTIVE_S):

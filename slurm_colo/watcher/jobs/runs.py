@@ -50,4 +50,6 @@ def _sharing(job: NodeJob, request: Request, ran_s: float) -> Sharing:
         swaps=record.swap.swaps,
         swapped_s=record.swap.swapped_s,
         swap_wait_s=record.swap.wait_s,
+        # A process without the preload may die before any sample has seen it.
+        swappable=False if record.ending.starved and record.swap.host_mib else record.swap.able,
     )

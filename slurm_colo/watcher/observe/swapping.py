@@ -18,6 +18,7 @@ class SwapRecord(Struct):
     swapped_s: float = 0.0
     wait_s: float = 0.0
     active_s: float = 0.0  # in which it used a GPU, or wanted to
+    able: bool | None = None  # whether it has shown that nearly all its memory can move
 
 
 @dataclass
@@ -28,6 +29,8 @@ class SwapState:
     residue_mib: dict[str, float] = field(default_factory=dict)
     moving: str | None = None  # on which GPU
     fixed: bool = False
+    barred: bool = False  # it waits for room that it could not give back
+    unable_s: float | None = None  # since when it has seemed that too little of it can move
     calls: int = 0
     called_s: float = field(default_factory=time.monotonic)
     out_since_s: float | None = None

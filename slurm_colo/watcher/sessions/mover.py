@@ -60,6 +60,11 @@ class Mover:
         return any(slot.waits for slot in self._slots())
 
     @property
+    def barred(self) -> bool:
+        """Whether an allocation waits because of `limit_residue`."""
+        return any(slot.barred for slot in self._slots())
+
+    @property
     def calls(self) -> int:
         """It changes while the job uses a GPU."""
         return sum(slot.calls for slot in self._slots())
@@ -86,6 +91,12 @@ class Mover:
     def show_room(self, gpu_uuid: str, mib: float) -> None:
         if gpu_uuid in self._uuids:
             self._page.room_bytes[self._uuids.index(gpu_uuid)] = int(mib) << 20
+
+    def limit_residue(self, gpu_uuid: str, mib: float | None, *, fixed: bool) -> None:
+        """`fixed`: all its memory counts as residue."""
+        self._page.fixed = fixed
+        if gpu_uuid in self._uuids:
+            self._page.residue_bytes[self._uuids.index(gpu_uuid)] = int(mib or 0) << 20
 
     def move(self, gpu_uuid: str, mib: float, *, out: bool) -> None:
         """Asks the process that has the most to move. Whole chunks move, so it may be more."""

@@ -69,7 +69,8 @@ class SwapSlot(ctypes.Structure):
         ("stalls_ns", c_uint64),
         ("calls", c_uint32),
         ("waits", c_uint32),
-        ("fixed", c_uint64),
+        ("fixed", c_uint32),
+        ("barred", c_uint32),
         ("movable", c_uint64 * GPUS),
         ("away", c_uint64 * GPUS),
         ("wanted", c_uint64 * GPUS),
@@ -82,6 +83,8 @@ class Swap(ctypes.Structure):
         ("hold", c_uint32),
         ("room_bytes", c_uint64 * GPUS),
         ("slots", SwapSlot * SLOTS),
+        ("residue_bytes", c_uint64 * GPUS),
+        ("fixed", c_uint32),
     )
 
 

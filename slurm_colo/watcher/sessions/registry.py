@@ -152,6 +152,7 @@ class _Job:
         number = sorted(set(range(SLOTS)) - {each.number for each in self.processes.values()})[0]
         slot = self._page.slots[number]
         slot.clear()
+        self._registry.on_hello()
         with suppress(OSError):  # it has left
             message = f"slot {number}".encode()
             socket.send_fds(peer.connection, [message], [self._file], socket.MSG_NOSIGNAL)
@@ -181,6 +182,7 @@ class Registry:
         self.on_busy, self.pipeline_of = on_busy, pipeline_of
         self.make_room: Callable[[Shortage], bool] = lambda _: False  # whether room is coming
         self.on_swap: Callable[[], None] = lambda: None  # a job wants to wake, or a move has ended
+        self.on_hello: Callable[[], None] = lambda: None  # before a process is given its page
         self._path, self._job_of = path, job_of
         self._tenants: dict[int, JobView] = {}
         self._jobs: dict[int, _Job] = {}  # those of which a process has called
