@@ -1,6 +1,5 @@
 """What each job will ask of a GPU, from its options and its history."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
@@ -73,7 +72,7 @@ class Demands:
         profile = best_profile(self._finished(identity), partial(self._siblings, identity))
         demand = Demand.of(request.options, profile)
         if slo := request.options.slo:
-            return dataclasses.replace(demand, headroom=self._headroom(identity, slo))
+            return replace(demand, headroom=self._headroom(identity, slo))
         return demand
 
     def kind(self, job: Job) -> object:

@@ -1,8 +1,10 @@
 """What a job asks of a GPU: its options, filled in from its profile."""
 
-from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from slurm_colo.model import (
     SLOWDOWN_BESIDE_INFERENCE,
@@ -27,8 +29,7 @@ class Lends(IntEnum):
     ALL_UNUSED = 2
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Demand:
+class Demand(Struct, frozen=True, eq=False):
     load: Load
     load_known: bool
     memory_mib: int | None  # None: unknown, so it takes a whole GPU

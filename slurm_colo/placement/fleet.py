@@ -1,11 +1,14 @@
 """The GPUs, their tenants, and the decision for one more job."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from slurm_colo.config import PlacementSettings
 from slurm_colo.model import SHARDS_PER_GPU, Run, format_size
@@ -52,8 +55,7 @@ class Action(StrEnum):
     WAIT = "wait"
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
+class Decision(Struct, frozen=True):
     action: Action
     reason: str  # why it may share, or why not
     gpu: int | None = None
@@ -71,7 +73,7 @@ class _Offer:
 
     memory_mib: Floats
     cost: Floats  # infinite where the job cannot go
-    serving: Mask
+    serving: Mask  # these three may be one array, so they are replaced and never changed
     borrows: Mask
     last_resort: Mask
     verdicts: list[tuple[Candidates, Verdict]] = field(default_factory=list)
@@ -115,7 +117,14 @@ class Fleet:
         """Add empty GPUs."""
         offered = np.full(len(memory_mib), self._shards or np.inf)
         self.ledger.extend(np.array(memory_mib, float))
-        self._largest_mib = int(self.ledger.size_mib.max(initial=0))
+        size_mib = self.ledger.size_mib
+        self._sizes_mib: list[int] = np.unique(size_mib).astype(int).tolist()
+        # Of the empty GPUs, the smallest that holds all it wants is best, or else the largest.
+        self._opening_costs = [
+            self._opening_cost + np.where(size_mib >= wanted_mib, -1e3, 1e3) / size_mib.clip(1)
+            for wanted_mib in (*self._sizes_mib, np.inf)
+        ]
+        self._nowhere = np.zeros(size_mib.size, bool)
         self._free_shards = np.append(self._free_shards, offered)
         self._empty = np.append(self._empty, np.ones(offered.size, bool))
         self._closed = np.append(self._closed, np.zeros(offered.size, bool))
@@ -224,7 +233,7 @@ class Fleet:
         terms = offer.cost, scarce, count, node_of, links
         if gpus := pick_span(*terms, span) if span else pick_group(*terms):
             return [self._decision(gpu, demand, offer) for gpu in gpus]
-        if np.isfinite(offer.cost).any():
+        if np.count_nonzero(np.isfinite(offer.cost)):
             return [no_room]
         return [Decision(Action.WAIT, offer.why_wait)]
 
@@ -252,7 +261,7 @@ class Fleet:
 
     def _mask(self, eligible: Eligible) -> Mask:
         if isinstance(eligible, np.ndarray) and eligible.dtype == bool:
-            return eligible.copy()
+            return eligible
         allowed = np.full(len(self), eligible is None)
         if eligible is not None:
             allowed[np.fromiter(eligible, np.intp)] = True
@@ -261,34 +270,29 @@ class Fleet:
     def _offer(self, demand: Demand, eligible: Eligible) -> _Offer:
         size_mib, stray_mib = self.ledger.size_mib, self.ledger.stray_mib
         wanted_mib = np.minimum(demand.memory_mib or size_mib, size_mib)
-        offer = _Offer(wanted_mib, np.full(len(self), np.inf), *np.zeros((3, len(self)), bool))
-        allowed = self._mask(eligible)
-        if not np.count_nonzero(allowed):
-            offer.why_wait = "no GPU is available to this job"
-            return offer
+        allowed, sizes_mib, nowhere = self._mask(eligible), self._sizes_mib, self._nowhere
         # A learned size may come from a larger GPU than any here. The largest is the best we have.
         least_mib = demand.least_memory_mib
         if not demand.memory_declared:
-            least_mib = min(least_mib, self._largest_mib)
-        allowed &= size_mib >= least_mib
-        if not np.count_nonzero(allowed):
-            offer.why_wait = f"no GPU available to it has {format_size(least_mib)}"
-            return offer
+            least_mib = min(least_mib, max(sizes_mib, default=0))
+        large = allowed & (size_mib >= least_mib) if bisect_left(sizes_mib, least_mib) else allowed
 
-        vacant = allowed & self._empty
+        vacant = large & self._empty
+        opening = self._opening_costs[bisect_left(sizes_mib, demand.memory_mib or math.inf)]
         if soiled := np.count_nonzero(stray_mib):
             vacant &= (
                 (stray_mib == 0) | self.holds_alone(None) | self.holds_alone(demand.memory_mib)
             )
-        # Of the empty GPUs, the smallest that holds all it wants is best, or else the largest.
-        empty = vacant.nonzero()[0]
-        fit = (
-            np.where(size_mib[empty] >= (demand.memory_mib or np.inf), -1e3, 1e3) / size_mib[empty]
-        )
-        offer.cost[empty] = self._opening_cost + fit + (stray_mib[empty] > 0)
-        offer.why_alone = self._offer_to_share(demand, allowed & ~self._empty, offer)
+            opening = opening + (stray_mib > 0)
+        offer = _Offer(wanted_mib, np.where(vacant, opening, np.inf), nowhere, nowhere, nowhere)
+        if not np.count_nonzero(large):
+            offer.why_wait = "no GPU is available to this job"
+            if allowed.any():
+                offer.why_wait = f"no GPU available to it has {format_size(least_mib)}"
+            return offer
+        offer.why_alone = self._offer_to_share(demand, large & ~self._empty, offer)
         offer.why_wait = f"{offer.why_alone}, and no GPU is empty"
-        if soiled and stray_mib[allowed].any():
+        if soiled and stray_mib[large].any():
             offer.why_wait += " (processes outside any job hold GPU memory; tell your admin)"
         if self._opening_cost < 0:
             offer.why_alone = "the site spreads jobs while GPUs are free"
@@ -337,12 +341,13 @@ class Fleet:
         """Add the GPUs that the job may join. Returns what to say if it joins none."""
         if self._settings.policy == "exclusive":
             return "the site's policy is exclusive"
-        roomy = in_use & self._room_for(demand, offer)
+        may_fit = demand.memory_mib is not None or demand.may_borrow or demand.swaps
+        roomy = in_use & self._room_for(demand, offer) if may_fit else self._nowhere
         unknown = "its memory use is not known yet, and it has no --colo-mem"
         if not np.count_nonzero(roomy):
             if demand.memory_mib is None:
                 return demand.note or unknown
-            if not in_use.any():
+            if not np.count_nonzero(in_use):
                 return "there is no job to share with"
             return f"no GPU in use has {format_size(demand.memory_mib)} free"
         if not demand.inference:
@@ -357,11 +362,13 @@ class Fleet:
         rounds = [(policy, gpus, 0.0)]
         serving = inference.involved(gpus, demand)
         if np.count_nonzero(serving) and policy is not published.shards:
+            offer.serving = np.zeros(len(self), bool)
             offer.serving[gpus.gpus] = serving
             rounds = [
                 (policy, gpus.only(~serving), 0.0),
                 (inference.judge, gpus.only(serving), _INFERENCE_COST),
             ]
+        offer.last_resort = offer.last_resort.copy()
         for judge, group, extra_cost in rounds:
             if group.gpus.size:
                 verdict = judge(group, demand, self._settings)

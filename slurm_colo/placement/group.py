@@ -15,13 +15,15 @@ _GPUS_WEIGHED = 16  # and among the cheapest GPUs of each
 def pick_group(cost: Floats, scarce: Mask, count: int, node_of: Ints, links: Links) -> list[int]:
     """The best-linked GPUs, then the cheapest, or none. A group takes one `scarce` GPU at most."""
     gpus = np.isfinite(cost).nonzero()[0]
-    if np.bincount(node_of[gpus], minlength=1).max() < count:
+    if gpus.size < count:
         return []
     gpus = gpus[np.lexsort((cost[gpus], node_of[gpus]))]
-    rationed = gpus[scarce[gpus]]
-    gpus = gpus[~np.isin(gpus, rationed[1:][np.diff(node_of[rationed]) == 0])]
-    _, starts, sizes = np.unique(node_of[gpus], return_index=True, return_counts=True)
-    starts, sizes = starts[sizes >= count], sizes[sizes >= count]
+    if (rationed := gpus[scarce[gpus]]).size > 1:
+        gpus = gpus[~np.isin(gpus, rationed[1:][np.diff(node_of[rationed]) == 0])]
+    sizes = np.bincount(node_of[gpus])
+    if not (roomy := (sizes >= count).nonzero()[0]).size:
+        return []
+    starts, sizes = (sizes.cumsum() - sizes)[roomy], sizes[roomy]
     cheapest = cost[gpus[starts[:, None] + np.arange(count)]].sum(axis=1)
 
     groups = []
@@ -32,7 +34,7 @@ def pick_group(cost: Floats, scarce: Mask, count: int, node_of: Ints, links: Lin
             group = set(offered[:count]) if seed is None else _grow(seed, linked, count)
             pairs = sum(len(linked[gpu] & group) for gpu in group)
             groups.append((-pairs, float(cost[list(group)].sum()), sorted(group)))
-    return min(groups)[2] if groups else []
+    return min(groups)[2]
 
 
 def _grow(seed: int, linked: dict[int, set[int]], count: int) -> set[int]:

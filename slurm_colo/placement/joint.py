@@ -28,12 +28,6 @@ def joint(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
     budget = np.minimum(gpus.least(tenants.slowdown), demand.slowdown_beside_training)
     admitted = slowdown <= budget + 1e-9
 
-    # A job that outlasts its neighbours keeps the GPU open alone.
-    durations_s = typical_durations_s(demand)
-    accompanied_s = np.minimum(gpus.most(tenants.remaining_s), durations_s[:, None]).sum(axis=0)
-    alone = 1 - accompanied_s / max(durations_s.sum(), 1)
-    waste = alone + _SPARE_MEMORY_COST * gpus.spare + _IDLE_COST * np.maximum(1 - mean, 0)
-
     def explain(index: int) -> str:
         relation = "within" if admitted[index] else "over"
         return (
@@ -41,6 +35,13 @@ def joint(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
             f"{slowdown[index]:.2f}, {relation} {budget[index]:g}"
         )
 
+    if not np.count_nonzero(admitted):
+        return Verdict(admitted, slowdown, explain)
+    # A job that outlasts its neighbours keeps the GPU open alone.
+    durations_s = typical_durations_s(demand)
+    accompanied_s = np.minimum(gpus.most(tenants.remaining_s), durations_s[:, None]).sum(axis=0)
+    alone = 1 - accompanied_s / max(durations_s.sum(), 1)
+    waste = alone + _SPARE_MEMORY_COST * gpus.spare + _IDLE_COST * np.maximum(1 - mean, 0)
     return Verdict(admitted, np.where(admitted, waste, slowdown), explain)
 
 
@@ -52,7 +53,7 @@ def _slowest_rank(slowdown: Floats, gpus: Candidates, demand: Demand) -> Floats:
     """
     tenants = gpus.tenants
     ranks = gpus.most(tenants.ranks)
-    if demand.ranks == 1 and ranks.max() == 1:
+    if demand.ranks == 1 and not np.count_nonzero(ranks > 1):
         return slowdown
     theirs = gpus.total(tenants.variance)
     # A job's own swings are the same on all its GPUs, so only the others' count.

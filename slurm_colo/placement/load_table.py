@@ -122,13 +122,16 @@ class LoadTable:
         hidden = np.isnan(samples) | (self._hidden[rows] & (samples <= QUIET_PCT / 100))
         self._hidden[rows] = hidden
         steady = (elapsed_s > self._warmup_s[rows]) & ~hidden
-        rows, samples = rows[steady], samples[steady]
-        self._count[rows] += 1
-        self._sum[rows] += samples
-        self._squares[rows] += samples * samples
-        self._jumps[rows] += (samples - self.last[rows]) ** 2
-        self._highest[rows] = np.maximum(self._highest[rows], samples)
-        self.last[rows] = samples
+        # Whole columns are quicker to work on than chosen rows. A zero changes none of them.
+        rows, last = rows[steady], self.last.copy()
+        counted, values = np.zeros(last.size), np.zeros(last.size)
+        counted[rows] = 1
+        values[rows] = self.last[rows] = samples[steady]
+        self._count += counted
+        self._sum += values
+        self._squares += values * values
+        self._jumps += np.square(self.last - last)
+        np.maximum(self._highest, values, out=self._highest)
 
     def refresh(self) -> None:
         """Bring the estimates up to date with the samples."""

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from functools import cache
 from typing import Self, TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from slurm_colo.model import QUIET_PCT, Run, format_size
 from slurm_colo.placement.arrays import Floats, Ints
@@ -39,8 +40,7 @@ LEAST_MARGIN_MIB = 256  # a margin in percent is too thin for a small job
 _Run = TypeVar("_Run")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Load:
+class Load(Struct, frozen=True, eq=False):
     """How busy a job keeps a GPU. All but `first` and `peak` leave the warm-up out."""
 
     mean: float
@@ -59,8 +59,7 @@ class Load:
         return cls(level, level, level, level)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Digest:
+class Digest(Struct, frozen=True, eq=False):
     """One run, reduced to a fixed size."""
 
     duration_s: float
@@ -71,8 +70,7 @@ class Digest:
     swappable: bool | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Profile:
+class Profile(Struct, frozen=True, eq=False):
     durations_s: Floats  # newest first
     load: Load | None  # None: no run's load could be attributed
     peak_mem_mib: int | None
@@ -231,7 +229,7 @@ def steady_part(samples: Floats, interval_s: float) -> slice:
     The warm-up is five minutes. In a short run it is the first quarter, or up to half if the GPU
     is first used that late.
     """
-    size, busy = samples.size, np.flatnonzero(samples > 0)
+    size, busy = samples.size, (samples > 0).nonzero()[0]
     first, last = (int(busy[0]), int(busy[-1])) if busy.size else (0, size - 1)
     warmup = min(WARMUP_S / interval_s, size / 2, max(size / 4, first + 1))
     return slice(math.ceil(warmup), max(last, size - _EXIT_SAMPLES))
@@ -239,27 +237,30 @@ def steady_part(samples: Floats, interval_s: float) -> slice:
 
 def summarize(samples: Floats, interval_s: float, started_s: float) -> Load | None:
     """One run's load, or None if no sample is known."""
-    known = samples[~np.isnan(samples)]
-    if not known.size:
+    at = (~np.isnan(samples)).nonzero()[0]
+    if not at.size:
         return None
-    part = steady_part(samples, interval_s)
-    at = np.flatnonzero(~np.isnan(samples[part])) + part.start
-    steady = samples[at] if at.size else known
-    stride = math.ceil(samples.size / POINTS)
+    known, part = samples[at], steady_part(samples, interval_s)
+    within = slice(at.searchsorted(part.start), at.searchsorted(part.stop))
+    at, values = at[within], known[within]
+    steady = values if at.size else known
+    mean = float(np.add.reduce(steady)) / steady.size  # `mean` and `var` take much longer
+    deviations, stride = steady - mean, math.ceil(samples.size / POINTS)
     daily = None
     if at.size * interval_s >= LONG_RUN_S:
         bins = ((started_s + at * interval_s) * DAY_BINS // _DAY_S % DAY_BINS).astype(np.intp)
-        swing = _bin_means(bins, steady - steady.mean(), DAY_BINS)
-        daily = np.nan_to_num(swing) / math.sqrt(np.count_nonzero(~np.isnan(swing)))
+        swing = _bin_means(bins, deviations, DAY_BINS)
+        unknown = np.isnan(swing)
+        daily = np.where(unknown, 0, swing) / math.sqrt(DAY_BINS - np.count_nonzero(unknown))
     return Load(
-        mean=float(steady.mean()),
+        mean=mean,
         first=float(known[0]),
-        peak=float(known.max()),
+        peak=float(known[known.argmax()]),
         p80=float(np.sort(steady)[int(0.8 * steady.size)]),
-        variance=float(steady.var()),
+        variance=float(np.add.reduce(deviations * deviations)) / steady.size,
         warmup_s=part.start * interval_s,
         step_s=stride * interval_s,
-        shape=_bin_means(at // stride, samples[at], POINTS),
+        shape=_bin_means(at // stride, values, POINTS),
         daily=daily,
     )
 
@@ -269,6 +270,7 @@ def _bin_means(bins: Ints, values: Floats, size: int) -> Floats:
     return np.bincount(bins, values, size) / np.where(counts, counts, np.nan)
 
 
+@cache
 def _recency(count: int) -> Floats:
     weights = _RECENCY ** np.arange(count)
     return np.asarray(weights / weights.sum())

@@ -28,6 +28,8 @@ def pick_span(
 
     A job takes one `scarce` GPU at most.
     """
+    if np.count_nonzero(np.isfinite(cost)) < count * span.nodes:
+        return []
     size = max([node_of.max() + 1, *(len(below) for _, below in span.switches[:1])])
     grid = np.full((size, span.index_of.max() + 1), -1)
     grid[node_of, span.index_of] = np.arange(cost.size)

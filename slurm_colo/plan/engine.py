@@ -78,7 +78,7 @@ class _Replay:
             )
         self._swapping = self._watchers.swapping
         self._by_name: dict[str, dict[int, None]] = defaultdict(dict)  # the running jobs
-        self._siblings: dict[str, list[tuple[Program, Digest]]] = {}
+        self._siblings: dict[tuple[str, bool], list[tuple[Program, Digest]]] = {}
         self._inference = None
         if workload.serves:
             self._inference = Inference(
@@ -284,25 +284,26 @@ class _Replay:
         position: float,
         starved: bool = False,
         room_mib: int | None = None,
+        with_load: bool = True,
     ) -> Digest:
         steps, started_s = self._step - attempt.first_step, attempt.first_step * self._step_s
-        load = self._traces.load_seen(number, started_s, steps)
+        load = self._traces.load_seen(number, started_s, steps) if with_load else None
         peak_mib = self._traces.peak_mib(number, attempt.first_position, position)
         lacked_mib = (room_mib or peak_mib) if starved else None
         return Digest(steps * self._step_s, load, peak_mib, lacked_mib, started_s)
 
-    def _so_far(self, name: str) -> list[tuple[Program, Digest]]:
+    def _so_far(self, name: str, with_loads: bool) -> list[tuple[Program, Digest]]:
         """The runs of this name that have gone on long enough to count."""
-        if name not in self._siblings:
-            self._siblings[name] = found = []
+        if (name, with_loads) not in self._siblings:
+            self._siblings[name, with_loads] = found = []
             running = self._running
             for number in self._by_name[name]:
                 attempt = running.attempts[number]
                 if (self._step - attempt.first_step) * self._step_s >= max(self._min_run_s, 1):
-                    row = (running.number == number).argmax()
-                    digest = self._digest(number, attempt, int(running.sampled[row]) + 1)
+                    position = int(running.sampled[(running.number == number).argmax()]) + 1
+                    digest = self._digest(number, attempt, position, with_load=with_loads)
                     found.append((attempt.request.program, digest))
-        return self._siblings[name]
+        return self._siblings[name, with_loads]
 
     def _outcome(self) -> Outcome:
         steps, in_use = np.array(self._in_use).T
@@ -337,11 +338,3 @@ class _Replay:
             if self._inference
             else None,
         )
-
-
-def _of_job(operation: np.ufunc, values: Floats, firsts: Mask) -> Floats:
-    """For each row, the least or the most over its job's rows. `firsts` marks where jobs begin."""
-    if firsts.all():
-        return values
-    folded: Floats = operation.reduceat(values, firsts.nonzero()[0])[firsts.cumsum() - 1]
-    return folded

@@ -3,6 +3,7 @@
 from bisect import insort
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 
 from slurm_colo.model import Latency, Slo
 from slurm_colo.placement import Profile
@@ -12,11 +13,14 @@ from slurm_colo.plan.workload import Program
 
 _Entry = tuple[float, int, Program, Digest]  # when it started, and its place among those stored
 
+# The same runs give the same profile, and so a demand that has been worked out already.
+_combine = lru_cache(maxsize=1024)(combine)
+
 
 class History:
-    """`running` gives the runs of a program's name so far."""
+    """`running` gives the runs of a program's name so far, with their loads or without."""
 
-    def __init__(self, running: Callable[[str], Sequence[tuple[Program, Digest]]]) -> None:
+    def __init__(self, running: Callable[[str, bool], Sequence[tuple[Program, Digest]]]) -> None:
         self._running = running
         # By program, and under its bare name with any arguments; and the same with a known load.
         self._recent: dict[Program | str, list[_Entry]] = defaultdict(list)
@@ -44,13 +48,11 @@ class History:
         known = self._profiles[program.name]
         if program not in known:
             known[program] = self._stored(program)
-
-        def siblings(same_arguments: bool) -> Profile | None:
-            runs = self._running(program.name)
-            digests = [each for other, each in runs if other == program or not same_arguments]
-            return combine(digests, running=True) if digests else None
-
-        return best_profile(known[program], siblings)
+        stored = known[program]
+        # Sizes decide whether the running jobs count. Their loads are dear, and seldom needed.
+        if best_profile(stored, partial(self._siblings, program, False)) is stored:
+            return stored
+        return best_profile(stored, partial(self._siblings, program, True))
 
     def add_latency(self, program: Program, job: int, latency: Latency) -> None:
         if latency not in (own := self._serving[program].setdefault(job, [])):
@@ -69,6 +71,11 @@ class History:
             known[slo] = learn(slo, (each for run in runs for each in run))
         return known[slo]
 
+    def _siblings(self, program: Program, with_loads: bool, same_arguments: bool) -> Profile | None:
+        runs = self._running(program.name, with_loads)
+        digests = [each for other, each in runs if other == program or not same_arguments]
+        return _combine(tuple(digests), running=True) if digests else None
+
     def _stored(self, program: Program) -> Profile | None:
         def newest(same_arguments: bool, measured: bool, count: int) -> list[_Entry]:
             runs = self._measured if measured else self._recent
@@ -79,4 +86,4 @@ class History:
         if not entries:
             return None
         similar = any(entry[2] != program for entry in entries)
-        return combine([entry[3] for entry in entries], similar=similar)
+        return _combine(tuple(entry[3] for entry in entries), similar=similar)

@@ -5,9 +5,10 @@ It is told of a job only what the dispatcher would be, and never sees what the j
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import lru_cache
 from itertools import count
+
+from msgspec.structs import replace
 
 from slurm_colo.config import Settings
 from slurm_colo.model import Latency, Options, SloStatus

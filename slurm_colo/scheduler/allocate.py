@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from slurm_colo.config import Settings
 from slurm_colo.placement import Action
 from slurm_colo.placement.arrays import Mask
@@ -203,9 +205,9 @@ class Placing:
             why = "Slurm twice did not start it where we put it"
             return self._bind_whole(waiter, ANY_NODE, numbers, why)
         among, cause = self._among(waiter, bar), WaitCause.LIMIT if bar else WaitCause.NO_ROOM
-        if not (eligible := self.room.open_to(waiter, refused)).any():
+        if not np.count_nonzero(eligible := self.room.open_to(waiter, refused)):
             text = self.nodes.obstacles(waiter, refused)
-        elif not (eligible := self._narrow(eligible, among)).any():
+        elif not np.count_nonzero(eligible := self._narrow(eligible, among)):
             text = "the GPUs are taken, or others come first"
         else:
             try:

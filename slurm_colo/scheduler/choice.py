@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
-from msgspec.structs import replace as replace_option
+from msgspec import Struct
+from msgspec.structs import replace
 
 from slurm_colo.model import Role
 from slurm_colo.placement import Action, Decision, Demand
@@ -20,8 +20,7 @@ from slurm_colo.scheduler.waiter import Waiter
 _PREFERENCE = {action: place for place, action in enumerate(Action)}
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(Struct, frozen=True):
     """A decision for each of the job's GPUs. Without `gpus`, the one decision is to wait."""
 
     decisions: Sequence[Decision]
@@ -82,19 +81,21 @@ def _choose(
     job, request, options = waiter.job, waiter.request, waiter.request.options
     if options.mem_mib and not demands.knows(job, request):
         # A look-up is dear, and needless if the job would not fit even without any load.
-        lightest = Demand.of(replace_option(options, util_pct=options.util_pct or 0))
+        lightest = Demand.of(replace(options, util_pct=options.util_pct or 0))
         if not (choice := _decide(pool, waiter, lightest, eligible, switches)).gpus:
             return choice
     try:
         choices = [
             _decide(pool, waiter, demands.of(job, request, model), wanted, switches)
             for model, of_model in pool.models.items()
-            if (wanted := eligible & of_model).any()
+            if np.count_nonzero(wanted := eligible & of_model)
         ]
     except DemandUnknownError:
         if (choice := _decide(pool, waiter, Demand.of(options), eligible, switches)).gpus:
             return choice
         raise
+    if len(choices) == 1:
+        return choices[0]
     return min(choices, key=lambda choice: max(_PREFERENCE[d.action] for d in choice.decisions))
 
 

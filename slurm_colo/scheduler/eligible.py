@@ -30,19 +30,22 @@ class Room:
         self._ours = nodes.usable & nodes.watched
         self._unseen = nodes.asleep | (nodes.usable & ~nodes.watched & settled)
         self.may_keep = True  # GPUs are kept for one job at a time
-        self._any_unseen = bool(np.count_nonzero(self._unseen))
+        # Whether Slurm may start a job on GPUs that are not among our empty ones.
+        self._any_unmanaged = bool(np.count_nonzero(self._unseen) or self._site.preemption)
         self._most_vacant: dict[bool, int] = {}  # by whether the kept GPUs count
         self._kept: Mask | None = None
         self._kept_until_s = 0.0
-        self._claimed = np.zeros(len(pool.gpus), bool)
+        self._claimed: set[Gpu] = set()
         self._roomless: set[object] = set()
         self._stops = stops = snapshot.stops
-        self._alone = nodes.named(stops.nodes | pool.unlimited) | nodes.alone | stops.everywhere
-        self._any_stopped = bool(stops.accounts or self._alone.any())
+        self._alone = nodes.alone
+        if (stopped := stops.nodes | pool.unlimited) or stops.everywhere:
+            self._alone = nodes.alone | nodes.named(stopped) | stops.everywhere
+        self._any_stopped = bool(stops.accounts or np.count_nonzero(self._alone))
 
     def may_have_opening(self, waiter: Waiter) -> bool:
         """A quick test. False if there are surely too few empty GPUs for it."""
-        if self._any_unseen or self._site.preemption:
+        if self._any_unmanaged:
             return True
         spare = self._kept is not None and waiter.end_s(self._now_s) >= self._kept_until_s
         if spare not in self._most_vacant:
@@ -62,10 +65,13 @@ class Room:
         nodes = self._nodes.possible(waiter) & self._nodes.fits(waiter.job) & self._ours
         if refused:
             nodes &= ~self._nodes.named(refused)
-        eligible = self._of_nodes(waiter, nodes) & self._pool.may_share_with(waiter.job)
+        eligible = self._of_nodes(waiter, nodes)
+        if self._pool.settings.access.share_with != "anyone":
+            eligible &= self._pool.may_share_with(waiter.job)
         if waiter.request.options.role is Role.INFER:  # it cannot be held outside the bubbles
             eligible &= ~self._pool.hosting
-        eligible &= ~self._claimed
+        if self._claimed:
+            eligible &= ~self._pool.among(self._claimed)
         if self._any_stopped:
             eligible &= self._pool.fleet.holds_alone(None) | ~self._stopped(waiter)
         # As in Slurm's backfill, a job may use kept GPUs if it is gone before they are needed.
@@ -94,8 +100,10 @@ class Room:
         self, waiter: Waiter, refused: Collection[str], among: Collection[Gpu] | None
     ) -> tuple[str, list[int], str] | None:
         """Whole GPUs that we cannot share out, but on which Slurm would start the job, and why."""
+        if not self._any_unmanaged:
+            return None
         preempts = self._site.preemption.victims_of(waiter.job)
-        if not (preempts or self._any_unseen):
+        if not (preempts or np.count_nonzero(self._unseen)):
             return None
         possible = self._nodes.possible(waiter) & ~self._nodes.named(refused)
         nodes = possible & self._nodes.fits(waiter.job) & self._unseen
@@ -152,7 +160,7 @@ class Room:
 
     def claim(self, gpus: Iterable[Gpu]) -> None:
         """Close them to all later jobs."""
-        self._claimed |= self._pool.among(gpus)
+        self._claimed.update(gpus)
 
     def slots_for(self, waiter: Waiter, refused: Iterable[str]) -> list[int]:
         """The GPUs on which we could start the job if its nodes were empty."""

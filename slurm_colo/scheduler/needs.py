@@ -5,8 +5,9 @@ to restarts lends or borrows, and any other is sized with more care. Where memor
 a job gives way without a restart, so any job that can be swapped may borrow.
 """
 
-from dataclasses import replace
 from functools import lru_cache
+
+from msgspec.structs import replace
 
 from slurm_colo.config import Settings
 from slurm_colo.model import Options

@@ -14,7 +14,7 @@ from slurm_colo.slurm.topology import Switch
 
 
 class Nodes:
-    """As of one listing from Slurm. Masks are over the nodes, in the order given."""
+    """As of one listing from Slurm. Masks are over the nodes in their order; don't change one."""
 
     def __init__(self, nodes: Sequence[Node], watched: Collection[str]) -> None:
         self.listed = nodes
@@ -25,6 +25,8 @@ class Nodes:
         self.watched = self.named(watched)
         sizes = [(n.cpus, n.mem_mib, n.free_cpus, n.free_mem_mib) for n in nodes]
         self._cpus, self._mem_mib, *self._listed_free = np.array(sizes, np.int64).reshape(-1, 4).T
+        self._least_cpus = min((node.cpus for node in nodes), default=0)
+        self._least_mem_mib = min((node.mem_mib for node in nodes), default=0)
         self._allowed: dict[object, Mask] = {}
         self._below: dict[Switch, Mask] = {}
         self.begin(0, (), ())
@@ -36,6 +38,7 @@ class Nodes:
         self._now_s, self._switches = now_s, switches
         self._reservations = [(r, self.named(r.nodes)) for r in reservations if r.end_s > now_s]
         self._free_cpus, self._free_mem_mib = (column.copy() for column in self._listed_free)
+        self._fitting: dict[tuple[int, int], Mask] = {}
 
     def named(self, names: Iterable[str]) -> Mask:
         mask = np.zeros(len(self.listed), bool)
@@ -61,6 +64,7 @@ class Nodes:
 
     def take(self, job: Job, nodes: str, times: int = 1) -> None:
         """Count a bound job that Slurm has yet to start; or with -1, one that is about to end."""
+        self._fitting.clear()
         for number in (self._numbers[name] for name in nodes.split(",") if name in self._numbers):
             self._free_cpus[number] -= times * job.cpus
             self._free_mem_mib[number] -= times * job.mem_mib
@@ -73,11 +77,15 @@ class Nodes:
         return bool(cpus <= self._free_cpus[number] and mem_mib <= self._free_mem_mib[number])
 
     def fits(self, job: Job) -> Mask:
-        return (self._free_cpus >= job.cpus) & (self._free_mem_mib >= job.mem_mib)
+        if (key := (job.cpus, job.mem_mib)) not in self._fitting:
+            self._fitting[key] = (self._free_cpus >= job.cpus) & (self._free_mem_mib >= job.mem_mib)
+        return self._fitting[key]
 
     def possible(self, waiter: Waiter) -> Mask:
         """Where the job could run now if the node were in service and empty."""
-        return self._large_enough(waiter) & ~self._reserved(waiter)
+        large = self._large_enough(waiter)
+        reserves = self._reservations or waiter.job.reservation
+        return large & ~self._reserved(waiter) if reserves else large
 
     def obstacles(self, waiter: Waiter, refused: Mapping[str, str]) -> str:
         """Why the job has no GPU to choose from. `refused`: Slurm's reason, by node."""
@@ -120,14 +128,14 @@ class Nodes:
         )
         if key not in self._allowed:
             self._allowed[key] = np.array([allows(n, job, request) for n in self.listed], bool)
+        if job.cpus <= self._least_cpus and job.mem_mib <= self._least_mem_mib:
+            return self._allowed[key]
         return self._allowed[key] & (self._cpus >= job.cpus) & (self._mem_mib >= job.mem_mib)
 
     def _reserved(self, waiter: Waiter) -> Mask:
         """Where a reservation surely keeps the job out. In any doubt, Slurm is asked by a bind."""
         job = waiter.job
         closed, own = np.zeros((2, len(self.listed)), bool)
-        if not (self._reservations or job.reservation):
-            return closed
         end_s = self._now_s + 60 * (job.time_min_min or job.time_limit_min or math.inf)
         confined = bool(job.reservation)
         for reservation, nodes in self._reservations:

@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
+from msgspec.structs import replace
 
 from slurm_colo.config import Settings
 from slurm_colo.model import Role, Run
@@ -151,9 +152,8 @@ class Pool:
             key: int(sizes[seat.handles[0]]) for key, seat in self.seats.items() if seat.handles
         }
 
-    def may_share_with(self, job: Job) -> Mask | bool:
-        if self.settings.access.share_with == "anyone":
-            return True
+    def may_share_with(self, job: Job) -> Mask:
+        """Where the site does not let anyone share with anyone."""
         result: Mask = (self._owners == _NOBODY) | (self._owners == self._owner(job))
         return result
 

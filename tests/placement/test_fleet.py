@@ -1,10 +1,10 @@
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from placement.placing import GIB, SHARING, declared, fleet_of, joins, recorded, run, server, wave
 
 from colo_bench.optimal import fewest_gpus

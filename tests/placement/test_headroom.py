@@ -1,10 +1,9 @@
 """Servers are placed by the latency that their service has shown."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from placement.placing import declared, fleet_of, joins, server
 
 from slurm_colo.model import Latency, Slo
