@@ -1,6 +1,7 @@
 """Reads a workload folder: runs.csv, jobs.csv and history.csv, each of which may be gzipped."""
 
 import math
+import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
@@ -89,6 +90,7 @@ def _program(table: Table, name: str, arguments: str, memory_mib: float | None) 
     """Where the files give no arguments, memory use is what tells a program's set-ups apart."""
     if not name:
         raise table.fault("name is empty", "write the name of the program that ran")
+    name = unicodedata.normalize("NFKC", name)  # a pasted name may have no-break spaces
     if arguments:
         return Program(name, arguments)
     return Program(name, str(round(math.log(memory_mib, _SAME_MEMORY))) if memory_mib else "")

@@ -8,7 +8,8 @@ from itertools import chain, islice
 
 from slurm_colo.model import ColoError
 from slurm_colo.slurm.commands import stream
-from slurm_colo.tables.table import find_header
+from slurm_colo.tables.table import column_names
+from slurm_colo.tables.text import delimiter_of
 
 # Users' text comes last, since sacct does not escape it.
 FIELDS = (
@@ -39,14 +40,20 @@ def recognizes(head: Sequence[str]) -> bool:
     start = "".join(head[:40])[:4000]
     if start.lstrip().startswith("{") and _JSON.search(start) and "slurm-colo" not in start[:80]:
         raise ColoError(f"it is Slurm's JSON, which is not read; save the output of `{COMMAND}`")
-    return any(_HEADER.search(line) and "tres" in line.lower() for line in head)
+    return any(map(_is_header, head))
+
+
+def _is_header(line: str) -> bool:
+    return bool(_HEADER.search(line)) and "tres" in line.lower()
 
 
 def rows(lines: Iterable[str], unreadable: Callable[[str], object]) -> Iterator[Row]:
     """By lower-case column name. `unreadable` is given each line that has GPUs but is no row."""
     lines = iter(lines)
     top = list(islice(lines, _TITLE_LINES))
-    at, mark, names = find_header(top, ["jobid", "tresusageinave"])
+    at = next((at for at, line in enumerate(top) if _is_header(line)), 0)
+    mark = delimiter_of(top[at : at + 1]) or "|"  # the rows have commas in their cells
+    names = column_names("".join(top[at : at + 1]), mark)
     if len(names) < 2:
         raise ColoError(f"sacct cuts its columns short without --parsable2; use `{COMMAND}`")
     rest = chain(top[at + 1 :], lines)

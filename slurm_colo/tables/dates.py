@@ -7,26 +7,38 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime
+from functools import lru_cache
 
 from slurm_colo.model import ColoError
 
-_NO_DATE = datetime(1, 1, 1)  # else dateutil takes what a text lacks from today
-_EITHER_ORDER = re.compile(r"(\d\d?)[./-]\d")
+NO_DATE = datetime(1, 1, 1)  # else dateutil takes what a text lacks from today
+EITHER_ORDER = re.compile(r"(\d\d?)[./-]\d")
+
+
+@lru_cache(maxsize=64)  # each GPU of a round has the same time
+def read_date(text: str, day_first: bool = False) -> datetime | None:
+    """None if it is no date, or if its day and month can only be in the other order.
+
+    A time of day without a date falls on `NO_DATE`.
+    """
+    with suppress(ValueError):  # a hundred times quicker. nvidia-smi writes ISO 8601 with slashes
+        return datetime.fromisoformat(text.replace("/", "-"))
+    import dateutil.parser  # takes 20 ms, and most files need none of it
+
+    first = EITHER_ORDER.match(text)
+    with suppress(ValueError, OverflowError):
+        date = dateutil.parser.parse(
+            text, default=NO_DATE, dayfirst=bool(first and day_first), tzinfos=_known_zone
+        )
+        if not first or int(first[1]) == (date.day if day_first else date.month):
+            return date
+    return None
 
 
 def unix_time(text: str, day_first: bool) -> float | None:
-    """None if it is no whole date, or if its day and month can only be in the other order."""
+    date = read_date(text, day_first)
     with suppress(ValueError, OverflowError):
-        return datetime.fromisoformat(text).timestamp()
-    import dateutil.parser  # takes 20 ms, and most files need none of it
-
-    first = _EITHER_ORDER.match(text)
-    with suppress(ValueError, OverflowError):
-        date = dateutil.parser.parse(
-            text, default=_NO_DATE, dayfirst=bool(first and day_first), tzinfos=_known_zone
-        )
-        in_order = not first or int(first[1]) == (date.day if day_first else date.month)
-        return date.timestamp() if date.year > 1970 and in_order else None
+        return date.timestamp() if date and date.year > 1970 else None
     return None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from slurm_colo.model import ColoError
-from slurm_colo.tables.text import READ_ERRORS, open_text
+from slurm_colo.tables.text import READ_ERRORS, delimiter_of, open_text
 
 UNKNOWN = {"", "n/a", "[n/a]", "na", "nan", "null", "none"}
 # Where commas don't separate columns, 4,096 or 4.096 may mean four thousand or four.
@@ -43,14 +43,20 @@ class Table:
         try:
             with open_text(self._path) as lines:
                 top = list(itertools.islice(lines, title_lines))
-                titles, delimiter, header = find_header(top, self._columns or self._optional)
+                delimiter, wanted = delimiter_of(top) or "\t", {*(self._columns or self._optional)}
+                names = [column_names(line, delimiter) for line in top]
+                # A title, a comment or Excel's "sep=;" may stand above the header.
+                header = max([[], *names], key=lambda each: len(wanted.intersection(each)))
+                above = names.index(header) + 1 if header else 0
+                self.line = max(above, 1)
+                if len(header) == 1:  # in a lone column, a comma is a decimal mark
+                    delimiter = "\t"
                 self._ambiguous = _AMBIGUOUS.get(delimiter)
-                self.line = titles + 1
-                rest = itertools.chain(top[titles:], lines)
+                rest = itertools.chain(top[above:], lines)
                 reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
-                yield _names(next(reader)) if header else []
+                yield header
                 for row in reader:
-                    self.line = titles + reader.line_num
+                    self.line = above + reader.line_num
                     if "".join(row).strip():
                         yield row
         except READ_ERRORS as error:
@@ -69,7 +75,8 @@ class Table:
             value = math.nan
         if not low <= value <= high:
             raise self.fault(
-                f"{column} is {text[:40]!r}", f"write a number from {low:g} to {high:.0f}"
+                f"{column} is {text[:40]!r}",
+                f"write a number from {low:g} to {high:.0f}, with no unit or thousands separator",
             )
         if self._ambiguous and value * 1000 <= high and self._ambiguous.fullmatch(text):
             raise self.fault(
@@ -94,21 +101,6 @@ class Table:
         return [header.index(name) if name in header else None for name in wanted]
 
 
-def find_header(top: Sequence[str], wanted: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The first line and delimiter that give the most wanted names, and all the names there.
-
-    A title, a comment or Excel's "sep=;" may stand above it. These mislead csv.Sniffer.
-    """
-    most, found = 0, (0, ",", list[str]())
-    for (at, line), delimiter in itertools.product(enumerate(top), ",;\t|"):
-        names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-        if (count := len({*wanted}.intersection(names))) > most:
-            # In a lone column, a comma is a decimal mark.
-            most, found = count, (at, delimiter if len(names) > 1 else "\t", names)
-            if count == len(wanted):
-                break
-    return found
-
-
-def _names(cells: list[str]) -> list[str]:
+def column_names(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return [re.sub(r"[ -]", "_", cell.strip().lower()) for cell in cells]

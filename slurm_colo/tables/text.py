@@ -1,15 +1,16 @@
-"""From a file's bytes to its text."""
+"""From a file's bytes to its text, and what separates its columns."""
 
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 READ_ERRORS = OSError, EOFError, zlib.error
 _UNICODE = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _START_BYTES = 65536
+_START_CHARS = 16384
 
 
 def unpacked(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
@@ -38,3 +39,12 @@ def encoding_of(data: bytes, otherwise: str) -> str:
         no_match_encoding=otherwise,
     )
     return found["encoding"] or "utf-8"
+
+
+def delimiter_of(top: Iterable[str]) -> str | None:
+    """Of a table that starts with these lines. None if it has none."""
+    import clevercsv  # takes 100 ms. A title above the header misleads csv.Sniffer, but not this
+
+    start = "".join(top)[:_START_CHARS].replace("\0", "")  # which it refuses
+    dialect = clevercsv.Detector().detect(start, delimiters=[",", ";", "\t", "|"])
+    return (dialect and dialect.delimiter) or None

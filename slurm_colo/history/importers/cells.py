@@ -3,7 +3,6 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
 
 # NVIDIA's tools write MB for MiB, and so do nearly all scripts. Where one means 10^6 bytes, this
 # errs towards more room.
@@ -36,7 +35,10 @@ _UNKNOWN = re.compile(
 )
 _QUANTITY = re.compile(r"([-+]?[.,]?\d[\d.,' ]{0,40}?(?:e[-+]?\d{1,2})?) *(%|°?[a-z]{1,10})?")
 _EITHER_MARK = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?!\1)([.,]\d+)?")
+_GROUPED = {
+    decimal: re.compile(rf"[1-9]\d{{0,2}}([{group}' ])\d{{3}}(?:\1\d{{3}})*(?:[{decimal}]\d+)?")
+    for decimal, group in (".,", ",.")
+}
 _PLAIN = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)(?: (%|MiB))?", re.ASCII)
 _CACHE_SIZE = 20_000
 
@@ -62,29 +64,15 @@ def split_unit(cell: str) -> tuple[str, str | None] | None:
 
 
 def to_float(digits: str, decimal: str | None) -> float:
-    """`decimal` settles 1,234 and 1.234; every other number speaks for itself."""
-    plain = digits
-    if _EITHER_MARK.fullmatch(digits):
-        if decimal is None:
-            raise BadCell("its mark may be decimal or group thousands; add --decimal , or .")
-        plain = digits if decimal in digits else re.sub("[.,]", "", digits)
-    elif match := _GROUPED.fullmatch(digits):
-        plain = digits.replace(match[1], "")
+    """`decimal` is the mark. If that is None it may be either, and then digits are not grouped."""
+    if not decimal and _EITHER_MARK.fullmatch(digits):
+        raise BadCell("its mark may be decimal or group thousands; add --decimal , or .")
+    if decimal and (grouped := _GROUPED[decimal].fullmatch(digits)):
+        digits = digits.replace(grouped[1], "")
     try:
-        return float(plain.replace(",", "."))
+        return float(digits.replace(decimal or ",", "."))
     except ValueError:
-        raise BadCell("it is not a number") from None
-
-
-def find_decimal(cells: Iterable[str]) -> str | None:
-    """The decimal mark, if the numbers show one and only one."""
-    marks = set()
-    for quantity in filter(None, map(split_unit, cells)):
-        digits = quantity[0]
-        match = re.fullmatch(r"-?(?:\d+|\d{1,3}(?:[.,' ]\d{3})+)([.,])\d+", digits)
-        if match and digits.count(match[1]) == 1 and not _EITHER_MARK.fullmatch(digits):
-            marks.add(match[1])
-    return marks.pop() if len(marks) == 1 else None
+        raise BadCell("it is not a plain number; give its decimal mark with --decimal") from None
 
 
 class Readings(dict[str, float]):

@@ -10,69 +10,58 @@ import numpy as np
 from slurm_colo.history.importers.cells import TIME_UNITS, BadCell, is_unknown, split_unit, to_float
 from slurm_colo.history.importers.log import Floats
 from slurm_colo.model import ColoError
-from slurm_colo.tables.dates import unix_time
+from slurm_colo.tables.dates import EITHER_ORDER, NO_DATE, read_date, unix_time
 
 EARLIEST_UNIX_S = 1e9  # a smaller time counts from the start of the log or of the day
 _DAY_S = 86400
-_PAST_THE_HOUR = re.compile(r"(?<=\d):(\d\d)(?::(\d\d))?([.,]\d+)?")
-_MAX_HOURS = 5000 * 24
+_NO_HOUR = re.compile(r"\d+:\d\d[.,]\d+")  # as a spreadsheet shows nvidia-smi's times: 22:27.9
 _WAY_OUT = "it is not a time; if samples are evenly spaced, add --interval SECONDS"
 
 
 class Clock:
-    """Reads a time column cell by cell. Only all its dates together tell day from month.
-
-    Parsing a date is too slow for every row, so that is done once for each hour.
-    """
+    """Reads a time column cell by cell. Only all its dates together tell day from month."""
 
     def __init__(self, unit: str | None, decimal: str | None) -> None:
         self._unit = unit
-        self._decimal = decimal or "."
-        self._hours: dict[str, tuple[int, float]] = {}  # what `read` gives for the full hour
-        self._dated: list[tuple[str, float, float]] = []  # as Unix time, month first and day first
-        self._wrap_s: int | None = None
+        self._decimal = decimal
+        self._first_date: str | None = None
+        self._undated = self._time_of_day = False
 
     def read(self, cell: str) -> tuple[float, float]:
-        """A number for the date and hour, or -1, and the seconds since then."""
-        if not (match := _PAST_THE_HOUR.search(cell)):
-            return -1, self._number(cell)
-        minutes, seconds, fraction = match.groups()
-        before, fraction_s = cell[: match.start()], float(f".{fraction[1:]}") if fraction else 0.0
-        if fraction and seconds is None and before.strip().isdecimal():
-            self._wrap_s = 3600  # a spreadsheet shows nvidia-smi's times as 22:27.9
-            return -1, 60 * int(before) + int(minutes) + fraction_s
-        if (hour := f"{before}:00{cell[match.end() :]}") not in self._hours:
-            self._hours[hour] = self._read_hour(hour.strip())
-        code, hour_s = self._hours[hour]
-        return code, hour_s + 60 * int(minutes) + int(seconds or 0) + fraction_s
+        """Its seconds with the month first, and with the day first. NaN where it cannot be so."""
+        if ":" not in cell:
+            number = self._number(cell)
+            self._undated |= not math.isnan(number)
+            return number, number
+        if len(text := cell.strip()) > 80 or _NO_HOUR.fullmatch(text):
+            raise BadCell(_WAY_OUT)
+        month_first = unix_time(text, day_first=False)
+        day_first = unix_time(text, day_first=True) if EITHER_ORDER.match(text) else month_first
+        if month_first or day_first:
+            self._first_date = self._first_date or text
+            return month_first or math.nan, day_first or math.nan
+        if not (time := read_date(text, False)) or time.date() != NO_DATE.date():
+            raise BadCell(_WAY_OUT)
+        self._undated = self._time_of_day = True
+        seconds = (time.replace(tzinfo=None) - NO_DATE).total_seconds()
+        return seconds, seconds
 
-    def resolve(self, codes: Floats, seconds: Floats, notes: list[str]) -> Floats:
+    def resolve(self, month_first: Floats, day_first: Floats, notes: list[str]) -> Floats:
         """Unix time, or time from any origin if the log has no dates."""
-        if not self._dated:
-            return self._undated(seconds, notes)
-        if (codes[~np.isnan(seconds)] < 0).any():
+        if not self._first_date:
+            return self._without_dates(month_first.copy(), notes)
+        known = ~np.isnan(np.fmax(month_first, day_first))
+        orders = [each for each in (month_first, day_first) if not np.isnan(each[known]).any()]
+        if self._undated:
             raise ColoError("only some of its times have a date; write them all one way")
-        readings = np.array([times_s for _, *times_s in self._dated]).T
+        if not orders:
+            raise ColoError("only some of its dates have the day first; write them all one way")
         # 01/02 followed by 01/03 is the next day rather than the next month.
-        hours_s = min(readings, key=lambda each: np.nan_to_num(np.ptp(each), nan=np.inf))
-        if not np.isnan(readings).any() and (readings[0] != readings[1]).any():
-            date = datetime.fromtimestamp(hours_s[0])
-            notes.append(f"read the date {self._dated[0][0].split()[0]} as {date:%d %B %Y}")
-        hours_s = np.where(np.isnan(hours_s), np.fmax(*readings), hours_s)
-        times: Floats = hours_s[codes.astype(np.intp)] + seconds
+        times = min(orders, key=lambda each: np.ptp(each[known]))
+        if (orders[0][known] != orders[-1][known]).any():
+            date = datetime.fromtimestamp(times[known][0])
+            notes.append(f"read the date {self._first_date.split()[0]} as {date:%d %B %Y}")
         return times
-
-    def _read_hour(self, text: str) -> tuple[int, float]:
-        if len(text) > 80 or len(self._hours) > _MAX_HOURS:
-            raise BadCell(_WAY_OUT)
-        if clock := re.fullmatch(r"(\d{1,3}):00 ?(?:([AP])M)?", text, re.IGNORECASE):
-            self._wrap_s, hours = _DAY_S, int(clock[1])
-            return -1, 3600 * (hours % 12 + 12 * (clock[2] in "Pp") if clock[2] else hours)
-        month_first, day_first = (unix_time(text, order) for order in (False, True))
-        if not (month_first or day_first):
-            raise BadCell(_WAY_OUT)
-        self._dated.append((text, month_first or math.nan, day_first or math.nan))
-        return len(self._dated) - 1, 0
 
     def _number(self, cell: str) -> float:
         if self._decimal == ".":
@@ -89,12 +78,12 @@ class Clock:
             raise BadCell(_WAY_OUT)
         return value
 
-    def _undated(self, numbers: Floats, notes: list[str]) -> Floats:
+    def _without_dates(self, numbers: Floats, notes: list[str]) -> Floats:
         known = numbers[~np.isnan(numbers)]
         if not known.size:
             return numbers
-        if self._wrap_s:
-            numbers[~np.isnan(numbers)] = np.unwrap(known, period=self._wrap_s)
+        if self._time_of_day:
+            numbers[~np.isnan(numbers)] = np.unwrap(known, period=_DAY_S)
             return numbers
         typical = float(np.median(known))
         for scale in (1.0, 1e-3, 1e-6, 1e-9):

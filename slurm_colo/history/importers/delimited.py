@@ -16,9 +16,9 @@ from slurm_colo.history.importers.log import Hints, Row, Table
 from slurm_colo.history.importers.scan import looks_like_data
 from slurm_colo.history.importers.source import Source
 from slurm_colo.model import ColoError
+from slurm_colo.tables.text import delimiter_of
 
 MAX_LINE = 1 << 20
-_SEPARATORS = ("\t", ";", "|", ",", " ")  # commas and spaces also occur inside cells
 _UNITS = {*MEMORY_UNITS, *PERCENT_UNITS, *TIME_UNITS}
 _WORD = re.compile(
     r"\[[^\]]{0,60}\]|\d{1,4}[-/]\d+[-/]\d+ \d+:\S+"  # [Not Supported], or a date with its time
@@ -29,9 +29,8 @@ _GUESS_ROWS = 20_000
 
 @dataclass
 class _Start:
-    """The first lines, as one separator splits them."""
+    """The first lines, among which are the header and the first samples."""
 
-    separator: str
     rows: list[Row]
 
     @cached_property
@@ -63,35 +62,29 @@ class _Start:
         below = next((row for row in self.rows if self.header and row[0] > self.header[0]), None)
         return below if below and any(map(_unit, below[1])) and below not in self.data else None
 
-    @property
-    def merit(self) -> tuple[bool, bool, bool, int]:
-        score = _score(self.header[1]) if self.header else 0
-        splits = sum(len(cells) > 1 for _, cells in self.data) > len(self.data) / 2
-        is_space = self.separator == " "
-        if is_space and (not splits or any(c.endswith((",", ";")) for c in self.data[-1][1])):
-            return False, False, False, -1
-        return bool(score), splits, not is_space, score
-
     def _could_head(self, cells: list[str]) -> bool:
         is_remark = self.width == 1 and cells[0].startswith(("#", "`"))
         return len(_trimmed(cells)) == self.width and not looks_like_data(cells) and not is_remark
 
 
 def read(source: Source, hints: Hints) -> Table:
-    start = max((_start(source, each) for each in _SEPARATORS), key=lambda start: start.merit)
-    separator, width, header = start.separator, start.width, start.header
+    separator = delimiter_of(source.head) or " "
+    start = _Start(list(_first_rows(source, separator)))
+    if separator == " " and start.width == 1:  # then a space is part of the column's name
+        separator, start = "\t", _Start(list(_first_rows(source, "\t")))
+    width, header = start.width, start.header
     units_line, units = start.units or (0, [])
     table = Table(
         [],
         (row for row in _rows(source.lines(MAX_LINE), separator) if row[0] != units_line),
         header_line=header[0] if header else 0,
-        decimal="." if separator == "," else None,
+        decimal=None if separator == ";" else ".",
         may_be_cut=source.may_be_cut,
     )
     if not start.data:
         raise ColoError(
-            "it has no table of samples; log with `nvidia-smi --query-gpu=timestamp,index,"
-            "utilization.gpu,memory.used --format=csv -l 5`; "
+            "it has no table of samples; remove any title, or log with `nvidia-smi "
+            "--query-gpu=timestamp,index,utilization.gpu,memory.used --format=csv -l 5`; "
             "docs/reference/log-formats.md has the other formats"
         )
     if hints.columns:
@@ -101,7 +94,7 @@ def read(source: Source, hints: Hints) -> Table:
     else:
         rows = islice(_rows(source.lines(MAX_LINE), separator), _GUESS_ROWS)
         sample = [c[:width] for _, c in rows if len(c) >= width and looks_like_data(c)]
-        table.names = guess_names(sample or [start.data[0][1]])
+        table.names = guess_names(sample or [start.data[0][1]], hints.decimal or table.decimal)
         table.notes.append(f"no header: read as --columns {','.join(table.names)}")
     return table
 
@@ -135,12 +128,12 @@ def _swallowed_rows(cell: str, separator: str) -> bool:
     return cell.count("\n") > 1 and (cell.count(separator) > 1 or cell.endswith("\n"))
 
 
-def _start(source: Source, separator: str) -> _Start:
+def _first_rows(source: Source, separator: str) -> Iterator[Row]:
     """Each line is split by itself, so that a stray quotation mark spoils only one."""
-    rows = []
     for number, line in enumerate(source.head, 1):
-        rows += [(number, cells) for _, cells in _rows([line], separator) if "".join(cells).strip()]
-    return _Start(separator, rows)
+        yield from (
+            (number, cells) for _, cells in _rows([line], separator) if "".join(cells).strip()
+        )
 
 
 def _trimmed(cells: list[str]) -> list[str]:

@@ -21,12 +21,12 @@ _TEXT_COLUMNS = {
 _TOTALS_MIB = {15109, 16160, 23028, 24564, 32510, 40536, 46068, 49140, 81251, 81559, 143771}
 
 
-def guess_names(rows: list[list[str]]) -> list[str]:
+def guess_names(rows: list[list[str]], decimal: str | None) -> list[str]:
     """The name of each column, as --columns would give it."""
     names = ["-"] * len(rows[0])
     by_unit: dict[str | None, dict[int, Floats]] = {"%": {}, "mib": {}, None: {}}
     for at, cells in enumerate(zip(*rows, strict=True)):
-        unit, values = _quantities(cells)
+        unit, values = _quantities(cells, decimal)
         name = _text_name(cells) or (None if unit else _counter_name(values))
         if name and name not in names:
             names[at] = name
@@ -48,15 +48,17 @@ def guess_names(rows: list[list[str]]) -> list[str]:
     return names
 
 
-def _quantities(cells: tuple[str, ...]) -> tuple[str | None, Floats]:
+def _quantities(cells: tuple[str, ...], decimal: str | None) -> tuple[str | None, Floats]:
     """The column's usual unit, and its numbers."""
     numbers: dict[str, float] = {}
     units: Counter[str | None] = Counter()
     for cell, count in Counter(cells).items():
         if quantity := split_unit(cell):
             try:
-                numbers[cell] = to_float(quantity[0], ".")
-            except BadCell:
+                numbers[cell] = to_float(quantity[0], decimal)
+            except BadCell as fault:
+                if quantity[1] in ("%", *MEMORY_UNITS):  # else another column might be taken for it
+                    raise ColoError(f"a cell is {cell.strip()[:40]!r}: {fault}") from None
                 continue
             units[quantity[1]] += count
     unit = units.most_common(1)[0][0] if units else None

@@ -9,7 +9,6 @@ from slurm_colo.history.importers.cells import (
     PERCENT_UNITS,
     BadCell,
     Readings,
-    find_decimal,
     is_unknown,
     split_unit,
 )
@@ -50,12 +49,11 @@ def find_layout(table: Table, sample: list[list[str]], hints: Hints) -> Layout:
     if not any(map(measures_gpu, columns.values())):
         raise ColoError(
             f"no column of GPU utilization or memory used among {', '.join(table.names):.200}; "
-            + COLUMNS_ADVICE
+            f"remove any title and save it as CSV, or {COLUMNS_ADVICE}"
         )
     cells = {at: [row[at] for row in sample] for at in columns}
     _check_vague_names(table, columns, cells)
-    every_cell = (cell for row in sample[:100] for cell in row)
-    decimal = hints.decimal or find_decimal(every_cell) or table.decimal
+    decimal = hints.decimal or table.decimal
     measures = [
         Measure(at, table.names[at], columns[at], _readings(columns[at], cells[at], decimal, hints))
         for at in _choose_measures(table.names, columns, cells)

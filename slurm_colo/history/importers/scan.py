@@ -53,7 +53,7 @@ class Scan:
         self.header_at = array("q")  # how many rows of data came before each header
 
     def run(self, rows: Iterable[Row]) -> Floats:
-        """A row for each line of data: its measures, its identity's number, its day and time."""
+        """A row for each line of data: its measures, its identity's number, and `Clock.read`."""
         before: list[str] = []
         held: Row | None = None  # the last row alone may be cut off, so each waits for the next
         for row in rows:
