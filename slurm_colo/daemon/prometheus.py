@@ -17,6 +17,7 @@ from pathlib import Path
 from aiohttp import web
 from prometheus_client import Metric, generate_latest
 
+from slurm_colo.atomic import write_whole
 from slurm_colo.config.export import ExportSettings
 
 log = logging.getLogger(__name__)
@@ -123,10 +124,9 @@ class _Page(web.Server):
 def _publish(path: Path, address: str) -> None:
     """The file outlives the service, so that Prometheus shows it as down and not as gone."""
     labels = {"instance": path.stem}
-    draft = path.with_suffix(".new")
+    text = json.dumps([{"targets": [address], "labels": labels}]) + "\n"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps([{"targets": [address], "labels": labels}]) + "\n")
-        draft.replace(path)
+        write_whole(path, text.encode(), 0o644)
     except OSError as error:
         log.warning("cannot write %s (%s); check [export] targets_dir", path, error.strerror)

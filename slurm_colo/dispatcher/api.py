@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
+from slurm_colo.daemon.rate_limit import RateLimit
 from slurm_colo.model import ColoError
 from slurm_colo.rpc import munge
 from slurm_colo.rpc.client import CREDENTIAL_HEADER, MAX_REQUEST_BYTES, digest
@@ -19,7 +20,7 @@ from slurm_colo.rpc.client import CREDENTIAL_HEADER, MAX_REQUEST_BYTES, digest
 Request = TypeVar("Request")
 
 _REQUESTS_PER_S, _BYTES_PER_S = 20, 8 * 2**20
-_BURST_S = _LONGEST_WAIT_S = 5.0
+_REQUESTS_AT_ONCE, _LONGEST_WAIT_S = 100, 5.0
 _CONNECTION_S = 60.0
 _MOST_STRANGERS, _REFUSAL_S = 1024, 0.5
 
@@ -39,31 +40,25 @@ class Caller:
         return self.is_admin or self.operator
 
 
-class _Throttle:
-    """Each user's share of our time. Past it, requests first wait and then are refused."""
-
-    def __init__(self) -> None:
-        self._busy_until_s: dict[int, float] = {}
-
-    async def admit(self, uid: int, size: int) -> bool:
-        now_s = time.monotonic()
-        turn_s = max(self._busy_until_s.get(uid, 0), now_s - _BURST_S)
-        if turn_s > now_s + _LONGEST_WAIT_S:
-            return False
-        self._busy_until_s[uid] = turn_s + 1 / _REQUESTS_PER_S + size / _BYTES_PER_S
-        await asyncio.sleep(turn_s - now_s)
-        return True
-
-
 class Api:
     def __init__(
         self, munge_socket: str | None, operators: Callable[[], Collection[int]] = tuple
     ) -> None:
         self._operators = operators
-        self._throttle = _Throttle()
+        self._shares: dict[int, RateLimit] = {}
         self._munge_socket = munge_socket
         self._strangers: dict[web.RequestHandler, None] = {}  # no credential yet; oldest first
         self.app = web.Application(client_max_size=MAX_REQUEST_BYTES + 1)
+
+    async def _admit(self, uid: int, size: int) -> bool:
+        """Each user has a share of our time. Past it, requests first wait and then are refused."""
+        share = self._shares.setdefault(uid, RateLimit(_REQUESTS_PER_S, _REQUESTS_AT_ONCE))
+        share.refill(time.monotonic())
+        if (wait_s := -share.left / _REQUESTS_PER_S) > _LONGEST_WAIT_S:
+            return False
+        share.left -= 1 + _REQUESTS_PER_S * size / _BYTES_PER_S
+        await asyncio.sleep(wait_s)
+        return True
 
     def add(
         self, route: str, request_type: type[Request], handler: Callable[[Caller, Request], object]
@@ -81,7 +76,7 @@ class Api:
             self._strangers.pop(http.protocol, None)
             caller = Caller(uid, uid in self._operators())
             size = MAX_REQUEST_BYTES if http.content_length is None else http.content_length
-            if not (caller.is_admin or await self._throttle.admit(uid, size)):
+            if not (caller.is_admin or await self._admit(uid, size)):
                 return web.Response(status=429, text="too many requests; try again in a moment")
             body = await http.read()
             if signed != digest(route, body):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable
 
+from slurm_colo.daemon.rate_limit import RateLimit
 from slurm_colo.model import ColoError
 from slurm_colo.scheduler.actions import Wait, WaitCause
 from slurm_colo.scheduler.snapshot import Snapshot
@@ -29,15 +30,14 @@ def discreet(cause: WaitCause | None, text: str, private: Collection[str]) -> st
 class Reasons:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._allowance, self._uptime_s = float(_BURST), 0.0
+        self._updates = RateLimit(_UPDATES_PER_S, _BURST)
         self._told: dict[int, tuple[float, object]] = {}  # by raw id: when, and of what cause
 
     def tell(self, waits: Iterable[Wait], snapshot: Snapshot) -> None:
         """Jobs that have been told nothing come first, in the order given."""
         now_s = snapshot.uptime_s
-        self._allowance = min(self._allowance + (now_s - self._uptime_s) * _UPDATES_PER_S, _BURST)
-        self._uptime_s = now_s
-        if self._allowance < 1:
+        self._updates.refill(now_s)
+        if self._updates.left < 1:
             return
         first: dict[int, Wait] = {}
         tasks: dict[int, list[Job]] = {}  # an array's waiting tasks are one record in Slurm
@@ -51,7 +51,7 @@ class Reasons:
             if now_s > at_s + _AGAIN_S or cause is not first[key].cause
         ]
         for key in due:
-            if self._allowance < 1:
+            if self._updates.left < 1:
                 break
             job, cause, text = first[key]
             told.pop(key, None)
@@ -64,7 +64,7 @@ class Reasons:
             if request := read_request(tasks[0].comment):
                 text = f"{request.all_gpus} GPU{'s' * (request.all_gpus > 1)}; {text}"
                 if with_reason(tasks[0].comment, text) != tasks[0].comment:
-                    self._allowance -= 1
+                    self._updates.left -= 1
                     self._cluster.tell(tasks, text)
         except ColoError as error:  # it has just ended
             log.info("job %s is not told why it waits: %s", tasks[0].job_id, error)

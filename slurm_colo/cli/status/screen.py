@@ -4,7 +4,6 @@ import locale
 import os
 import shutil
 import sys
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
@@ -24,10 +23,9 @@ def cells(text: str) -> int:
     """How many columns of a terminal the text fills."""
     if text.isascii():
         return len(text)
-    return sum(
-        2 if unicodedata.east_asian_width(c) in "WF" else unicodedata.category(c) != "Mn"
-        for c in text
-    )
+    from rich.cells import cell_len  # takes 10 ms, and most text needs none of it
+
+    return cell_len(text)
 
 
 def pad(text: str, width: int) -> str:

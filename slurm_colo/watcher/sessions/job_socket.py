@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Protocol
 
 from slurm_colo.client._link import MAX_MESSAGE_BYTES
+from slurm_colo.daemon.rate_limit import RateLimit
 from slurm_colo.model import ColoError
 
 MAX_PEERS = 128
@@ -20,22 +21,6 @@ _MESSAGES_PER_S, _MESSAGES_AT_ONCE = 5000, 64
 _CALLS_PER_S, _CALLS_AT_ONCE = 50, MAX_PEERS
 _REST_S = 0.01
 _CREDENTIALS = struct.Struct("iII")
-
-
-class _Budget:
-    def __init__(self, per_s: float, at_once: float) -> None:
-        self._per_s, self._at_once = per_s, at_once
-        self._left, self._at_s = at_once, time.monotonic()
-
-    def take(self) -> bool:
-        if self._left < 1:
-            now_s = time.monotonic()
-            self._left = min(self._at_once, self._left + (now_s - self._at_s) * self._per_s)
-            self._at_s = now_s
-            if self._left < 1:
-                return False
-        self._left -= 1
-        return True
 
 
 class Peer:
@@ -66,7 +51,7 @@ class Inbox:
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._peers: set[Peer] = set()
-        self._budget = _Budget(_MESSAGES_PER_S, _MESSAGES_AT_ONCE)
+        self._budget = RateLimit(_MESSAGES_PER_S, _MESSAGES_AT_ONCE)
 
     def admit(self, connection: socket.socket, pid: int) -> None:
         if len(self._peers) >= MAX_PEERS:
@@ -86,7 +71,7 @@ class Inbox:
 
     def _read(self, peer: Peer) -> None:
         for heard in range(_MESSAGES_AT_ONCE):
-            if not self._budget.take():
+            if not self._budget.take(time.monotonic()):
                 self._loop.remove_reader(peer.connection)
                 self._loop.call_later(_REST_S * len(self._peers), self._listen, peer)
                 if not heard:
@@ -118,7 +103,7 @@ class JobSocket:
         self._path = path
         self._inbox_of = inbox_of
         self._loop = asyncio.get_running_loop()
-        self._budgets: dict[int, _Budget] = {}
+        self._budgets: dict[int, RateLimit] = {}
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.setblocking(False)
         try:
@@ -153,8 +138,8 @@ class JobSocket:
         connection.setblocking(False)
         caller = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         pid, uid, _ = _CREDENTIALS.unpack(caller)
-        budget = self._budgets.setdefault(uid, _Budget(_CALLS_PER_S, _CALLS_AT_ONCE))
-        if budget.take() and (inbox := self._inbox_of(pid, uid)):
+        budget = self._budgets.setdefault(uid, RateLimit(_CALLS_PER_S, _CALLS_AT_ONCE))
+        if budget.take(time.monotonic()) and (inbox := self._inbox_of(pid, uid)):
             inbox.admit(connection, pid)
         else:
             connection.close()
