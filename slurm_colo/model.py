@@ -199,3 +199,8 @@ def format_size(mib: float) -> str:
 def printable(text: str) -> str:
     """Spell out control characters, so that a user's text stays text in terminals and logs."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def host_and_port(host: str, port: int) -> str:
+    """As in a URL, where an IPv6 address stands in brackets."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,13 +1,12 @@
 """`colo report`: what sharing did for a job that has ended, for a user, or for the site."""
 
 import math
-import pwd
 import time
 from datetime import datetime, timedelta
 
 import click
 
-from slurm_colo.cli.history.display import percent, size
+from slurm_colo.cli.history.display import percent, size, user_name
 from slurm_colo.cli.history.importing import json_option, print_json, user_option
 from slurm_colo.config import load_settings
 from slurm_colo.history.remote import JobQuery, Selection, Since
@@ -80,13 +79,6 @@ def _list(harms: list[Harm], as_json: bool) -> None:
         click.echo(printable(f"{start} {each.text}"))
     if not harms:
         click.echo("Sharing has slowed, restarted or failed no job since then.")
-
-
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
 
 
 def _fetch(dispatcher: Dispatcher, job_id: str) -> JobReport:

@@ -19,6 +19,7 @@ from prometheus_client import Metric, generate_latest
 
 from slurm_colo.atomic import write_whole
 from slurm_colo.config.export import ExportSettings
+from slurm_colo.model import host_and_port
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +81,7 @@ class _Page(web.Server):
         if not settings.enabled:
             return
         server = await self._listen(settings.host, port)
-        host, port = server.sockets[0].getsockname()[:2]
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        address = host_and_port(*server.sockets[0].getsockname()[:2])
         log.info("metrics are at http://%s/metrics", address)
         if settings.targets_dir:
             _publish(Path(settings.targets_dir, f"{name}.json"), address)

@@ -87,8 +87,9 @@ class Demands:
         return self._headrooms[identity, slo]
 
     def _finished(self, identity: Identity) -> Profile | None:
-        if identity not in self._stored and (found := self._history.lookup(identity.key)):
-            runs = [run for run in found[0] if identity.is_akin(run.key)]
+        found = None if identity in self._stored else self._history.lookup(identity.key)
+        if found is not None:
+            runs = [run for run in found if identity.is_akin(run.key)]
             similar = any(run.key.arguments != identity.key.arguments for run in runs)
             self._stored[identity] = build_profile(runs, similar=similar)
             self._latencies[identity] = _latencies(

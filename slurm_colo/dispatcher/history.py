@@ -56,7 +56,7 @@ class History:
     def changed(self) -> None:
         self.version += 1
 
-    def lookup(self, key: ProfileKey) -> tuple[list[Run], bool] | None:
+    def lookup(self, key: ProfileKey) -> list[Run] | None:
         """As the store's. None if it cannot be read, and then the fault is reported."""
         lane = self._reader
         try:

@@ -88,8 +88,8 @@ class Store:
                 )
         return added
 
-    def lookup(self, key: ProfileKey, min_run_s: float) -> tuple[list[Run], bool]:
-        """The runs that count, newest last, and whether they all had the same arguments."""
+    def lookup(self, key: ProfileKey, min_run_s: float) -> list[Run]:
+        """The runs that count, newest last."""
 
         def newest(same_arguments: bool, measured: bool, count: int) -> list[Run]:
             where = (
@@ -102,8 +102,7 @@ class Store:
 
         with self._guard():
             found = {run.run_id: run for run in runs_that_count(newest)}
-        runs = sorted(found.values(), key=lambda run: run.started_s)
-        return runs, {run.key.arguments for run in runs} == {key.arguments}
+        return sorted(found.values(), key=lambda run: run.started_s)
 
     def summaries(self, selection: Selection) -> list[Summary]:
         """One for each key, the most recently run last."""

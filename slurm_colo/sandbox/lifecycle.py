@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import psutil
@@ -230,38 +230,15 @@ class Sandbox:
 
 
 @contextmanager
-def temporary_sandbox(
-    pool_nodes: int = 2,
-    gpus: int = 4,
-    *,
-    slurm: str | None = None,
-    mixed: bool = False,
-    lend: bool = True,
-    preload: bool = False,
-    swap_mib: int = 0,
-    hurried: bool = True,
-    site: type[Site] = Site,
-    amendment: str = "",
-) -> Iterator[Sandbox]:
-    """Goes down however the block ends. After an error, its logs stay."""
+def temporary_sandbox(pool_nodes: int = 2, gpus: int = 4, **options: Any) -> Iterator[Sandbox]:
+    """`options` are those of `up`. It always goes down, and after an error its logs stay."""
     sandbox = Sandbox(Path(tempfile.mkdtemp(prefix="colo-")))
     sandbox.folder.chmod(0o755)
     endings = signal.SIGTERM, signal.SIGHUP
     handlers = [signal.signal(number, signal.default_int_handler) for number in endings]
     keep = False
     try:
-        sandbox.up(
-            pool_nodes,
-            gpus,
-            slurm=slurm,
-            mixed=mixed,
-            lend=lend,
-            preload=preload,
-            swap_mib=swap_mib,
-            hurried=hurried,
-            site=site,
-            amendment=amendment,
-        )
+        sandbox.up(pool_nodes, gpus, **options)
         yield sandbox
     except Exception:
         keep = True

@@ -34,9 +34,8 @@ class Policy:
         self._least, self._most = least, most
         self._starts_s: deque[float] = deque(maxlen=3)  # from submission to readiness
         self._failures, self.retry_s = 0, now_s
-        self._met_s = self._changed_s = (
-            now_s  # when the SLO was last met, and `wanted` last changed
-        )
+        # When the SLO was last met, and when `wanted` last changed.
+        self._met_s = self._changed_s = now_s
         self._open: deque[tuple[float, int]] = deque()
         self._too_many = 2.0  # requests in a replica's hands, when it last missed its SLO
 
@@ -67,9 +66,8 @@ class Policy:
 
     def _expires(self, replica: Seen) -> bool:
         lead_s = _CAUTION * max(self._starts_s, default=_UNKNOWN_START_S) + _DRAIN_S
-        most = (
-            0.8 if self._starts_s else 0.5
-        )  # of its life, so that replicas do not chase each other
+        # Of its life, so that replicas do not chase each other.
+        most = 0.8 if self._starts_s else 0.5
         return replica.ready and replica.left_s < min(lead_s, most * replica.limit_s)
 
     def _follow_load(

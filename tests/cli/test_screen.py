@@ -167,6 +167,10 @@ def test_bad_options_get_advice(run, args, advice):
     assert advice in done.stderr
 
 
+def test_j_takes_a_part_of_a_heterogeneous_job():
+    assert job_ids("12+0,13") == {"12+0", "13"}
+
+
 def test_host_lists_keep_their_zeros():
     assert node_names("a,r[1,3]n[09-10]") == {"a", "r1n09", "r1n10", "r3n09", "r3n10"}
 

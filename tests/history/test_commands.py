@@ -81,8 +81,8 @@ def test_a_dry_run_needs_no_settings_and_stores_nothing(site, monkeypatch):
 def test_an_import_is_found_under_its_profile_and_stored_once(site):
     assert "--colo-profile=net" in site.run(ADMIN, "import log.csv --profile net")
     assert "1 there before" in site.run(ADMIN, "import - --profile net", stdin=LOG)
-    (run,), exact = site.store.lookup(ProfileKey(ADMIN, "net", gpu_model="H100"), 300)
-    assert (run.util_pct, run.peak_mem_mib, exact, site.changes) == ([0, 100], 2048, True, 2)
+    (run,) = site.store.lookup(ProfileKey(ADMIN, "net", gpu_model="H100"), 300)
+    assert (run.util_pct, run.peak_mem_mib, site.changes) == ([0, 100], 2048, 2)
 
 
 def test_a_failed_import_stores_nothing(site):

@@ -91,7 +91,7 @@ def test_a_run_sent_twice_is_stored_once_and_survives_a_restart(store, path):
     store.add([replace(VERSION_1_RUN, peak_mem_mib=1)])
     store.close()
     with closing(Store(path)) as again:
-        assert again.lookup(KEY, 300) == ([VERSION_1_RUN], True)
+        assert again.lookup(KEY, 300) == [VERSION_1_RUN]
 
 
 def test_only_the_owner_can_read_the_files(store, path):
@@ -111,36 +111,36 @@ def test_a_failed_add_stores_nothing(store):
 
 def test_lookup_gives_the_recent_runs_with_the_newest_last(store):
     store.add(run(n, started_s=n) for n in reversed(range(25)))
-    assert [r.started_s for r in store.lookup(KEY, 300)[0]] == list(range(25))[-RECENT_RUNS:]
+    assert [r.started_s for r in store.lookup(KEY, 300)] == list(range(25))[-RECENT_RUNS:]
 
 
 def test_lookup_falls_back_to_the_script_but_not_to_another_user_or_model(store):
     store.add([run(1)])
-    assert store.lookup(replace(KEY, arguments="--lr 2"), 300) == ([run(1)], False)
+    assert store.lookup(replace(KEY, arguments="--lr 2"), 300) == [run(1)]
     for change in ({"uid": 7}, {"gpu_model": "H100"}, {"script": "other.sh"}):
-        assert store.lookup(replace(KEY, **change), 300) == ([], False)
+        assert store.lookup(replace(KEY, **change), 300) == []
 
 
 def test_runs_of_unknown_load_do_not_push_out_the_measured_ones(store):
     other = replace(KEY, arguments="--lr 2")
     store.add([run("alone", started_s=0), run("shared", other, util_pct=[None])])
     store.add(run(n, util_pct=[None]) for n in range(25))
-    runs, exact = store.lookup(KEY, 300)
-    assert (runs[0].run_id, len(runs), exact) == ("alone", RECENT_RUNS + 1, True)
-    runs, exact = store.lookup(other, 300)
-    assert ([r.run_id for r in runs], exact) == (["alone", "shared"], False)
+    runs = store.lookup(KEY, 300)
+    assert (runs[0].run_id, len(runs)) == ("alone", RECENT_RUNS + 1)
+    runs = store.lookup(other, 300)
+    assert [r.run_id for r in runs] == ["alone", "shared"]
 
 
 def test_a_run_without_a_model_stands_for_any(store):
     store.add([run(1, replace(KEY, gpu_model=""))])
-    assert store.lookup(KEY, 300)[1]
+    assert [each.run_id for each in store.lookup(KEY, 300)] == ["1"]
 
 
 def test_short_runs_count_only_if_imported_or_out_of_memory(store):
     short = {"duration_s": 5}
     store.add([run(1, **short), run(2, source="import", **short)])
     store.add([run(3, out_of_memory_mib=900, **short)])
-    assert [r.run_id for r in store.lookup(KEY, 300)[0]] == ["2", "3"]
+    assert [r.run_id for r in store.lookup(KEY, 300)] == ["2", "3"]
 
 
 def test_a_long_run_takes_a_few_kilobytes(store, path):
@@ -189,7 +189,7 @@ def test_an_import_replaces_an_import_but_never_a_recorded_run(store):
     store.add([run(1), run(2, source="import")])
     again = [run(n, source="import", peak_mem_mib=1) for n in (1, 2)]
     assert store.receive(1000, Upload("a", 0, again, is_last=True)) == 0
-    assert [r.peak_mem_mib for r in store.lookup(KEY, 0)[0]] == [2048, 1]
+    assert [r.peak_mem_mib for r in store.lookup(KEY, 0)] == [2048, 1]
 
 
 def test_a_name_may_be_the_end_of_one_path(store):
@@ -208,7 +208,7 @@ def test_a_name_may_be_the_end_of_one_path(store):
 def test_a_version_1_database_opens(path):
     write(path, VERSION_1)
     with closing(Store(path)) as store:
-        assert store.lookup(KEY, 300) == ([VERSION_1_RUN], True)
+        assert store.lookup(KEY, 300) == [VERSION_1_RUN]
         assert store.receive(1000, Upload("a", 0, [run(1)], is_last=True)) == 1
 
 
@@ -217,7 +217,7 @@ def test_a_version_2_database_opens_and_a_private_copy_of_it_is_kept(path):
     with closing(Store(path)) as store:
         assert store.savings(EVERYONE, 0).gpu_hours_saved == pytest.approx(900 / 3600)
         assert store.summaries(EVERYONE)[0].mean_util_pct is None
-        assert store.lookup(KEY, 300)[0][0].util_pct == [0, None, None]
+        assert store.lookup(KEY, 300)[0].util_pct == [0, None, None]
         store.forget(EVERYONE)
         assert store.savings(EVERYONE, 0) == Savings()
     copy = path.with_name("history.db.schema-2")
@@ -257,7 +257,7 @@ def test_migrations_run_once_and_a_failed_one_changes_nothing(path, monkeypatch)
     monkeypatch.setattr(schema, "MIGRATIONS", [*released, step])
     for _ in range(2):
         with closing(Store(path)) as store:
-            assert store.lookup(KEY, 0)[0][0].peak_mem_mib == 4097
+            assert store.lookup(KEY, 0)[0].peak_mem_mib == 4097
 
 
 @pytest.mark.parametrize(

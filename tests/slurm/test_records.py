@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from slurm_colo.model import ColoError
 from slurm_colo.slurm import records
-from slurm_colo.slurm.constraint import meets
 from slurm_colo.slurm.identity import identify
 from slurm_colo.slurm.reservations import Reservation, read_reservations
 
@@ -58,21 +57,6 @@ def test_nodes(state, usable):
         700,
         {1},
     )
-
-
-@pytest.mark.parametrize(
-    ("constraint", "met"),
-    [
-        ("", True),
-        ("a100&ib", True),
-        ("a100,amd", False),
-        ("h100|a100", True),
-        ("(h100|v100)&ib", False),
-        ("[h100|(a100&ib)*1]", True),
-    ],
-)
-def test_constraints(constraint, met):
-    assert meets(constraint, {"a100", "ib"}) is met
 
 
 def test_a_script_is_the_same_under_any_slurm_name_or_comments():

@@ -35,16 +35,16 @@ def updated(
     swap_mib: int | None = None,
 ) -> str:
     """Sets the keys that were chosen, and a few more unless the file has them."""
-    before = parse_settings(text or "", path).slurm
+    before = parse_settings(text or "", path)
     body = (text or _HEADER).removeprefix("\ufeff")
     document = tomlkit.parse(body)
     if document.get("slurm", {}).get("partition") != partition:
         document.setdefault("slurm", {})["partition"] = partition
-    if mixed != before.mixed:
+    if mixed != before.slurm.mixed:
         document.setdefault("slurm", {})["mixed"] = mixed
-    if preload not in (None, parse_settings(text or "", path).watcher.preload):
+    if preload not in (None, before.watcher.preload):
         document.setdefault("watcher", {})["preload"] = preload
-    if swap_mib not in (None, int(1024 * parse_settings(text or "", path).watcher.swap_gib)):
+    if swap_mib not in (None, int(1024 * before.watcher.swap_gib)):
         document.setdefault("watcher", {})["swap_gib"] = (swap_mib or 0) / 1024
     munge = re.search(r"(?:^|,)(?:socket=|(?=/))([^,]+)", slurm["AuthInfo"])
     for section, key, value in [

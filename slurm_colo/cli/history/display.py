@@ -15,7 +15,7 @@ def summary_table(summaries: list[Summary], with_user: bool) -> str:
     rows = [["USER", "RUNS", "UTIL", "MEMORY", "LAST RUN", "GPU", "NAME"]]
     rows += [
         [
-            _user_name(each.key.uid),
+            user_name(each.key.uid),
             str(each.runs),
             percent(each.mean_util_pct),
             size(each.peak_mem_mib),
@@ -35,7 +35,7 @@ def run_tables(runs: list[Run], ascii_only: bool) -> str:
     for key, group in groupby(sorted(runs, key=lambda r: keys.index(r.key)), lambda r: r.key):
         rows = [["RUN", "STARTED", "LENGTH", "UTIL", "MEMORY", "OVER TIME", ""]]
         rows += [_run_row(run, ascii_only) for run in group]
-        title = f"{_name(key)} ({_user_name(key.uid)}, on {key.gpu_model or 'any GPU'})"
+        title = f"{_name(key)} ({user_name(key.uid)}, on {key.gpu_model or 'any GPU'})"
         tables.append(f"{printable(title)}\n{format_table(rows, figures=False)}")
     return "\n\n".join(tables)
 
@@ -70,7 +70,7 @@ def _date(unix_s: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(unix_s))
 
 
-def _user_name(uid: int) -> str:
+def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

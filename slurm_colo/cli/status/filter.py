@@ -55,7 +55,7 @@ def uids(text: str) -> frozenset[int]:
 @parameter
 def job_ids(text: str) -> frozenset[str]:
     found = _members(text, _JOB_LIST)
-    if not all(re.fullmatch("[0-9]+(_[0-9]+)?", job_id) for job_id in found):
+    if not all(map(JobId.read, found)):
         raise ColoError(f"{text!r} is not {_JOB_LIST}")
     return found
 

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from slurm_colo.model import ColoError, Endpoint, Slo
+from slurm_colo.model import ColoError, Endpoint, Slo, host_and_port
 from slurm_colo.watcher.observe.listeners import Listener, listeners
 from slurm_colo.watcher.scrape.key import find_key
 from slurm_colo.watcher.scrape.messages import MAX_MESSAGE_BYTES, Order, Result
@@ -138,4 +138,4 @@ class Scraper:
                 "if it stays so, correct --colo-metrics or the server's address"
             )
         host = str(self._listener.loopback)
-        return f"http://{f'[{host}]' if ':' in host else host}:{port}/{path}"
+        return f"http://{host_and_port(host, port)}/{path}"

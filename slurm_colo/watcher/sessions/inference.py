@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from slurm_colo.model import ColoError, ServiceStatus
+from slurm_colo.model import ColoError, ServiceStatus, host_and_port
 from slurm_colo.watcher.apply.hold.holder import Holder
 from slurm_colo.watcher.job_view import Host, JobView
 from slurm_colo.watcher.observe.listeners import Listener, listeners
@@ -42,7 +42,7 @@ class Inference(Session):
         if not ready:
             return ServiceStatus(tenant.options.name, tenant.port, "starting")
         host = socket.gethostname() if ready.ip in ("0.0.0.0", "::") else ready.ip
-        url = f"http://{f'[{host}]' if ':' in host else host}:{ready.port}"
+        url = f"http://{host_and_port(host, ready.port)}"
         return ServiceStatus(tenant.options.name, ready.port, "ready", url, socket.gethostname())
 
     def obey(self, peer: Peer, words: list[bytes]) -> None:
