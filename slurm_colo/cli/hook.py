@@ -3,10 +3,20 @@
 import os
 import socket
 import sys
+import time
+from contextlib import suppress
 
 from slurm_colo.watcher.jobs.jobdir import NodeDir
 
-_WAIT_S = 20
+_WAIT_S, _RETRY_S = 20, 0.2
+
+
+def _call(folder: NodeDir, raw_id: int, until_s: float) -> None:
+    with socket.socket(socket.AF_UNIX) as watcher:
+        watcher.settimeout(max(until_s - time.monotonic(), _RETRY_S))
+        watcher.connect(str(folder.hook_socket))
+        watcher.sendall(b"%d\n" % raw_id)
+        watcher.recv(1)
 
 
 def main(event: str, run_dir: str) -> None:
@@ -17,12 +27,17 @@ def main(event: str, run_dir: str) -> None:
     else:
         folder.end(raw_id)
     # Other jobs never wait for the watcher, which finds their folders by itself.
-    if "SPANK_COLO_role" in env or "SPANK_COLO_default" in env:
-        with socket.socket(socket.AF_UNIX) as watcher:
-            watcher.settimeout(_WAIT_S)
-            watcher.connect(str(folder.hook_socket))
-            watcher.sendall(b"%d\n" % raw_id)
-            watcher.recv(1)
+    if "SPANK_COLO_role" not in env and "SPANK_COLO_default" not in env:
+        return
+    until_s = time.monotonic() + _WAIT_S
+    # A borrower without the preload would fail on a full GPU, so it waits for a watcher's restart.
+    while event == "prolog" and folder.swaps.exists() and time.monotonic() < until_s:
+        with suppress(OSError):
+            _call(folder, raw_id, until_s)
+        if (folder.job(raw_id) / "record").exists() or not folder.job(raw_id).exists():
+            return
+        time.sleep(_RETRY_S)
+    _call(folder, raw_id, until_s)
 
 
 if __name__ == "__main__":

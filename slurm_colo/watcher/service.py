@@ -117,6 +117,10 @@ class Watcher:
         path.unlink(missing_ok=True)
         self._claim.callback((await asyncio.start_unix_server(self._serve_hook, path)).close)
         path.chmod(0o600)
+        if self._settings.swap_mib:
+            self._jobs.folder.swaps.touch()
+        else:
+            self._jobs.folder.swaps.unlink(missing_ok=True)
 
     async def _restore(self) -> None:
         """After a tmp cleaner or an admin has deleted run_dir, or a part of it."""

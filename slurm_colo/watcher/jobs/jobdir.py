@@ -36,6 +36,7 @@ class NodeDir:
         self.hook_socket = self._root / "hook.sock"
         self.job_socket = self._root / "job.sock"
         self.preload_socket = self._root / "preload.sock"  # only where watcher.preload is on
+        self.swaps = self._root / "swaps"  # an empty file, where memory is swapped
 
     def create(self) -> None:
         for folder in (self._root.parent, self._root, self.jobs, self._ended, self.mps):
