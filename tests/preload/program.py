@@ -10,6 +10,7 @@ from ctypes import byref, c_size_t, c_uint64
 
 cuda = ctypes.CDLL("libcuda.so.1")
 GIB = 2**30
+done = []  # for the results of threads
 KERNEL, COLLECTIVE = b"gemm", b"ncclDevKernel_AllReduce"
 
 
@@ -80,16 +81,22 @@ def use_gpu(number):
     return call("cuCtxSetCurrent", context) or context
 
 
-def on_each_mib(name, address, mib, last):
+def on_each_mib(name, address, mib, last, stream=0):
     """One of the stand-in driver's kernels, on the first word of each MiB."""
     kernel = make("cuModuleGetFunction", make("cuModuleLoadData", b""), name)
     values = [*map(c_uint64, (address, mib, 2**18, last))]
     arguments = (ctypes.c_void_p * 4)(*map(ctypes.addressof, values))
-    return cuda.cuLaunchKernel(c_uint64(kernel), *[1] * 6, 0, None, arguments, None)
+    return cuda.cuLaunchKernel(c_uint64(kernel), *[1] * 6, 0, c_uint64(stream), arguments, None)
 
 
-def stir(address, mib, value):
-    return on_each_mib(b"stir", address, mib, value)
+def stir(address, mib, value, stream=0):
+    return on_each_mib(b"stir", address, mib, value, stream)
+
+
+def end_capture(stream):
+    graph = c_uint64()
+    assert cuda.cuStreamEndCapture(c_uint64(stream), byref(graph)) == 0
+    return make("cuGraphInstantiateWithFlags", graph.value, 0)
 
 
 def checksum(address, mib):

@@ -18,6 +18,7 @@ from sandbox.emulator.rig import UUIDS, wait_for
 from slurm_colo.admin.setup.preload import build_preload
 from slurm_colo.sandbox.emulator.device import MEMORY_MIB
 from slurm_colo.sandbox.tools import build_libcuda, build_library
+from slurm_colo.watcher.sessions.page import tell
 
 CONTEXT_MIB = 512
 
@@ -176,6 +177,80 @@ def test_without_a_watcher_it_runs_from_the_host_and_returns_by_itself(node, fat
         node.start_watcher()
 
 
+@pytest.mark.parametrize("fate", ["hangs", "dies"])
+@pytest.mark.parametrize("out", [True, False])
+def test_the_watcher_may_go_at_each_call_of_a_move(node, fate, out):
+    """Each process is stopped at another call of its second chunk, with a launch waiting."""
+    witness = node.job()
+    first = stirred(witness, 2)
+    witness("cuda.emulator_fail(0, 0)")
+    node.move(out=True)
+    calls = witness("cuda.emulator_fail(0, 0)")
+    jobs = {(job := node.job()): stirred(job, 258) for _ in range(calls)}
+    while not out and node.move(out=True):
+        pass
+    node.hold(True)
+    for call, (job, slot) in enumerate(zip(jobs, node.mover._slots()[1:], strict=True), calls + 1):
+        job(f"cuda.emulator_fail(0, 0), cuda.emulator_stop_at({call})")
+        slot.move_out, slot.move_bytes = out, 2**40
+        tell(slot, "move", slot.move + 1)
+        wait_for(lambda job=job, call=call: job(f"cuda.emulator_stop_at({call})") == call)
+        job(f"in_thread(lambda: done.append(stir({jobs[job]}, 258, 1)))")
+    node.lives = False
+    if fate == "dies":
+        node.call(node.registry.close)
+    assert calls > 10 and witness(f"checksum({first}, 2)") == 14  # so it has given the watcher up
+    for job in jobs:
+        assert job("done[:], cuda.emulator_stop_at(0)")[0] == []
+    for job, address in jobs.items():
+        wait_for(lambda job=job: job("done") == [0])
+        line = f"checksum({address}, 258), cuda.emulator_host_mib()"
+        assert job(line)[0] == 258 * 218
+        wait_for(lambda job=job, line=line: job(line) == (258 * 218, 0))
+    if fate == "dies":
+        node.start_watcher()
+    wait_for(lambda: node.mover and sum(node.amounts()) == 258 * calls + 2)
+
+
+@pytest.mark.parametrize("away_mib", [0, 256, 512])
+def test_memory_ends_with_its_context_wherever_it_lies(node, away_mib):
+    job = node.job()
+    stirred(job, 512)
+    job("use_gpu(1)")
+    elsewhere = stirred(job, 8)
+    node.hold(True)
+    assert not away_mib or node.move(away_mib - 1, out=True) == away_mib
+    assert job("cuda.cuDevicePrimaryCtxReset_v2(0), cuda.emulator_host_mib()") == (0, 0)
+    assert (node.amounts(), node.used_mib()) == ((0, 0, 0), 0)
+    node.hold(False)
+    assert job(f"checksum({elsewhere}, 8)") == 56
+    job("use_gpu(0)")
+    address = stirred(job, 8)
+    assert (node.move(out=True), job(f"checksum({address}, 8)")) == (8, 56)
+
+
+def test_a_context_that_ends_during_a_move_waits_for_its_chunk(node):
+    job = node.job()
+    stirred(job, 1024)
+    job("cuda.emulator_fail(0, 0), cuda.emulator_stop_at(10)")
+    node.mover.move(UUIDS[0], 1024, out=True)
+    wait_for(lambda: job("cuda.emulator_stop_at(10)") == 10)
+    job("in_thread(lambda: done.append(cuda.cuDevicePrimaryCtxReset_v2(0)))")
+    assert job("done[:], cuda.emulator_stop_at(0)")[0] == []
+    wait_for(lambda: job("done") == [0])
+    wait_for(node.mover.outcome)
+    assert (node.amounts(), node.used_mib(), job("cuda.emulator_host_mib()")) == ((0, 0, 0), 0, 0)
+
+
+def test_a_programs_own_handles_and_pools_stay_and_count_as_residue(node):
+    job = node.job()
+    stirred(job, 1024)
+    pooled = job("make('cuMemAllocAsync', 3 * GIB, 0)")
+    assert job(f"create(2) > 0, call('cuMemFreeAsync', {pooled}, 0)") == (True, 0)
+    assert node.used_mib() - node.amounts().movable_mib == CONTEXT_MIB + 5 * 1024
+    assert (node.move(out=True), node.used_mib()) == (1024, CONTEXT_MIB + 5 * 1024)
+
+
 def test_a_new_watcher_learns_what_is_swapped_out(node):
     job = node.job()
     address = stirred(job, 8)
@@ -278,14 +353,17 @@ def test_what_cannot_go_to_the_host_waits_for_a_watcher_that_is_away(node):
 def test_nothing_moves_or_is_unmapped_during_a_capture(node):
     job = node.job()
     kept, freed = stirred(job, 8), stirred(job, 4)
-    assert job(f"cuda.cuStreamBeginCapture_v2(0, 0), call('cuMemFree_v2', {freed})") == (0, 0)
+    stream = job("make('cuStreamCreate', 0)")
+    begin = f"call('cuStreamBeginCapture_v2', {stream}, 0)"
+    assert job(f"{begin}, call('cuMemFree_v2', {freed})") == (0, 0)
     node.hold(True)
     node.mover.move(UUIDS[0], 8, out=True)
-    assert job(f"stir({kept}, 8, 1)") == 0 and job.waits()
+    assert job(f"stir({kept}, 8, 1, {stream})") == 0 and job.waits()
     assert (node.mover.outcome(), node.used_mib()) == (None, CONTEXT_MIB + 12)
-    job("cuda.cuStreamEndCapture(0, None)")
+    graph = job(f"end_capture({stream})")
     assert wait_for(node.mover.outcome).mib == 8
     node.hold(False)
+    assert job(f"call('cuGraphLaunch', {graph}, 0)") == 0
     assert job(f"checksum({kept}, 8), allocate(2 / 1024) > 0") == (8 * 218, True)
     assert node.used_mib() == CONTEXT_MIB + 2
 

@@ -7,6 +7,7 @@
  * function named `width_0.75` is the same with that width. Any other compiled kernel takes 10 us.
  * Two more use `words` words that lie `stride` apart: `stir(data, words, stride, value)` sets each to
  * 31 times itself plus the value, and `checksum(data, words, stride, sum)` adds them to `*sum`.
+ * A process captures one stream at a time, and a graph holds only kernels.
  * Link it with -Bsymbolic, as NVIDIA's is.
  */
 #define _GNU_SOURCE
@@ -29,7 +30,7 @@
 enum {
 	SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED,
 	NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600,
-	ILLEGAL_ADDRESS = 700, NOT_SUPPORTED = 801, UNKNOWN = 999,
+	ILLEGAL_ADDRESS = 700, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900, UNKNOWN = 999,
 };
 #define GPUS 16
 #define DEPTH 1024 /* launches and events that may be queued before the next one blocks */
@@ -39,6 +40,10 @@ enum {
 
 /* What a queued kernel will do to memory. */
 struct effect { enum { NOTHING, ADD, STIR, CHECKSUM } sort; uint32_t *data, *sum, value; uint64_t words, stride; };
+
+struct launch { double work_ns, width; struct effect effect; struct launch *next; };
+struct graph { void *stream; struct gpu *gpu; struct launch *first, **end; };
+static struct graph *_Atomic capture;
 
 /* A pointer to one is its context. `lock` guards all that changes once it is open. */
 static struct gpu {
@@ -333,7 +338,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
 	return SUCCESS;
 }
 
-/* Contexts and streams. A context lasts as long as its process. */
+/* Contexts and streams. A context lasts until it is reset. */
 
 int cuDevicePrimaryCtxRetain(struct gpu **context, int device)
 {
@@ -375,7 +380,11 @@ static int wait_for(struct gpu *gpu, const uint64_t *launches)
 	return result;
 }
 
-int cuCtxSynchronize(void) { return current ? wait_for(current, &current->launched) : INVALID_CONTEXT; }
+int cuCtxSynchronize(void)
+{
+	TRY(!current ? INVALID_CONTEXT : LOCKED(capture && capture->gpu == current) ? CAPTURE_UNSUPPORTED : SUCCESS);
+	return wait_for(current, &current->launched);
+}
 ALSO(cuStreamSynchronize, cuCtxSynchronize);
 int cuCtxEnablePeerAccess(struct gpu *owner)
 {
@@ -387,10 +396,27 @@ int cuCtxGetStreamPriorityRange(int *least, int *most) { return *least = *most =
 int cuStreamCreate(void **stream) { return *stream = malloc(1), in_context(); }
 ALSO(cuStreamCreateWithPriority, cuStreamCreate);
 int cuStreamDestroy_v2(void *stream) { return free(stream), SUCCESS; }
-int cuStreamIsCapturing(void *stream, int *status) { return (void)stream, *status = 0, SUCCESS; }
+int cuStreamIsCapturing(void *stream, int *status) { return *status = LOCKED(capture && capture->stream == stream), SUCCESS; }
 int cuCtxGetLimit(size_t *value) { return *value = MIB, SUCCESS; }
 NO_EFFECT(cuCtxSetLimit) NO_EFFECT(cuDevicePrimaryCtxRelease_v2) NO_EFFECT(cuDevicePrimaryCtxSetFlags_v2) NO_EFFECT(cuStreamWaitEvent)
-NO_EFFECT(cuStreamBeginCapture_v2) NO_EFFECT(cuStreamEndCapture) /* launches between them just run */
+
+int cuStreamBeginCapture_v2(void *stream)
+{
+	struct graph *graph;
+
+	TRY(!stream || capture ? CAPTURE_UNSUPPORTED : in_context());
+	graph = malloc(sizeof(*graph));
+	*graph = (struct graph){ stream, current, NULL, &graph->first };
+	return capture = graph, SUCCESS;
+}
+
+int cuStreamEndCapture(void *stream, struct graph **graph)
+{
+	TRY(capture && capture->stream == stream ? SUCCESS : INVALID_VALUE);
+	return *graph = capture, capture = NULL, SUCCESS;
+}
+
+int cuGraphInstantiateWithFlags(struct graph **executable, struct graph *graph) { return (*executable = graph) ? SUCCESS : INVALID_VALUE; }
 
 /* Memory */
 
@@ -494,6 +520,33 @@ int cuMemFree_v2(char *address)
 	return result;
 }
 
+int cuMemAllocAsync(char **address, size_t bytes) { return cuMemAlloc_v2(address, bytes); }
+NO_EFFECT(cuMemFreeAsync) /* the pool keeps it, as PyTorch's does */
+
+/* Its plain memory ends with it. Handles and mappings belong to no context. */
+int cuDevicePrimaryCtxReset_v2(int device)
+{
+	struct gpu *gpu = &gpus[device];
+
+	TRY(reach(device, true));
+	wait_for(gpu, &gpu->launched);
+	for (;;) {
+		struct block *block;
+
+		pthread_mutex_lock(&lock);
+		for (block = blocks; block && block->gpu != gpu;)
+			block = block->next;
+		pthread_mutex_unlock(&lock);
+		if (!block)
+			break;
+		cuMemFree_v2(block->start);
+	}
+	pthread_mutex_lock(&opening);
+	gpu->has_context = false;
+	pthread_mutex_unlock(&opening);
+	return allocate(gpu, -CONTEXT_MIB);
+}
+
 int cuPointerGetAttribute(void **value, int attribute, void *address)
 {
 	TRY(attribute == 3 ? on_device(address, 1) : INVALID_VALUE); /* its address on the device */
@@ -594,37 +647,55 @@ static int await_place(struct gpu *gpu)
 	return gpu->failure;
 }
 
+static int enqueue(struct launch launch)
+{
+	struct effect *effect = &launch.effect;
+	int result = await_place(current);
+
+	if (effect->sort == ADD && !*overlap(&reserved, (char *)effect->data, 1))
+		*effect->data += effect->value, effect->sort = NOTHING;
+	current->effects[++current->launched % (DEPTH + 1)] = *effect;
+	launch.work_ns *= effect->sort && lies_on_host((char *)effect->data) ? HOST_SLOWDOWN : 1;
+	pthread_mutex_unlock(&lock);
+	SAY(current->node, "{\"op\": \"kernel\", \"work_ns\": %.0f, \"width_pct\": %.0f}\n", launch.work_ns, 100 * launch.width);
+	return result;
+}
+
 int cuLaunchKernel(struct function *function, unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by,
 		   unsigned bz, unsigned shared, void *stream, void **arguments, void **extra)
 {
-	double work_ns = 10000;
-	struct effect effect = { NOTHING };
+	struct launch launch = { .work_ns = 10000 };
+	struct graph *graph = capture;
 	uint32_t *blocks_done;
-	int result;
 
-	(void)shared, (void)stream, (void)extra;
+	(void)shared, (void)extra;
 	if (!function || !(x && y && z && bx && by && bz) || ((function->is_work || function->effect) && !arguments))
 		return INVALID_VALUE;
 	TRY(in_context());
-	result = await_place(current);
-	current->launched++;
+	launch.width = function->width;
 	if (function->is_work) {
-		work_ns = 1000.0 * *(uint32_t *)arguments[0] * x * y * z / 2048;
-		if ((blocks_done = *(uint32_t **)arguments[1]) && *overlap(&reserved, (char *)blocks_done, 1))
-			effect = (struct effect){ ADD, blocks_done, NULL, x * y * z, 1, 1 };
-		else if (blocks_done)
-			*blocks_done += x * y * z;
+		launch.work_ns = 1000.0 * *(uint32_t *)arguments[0] * x * y * z / 2048;
+		if ((blocks_done = *(uint32_t **)arguments[1]))
+			launch.effect = (struct effect){ ADD, blocks_done, NULL, x * y * z, 1, 1 };
 	} else if (function->effect) {
 		uint64_t last = *(uint64_t *)arguments[3];
 
-		effect = (struct effect){ function->effect, *(uint32_t **)arguments[0], (uint32_t *)last, last,
-					  *(uint64_t *)arguments[1], *(uint64_t *)arguments[2] };
+		launch.effect = (struct effect){ function->effect, *(uint32_t **)arguments[0], (uint32_t *)last, last,
+						 *(uint64_t *)arguments[1], *(uint64_t *)arguments[2] };
 	}
-	current->effects[current->launched % (DEPTH + 1)] = effect;
-	work_ns *= effect.sort && lies_on_host((char *)effect.data) ? HOST_SLOWDOWN : 1;
-	pthread_mutex_unlock(&lock);
-	SAY(current->node, "{\"op\": \"kernel\", \"work_ns\": %.0f, \"width_pct\": %.0f}\n", work_ns, 100 * function->width);
-	return result;
+	if (!graph || graph->stream != stream)
+		return enqueue(launch);
+	*graph->end = memcpy(malloc(sizeof(launch)), &launch, sizeof(launch));
+	graph->end = &(*graph->end)->next;
+	return SUCCESS;
+}
+
+int cuGraphLaunch(struct graph *graph)
+{
+	TRY(!graph ? INVALID_VALUE : graph->gpu != current ? INVALID_CONTEXT : in_context());
+	for (struct launch *launch = graph->first; launch; launch = launch->next)
+		TRY(enqueue(*launch));
+	return SUCCESS;
 }
 
 struct launch_config { unsigned x, y, z, bx, by, bz, shared; void *stream; };

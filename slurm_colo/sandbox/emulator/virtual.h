@@ -14,7 +14,7 @@ struct handle { int file, holders, handle_types; size_t bytes; struct gpu *gpu; 
 /* A reservation has no handle. */
 static struct range { char *start; size_t bytes; struct handle *handle; unsigned devices; struct range *next; } *reserved, *mapped;
 static size_t host_bytes, most_host_bytes = -1;
-static _Atomic int calls, failing_call, fatal_call;
+static _Atomic int calls, failing_call, fatal_call, stopping_call;
 
 /* For tests. Calls are counted from now, and 0 is none. Gives how many there were since last time. */
 int emulator_fail(int failing, int fatal)
@@ -24,6 +24,8 @@ int emulator_fail(int failing, int fatal)
 	return __atomic_exchange_n(&calls, 0, __ATOMIC_SEQ_CST);
 }
 
+/* That call, counted as above, waits until this is called with 0. Gives how many there have been. */
+int emulator_stop_at(int call) { return stopping_call = call, calls; }
 int emulator_limit_host(int mib) { return LOCKED((most_host_bytes = mib * MIB, SUCCESS)); }
 int emulator_host_mib(void) { return LOCKED(host_bytes / MIB); }
 
@@ -33,6 +35,8 @@ static int counted(void)
 
 	if (number == fatal_call)
 		raise(SIGKILL);
+	while (number == stopping_call)
+		usleep(1000);
 	return !count ? NOT_INITIALIZED : number == failing_call ? UNKNOWN : SUCCESS;
 }
 
