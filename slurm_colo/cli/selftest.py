@@ -110,9 +110,10 @@ def _test(gpu: str | None, path: Path, chosen: Sequence[Check]) -> int:
         nvml = Nvml()
     except ColoError as error:
         raise ColoError(f"no GPU, so nothing was tested: {error}") from error
-    device = choose(nvml, os.environ.get("CUDA_VISIBLE_DEVICES") if gpu is None else gpu)
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES") if gpu is None else gpu
+    device = choose(nvml, allowed)
     refuse_emulated(device.model)
-    setting = Setting(nvml, device, _MPS_CONTROL, CUDA_WORKER, TRIAL_S)
+    setting = Setting(nvml, device, _MPS_CONTROL, CUDA_WORKER, TRIAL_S, allowed=allowed)
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)

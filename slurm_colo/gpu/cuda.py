@@ -6,8 +6,9 @@ Any call can hang, and a context lasts until exit, so use this only in a process
 import ctypes
 import random
 import uuid
-from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from functools import cached_property
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p, pointer
+from functools import cached_property, partial
 
 from slurm_colo.gpu.cuda_kernel import kernel_image
 from slurm_colo.gpu.cuda_types import Attachment
@@ -36,22 +37,22 @@ class _OutOfMemoryError(ColoError):
 
 
 class Cuda:
-    """A cuda_types.Gpu on the first visible GPU. Use it from one thread."""
+    """A cuda_types.Gpu on one of the visible GPUs. Use only the newest, and from one thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int = 0) -> None:
         try:
             self._driver = ctypes.CDLL("libcuda.so.1")
         except OSError as error:
             raise ColoError(
                 f"the CUDA driver cannot be loaded ({error}); check it with nvidia-smi"
             ) from error
-        version, self._device, context = c_int(), c_int(), c_void_p()
+        version, self._device, self._context = c_int(), c_int(), c_void_p()
         self._call("cuInit", 0)
         self._call("cuDriverGetVersion", byref(version))
         self._version = version.value  # 12030 for 12.3
-        self._call("cuDeviceGet", byref(self._device), 0)
-        self._call("cuDevicePrimaryCtxRetain", byref(context), self._device)
-        self._call("cuCtxSetCurrent", context)
+        self._call("cuDeviceGet", byref(self._device), ordinal)
+        self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
+        self._call("cuCtxSetCurrent", self._context)
         self._began, self._ended = c_void_p(), c_void_p()
         for event in self._began, self._ended:
             self._call("cuEventCreate", byref(event), _BLOCKING_SYNC)
@@ -91,17 +92,28 @@ class Cuda:
         return free.value >> 20, total.value >> 20
 
     def start(self, rounds: int, kernels: int) -> None:
-        self._launch(rounds, kernels, self._counter)
-        self._blocks_due += kernels * _BLOCKS
-
-    def _launch(self, rounds: int, kernels: int, counter: c_uint64) -> None:
-        kernel, values = self._kernel, (c_uint(rounds), counter)
-        arguments = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        shape = _BLOCKS, 1, 1, _THREADS, 1, 1
+        launch = self._launcher(rounds, self._counter)
         self._call("cuEventRecord", self._began, None)
         for _ in range(kernels):
-            self._call("cuLaunchKernel", kernel, *shape, 0, None, arguments, None)
+            launch(None)
         self._call("cuEventRecord", self._ended, None)
+        self._blocks_due += kernels * _BLOCKS
+
+    def _launcher(self, rounds: int, counter: c_uint64) -> Callable[[c_void_p | None], None]:
+        """It takes a stream."""
+        kernel, values = self._kernel, (c_uint(rounds), counter)
+        arguments = (c_void_p * len(values))(*(ctypes.cast(pointer(v), c_void_p) for v in values))
+        shape = _BLOCKS, 1, 1, _THREADS, 1, 1
+        launch = partial(self._call, "cuLaunchKernel", kernel, *shape, 0)
+        return lambda stream: launch(stream, arguments, None)
+
+    def peer(self) -> "Cuda | None":
+        """The second visible GPU, with access to this one's memory, if it can have that."""
+        other, can = Cuda(1), c_int()
+        self._call("cuDeviceCanAccessPeer", byref(can), other._device, self._device)
+        if can.value:
+            self._call("cuCtxEnablePeerAccess", self._context, 0)
+        return other if can.value else None
 
     def finish(self) -> float:
         done, took_ms = c_uint(), c_float()
@@ -163,19 +175,29 @@ class Marked:
 
     def __init__(self, cuda: Cuda, mib: int, handle: bytes | None = None) -> None:
         """With a handle, it is another process's."""
-        self._cuda, self._start = cuda, c_uint64()
+        self._start = c_uint64()
         offsets = range(self._MARK, mib << 20, self._STRIDE)
         self._marks = {at: random.Random(at).randbytes(self._MARK) for at in offsets}
         if handle:
             opened = _IpcHandle.from_buffer_copy(handle)
             cuda._call("cuIpcOpenMemHandle_v2", byref(self._start), opened, 1)
-            return
-        self._start = cuda._allocate(mib << 20)
-        for at, mark in self._marks.items():
-            cuda._call(
-                "cuMemcpyHtoD_v2", c_uint64(self._start.value + at), mark, c_size_t(len(mark))
-            )
-        cuda._call("cuCtxSynchronize")
+        else:
+            self._start = cuda._allocate(mib << 20)
+            for at, mark in self._marks.items():
+                address = c_uint64(self._start.value + at)
+                cuda._call("cuMemcpyHtoD_v2", address, mark, c_size_t(len(mark)))
+            cuda._call("cuCtxSynchronize")
+        self.use_from(cuda)
+
+    def use_from(self, cuda: Cuda) -> None:
+        """It captures a graph there, which `verify` replays wherever the memory lies by then."""
+        self._cuda, self._launch = cuda, cuda._launcher(1, self._start)
+        stream, graph, self._graph = c_void_p(), c_void_p(), c_void_p()
+        cuda._call("cuStreamCreate", byref(stream), 0)  # the default one cannot be captured
+        cuda._call("cuStreamBeginCapture_v2", stream, 0)
+        self._launch(stream)
+        cuda._call("cuStreamEndCapture", stream, byref(graph))
+        cuda._call("cuGraphInstantiateWithFlags", byref(self._graph), graph, c_uint64(0))
 
     def export(self) -> bytes:
         handle = _IpcHandle()
@@ -183,13 +205,15 @@ class Marked:
         return bytes(handle)
 
     def verify(self) -> None:
-        """Reads it back, and has a kernel count its blocks there with atomics."""
+        """Reads it back, and has a kernel and the graph count their blocks there with atomics."""
         if any(self._read(at, len(mark)) != mark for at, mark in self._marks.items()):
             raise ColoError("the memory's contents have changed")
-        before = int.from_bytes(self._read(0, 4), "little")
-        self._cuda._launch(1, 1, self._start)
-        if (int.from_bytes(self._read(0, 4), "little") - before) % 2**32 != _BLOCKS:
-            raise ColoError("a kernel's atomic additions were lost")
+        replay = partial(self._cuda._call, "cuGraphLaunch", self._graph)
+        for what, run in ("kernel", self._launch), ("graph", replay):
+            before = int.from_bytes(self._read(0, 4), "little")
+            run(None)
+            if (int.from_bytes(self._read(0, 4), "little") - before) % 2**32 != _BLOCKS:
+                raise ColoError(f"a {what}'s atomic additions were lost")
 
     def _read(self, offset: int, size: int) -> bytes:
         found, address = ctypes.create_string_buffer(size), c_uint64(self._start.value + offset)

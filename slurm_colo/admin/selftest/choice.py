@@ -35,7 +35,7 @@ def _objection(nvml: Nvml, device: Device) -> str | None:
     return None
 
 
-def choose(nvml: Nvml, names: str | None) -> Device:
+def choose(nvml: Nvml, names: str | None, *, besides: Device | None = None) -> Device:
     """The first idle GPU among `names`, a list of indexes or UUIDs; None stands for all."""
     if not nvml.devices:
         raise ColoError("NVML finds no GPU; run it on a GPU node, or under `srun --gpus=1`")
@@ -46,7 +46,7 @@ def choose(nvml: Nvml, names: str | None) -> Device:
             "`nvidia-smi -L`"
         )
     objections = []
-    for device in devices:
+    for device in (each for each in devices if each != besides):
         if not (objection := _objection(nvml, device)):
             return device
         objections.append(f"GPU {device.index}: {objection}")

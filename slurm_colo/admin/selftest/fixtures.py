@@ -38,6 +38,7 @@ class Setting:
     pytorch_worker: Sequence[str] = PYTORCH_WORKER
     preload: Path | None = None  # the library
     no_preload: str = "no preload was given"  # why there is none
+    allowed: str | None = ""  # the GPUs among which a second may be chosen; None for all
 
 
 class Lab(ExitStack):

@@ -1,5 +1,7 @@
 """A worker whose work is a PyTorch transformer. Its trainer queues as far ahead as CUDA lets it."""
 
+import hashlib
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -26,6 +28,24 @@ class PyTorchOrders(Orders):
 
     def free_mib(self) -> None:
         say(answer=self._torch.cuda.mem_get_info()[0] >> 20)
+
+    def seed(self) -> None:
+        """Before `load`, so that every run of the same steps ends on the same weights."""
+        os.environ |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+        import torch
+
+        torch.manual_seed(0)
+        torch.use_deterministic_algorithms(True)
+        say(answer=None)
+
+    def advance(self) -> None:
+        """One step, which it leaves queued."""
+        self._step(0, 0)
+        say(answer=None)
+
+    def weights(self) -> None:
+        values = self._torch.nn.utils.parameters_to_vector(self._model.parameters())
+        say(answer=hashlib.sha256(values.detach().cpu().numpy()).hexdigest())
 
     def passes(self, count: int) -> None:
         """Sets how often a request runs the model, unless `count` is 0, and answers that."""

@@ -63,7 +63,13 @@ SHORT_SWAP_CHECKS = (
     Check("swap", swap.moves, 60, optional=True),
     Check("swap-ipc", swap.shared, 60, optional=True),
 )
-_SWAP = *SHORT_SWAP_CHECKS, Check("swap-full", swap.full, 90, optional=True)
+_SWAP = (
+    *SHORT_SWAP_CHECKS,
+    Check("swap-full", swap.full, 90, optional=True),
+    Check("swap-limit", swap.limited, 60, optional=True),
+    Check("swap-peer", swap.peer, 60, optional=True),
+    Check("swap-pytorch", swap.pytorch, 300, optional=True),
+)
 _LAST = (
     Check("slo", slo, 4 * TRIAL_S + 50),
     Check("slo-pytorch", slo_pytorch, 4 * TRIAL_S + 80, optional=True),

@@ -61,6 +61,12 @@ class Orders:
         self._marked = Marked(self._cuda(), mib, bytes.fromhex(handle))
         say(answer=None)
 
+    def peer(self) -> None:
+        """From now on the second GPU verifies. Answers whether it can reach the first."""
+        if other := self._cuda().peer():
+            self._marked.use_from(other)
+        say(answer=bool(other))
+
     def _cuda(self) -> Cuda:
         if not isinstance(self._gpu, Cuda):
             raise ColoError("this check needs the CUDA driver")

@@ -2,6 +2,7 @@
 
 CHECK is a name, or NAME=DEADLINE_S. Each result is printed as a line of JSON.
 If PRELOAD names that library, they are its checks, with the real worker on the stand-in libcuda.
+ALLOWED lists the GPUs that it may use, and CHARGED_MIB what a cgroup shows at each look.
 """
 
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from slurm_colo.admin.selftest import run
+from slurm_colo.admin.selftest import run, swap
 from slurm_colo.admin.selftest.choice import choose
 from slurm_colo.admin.selftest.client import CUDA_WORKER
 from slurm_colo.admin.selftest.fixtures import Setting
@@ -28,6 +29,9 @@ chosen = [
 nvml = Nvml()
 worker = sys.executable, str(Path(__file__).with_name("emulated_worker.py"))
 setting = Setting(nvml, choose(nvml, "1"), mps_control, worker, float(trial_s), rounds=2000)
+setting.allowed = os.environ.get("ALLOWED", "1")
+if readings := [*map(int, os.environ.get("CHARGED_MIB", "").split())]:
+    swap._charged_mib = lambda _: readings.pop(0)
 if library := os.environ.get("PRELOAD"):
     setting.worker, setting.preload = CUDA_WORKER, Path(library)
 for result in run_checks(setting, chosen):

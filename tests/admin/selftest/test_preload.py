@@ -36,8 +36,19 @@ def test_each_part_is_checked(machine, folder):
 
 
 def test_swapping_is_checked(machine, folder):
-    results = check(machine, folder, "swap swap-ipc swap-full")
-    assert [result["verdict"] for result in results.values()] == ["pass"] * 3, results
+    machine.env["ALLOWED"] = "0,1"
+    results = check(machine, folder, "swap swap-ipc swap-full swap-limit swap-peer")
+    assert [result["verdict"] for result in results.values()] == ["pass"] * 5, results
+
+
+def test_no_second_gpu_is_used_unless_it_was_allowed(machine, folder):
+    assert check(machine, folder, "swap-peer")["swap-peer"]["verdict"] == "not run"
+
+
+@pytest.mark.parametrize(("readings", "verdict"), [("9 523 9", "fail"), ("9 523 600", "pass")])
+def test_swapped_memory_must_not_be_charged_to_the_job(machine, folder, readings, verdict):
+    machine.env["CHARGED_MIB"] = readings
+    assert check(machine, folder, "swap")["swap"]["verdict"] == verdict
 
 
 def test_a_library_that_does_not_get_in_fails(machine, folder):
