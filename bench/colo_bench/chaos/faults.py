@@ -84,6 +84,7 @@ class Faults:
             "preemption": Kind(self._preempt, "qos", _UNSPARED, int(cluster.preempts), 1.0),
             "eviction": Kind(self._evict, "lending", _UNSPARED, 1, lasting=1.0),
             "lease run out": Kind(self._recall, "lease", _UNSPARED, 1, lasting=1.0),
+            "swap": Kind(self._swap, "swapping", _UNSPARED, 3 * cluster.swaps, lasting=1.0),
             "job updated": Kind(self._update, weight=4),
             "job cancelled": Kind(lambda _: self._job("PD,R", "scancel")),
             "job held": Kind(lambda _: self._job("PD", "scontrol hold", "scontrol release")),
@@ -234,6 +235,16 @@ class Faults:
         borrower = queue.submit(order, "--hold") or ""
         queue.spared |= {borrower, queue.submit(chaos_jobs.owner(order, borrower, tag)) or ""}
         return self._interrupt("eviction", node, tag)
+
+    def _swap(self, node: str) -> AbstractContextManager[Poll]:
+        """Idle owners fill a node, and wake beside a borrower that may not be requeued."""
+        queue, tag = self._queue, f"swapped{next(self._serial)}"
+        owner = chaos_jobs.sleeper(self._rng.choice(self._cluster.uids), node, 25, f"{tag}.warned")
+        script = f"exec {chaos_jobs.STIRRER} train 40 30"
+        colo, begin_s = "--colo --colo-mem=41G --colo-util=5", int(time.time()) + 6
+        borrower = replace(owner, colo=colo, script=script, begin_s=begin_s)
+        queue.spared |= {queue.submit(order) or "" for order in (*[owner] * GPUS, borrower)}
+        return self._interrupt("swap", node, tag)
 
     def _recall(self, node: str) -> AbstractContextManager[Poll]:
         """A short job needs all of a node, on which a job of one or two nodes has a lease."""

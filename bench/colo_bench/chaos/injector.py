@@ -28,7 +28,8 @@ class Injector:
         self._draws = random.Random(seed)  # of faults alone, since timing sways any other draws
         self._standing: list[_Standing] = []
 
-    def inject(self) -> None:
+    def inject(self) -> str:
+        """Gives its target."""
         taken = {each.claim for each in self._standing if each.claim[0]}
         free = {
             (name, target): kind.weight / len(kind.targets)
@@ -43,6 +44,7 @@ class Injector:
         until_s = time.monotonic() + kind.hold_s(self._draws)
         self._standing.append(_Standing(name, (kind.part, target), until_s, undo, poll))
         self.counts[name] += 1
+        return target
 
     def undo(self, *, everything: bool = False) -> None:
         """Those that have had their time."""

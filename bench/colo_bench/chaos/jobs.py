@@ -1,14 +1,18 @@
 """The jobs of the chaos run. To add a kind, add a line to `kinds`."""
 
 import random
+import shlex
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from colo_bench.chaos import stirrer
 from colo_bench.chaos.site import POOL, SCAVENGER, URGENT
 
 _TRAIN = "colo emulate train --util 2 --mem {}G --seconds {}"
 _DECLARED = "--colo --colo-mem={}G --colo-util={}"
+STIRRER = shlex.join([sys.executable, "-IS", stirrer.__file__])
 WHOLE = "--colo --colo-mem=75G --colo-util=90 --colo-mps=no"
 
 
@@ -80,6 +84,13 @@ def owner(borrower: Order, borrower_id: str, tag: str) -> Order:
     script = f"""sleep 13; scontrol release {borrower_id}
         for _ in $(seq 30); do [ -e {tag}.wake ] && exec {_TRAIN.format(39, 8)}; sleep 1; done"""
     return Order(borrower.uid, f"--colo --requeue --colo-profile={tag}", script, node=borrower.node)
+
+
+def sleeper(uid: int, node: str, seconds: int, waking: str) -> Order:
+    """It holds most of a GPU and is mostly idle. The file `waking` exists while it wakes."""
+    colo = f"{_DECLARED.format(50, 5)} --colo-swap=2s"
+    script = f"exec {STIRRER} idle 48 {seconds} {waking}"
+    return Order(uid, colo, script, node=node, must_complete=True)
 
 
 def leaseholder(uid: int, node_count: int, node: str, waiter_id: str, tag: str) -> Order:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from colo_bench.chaos import scripts
 from colo_bench.chaos.faults import Faults, Kind, Poll
 from colo_bench.chaos.injector import Injector
-from colo_bench.chaos.jobs import Order
+from colo_bench.chaos.jobs import Order, sleeper
 from colo_bench.chaos.promise import Clock
 from colo_bench.chaos.queue import Queue
 from colo_bench.chaos.site import GPUS, POOL, Cluster
@@ -23,6 +23,7 @@ from colo_bench.chaos.twins import Twins
 _STEP_S = 1.3
 _SHARING, _IN_ALL = 14, 20  # pairs at a time
 _STRANDED_S = 240.0
+_OWNER_S = 90  # a borrower that cannot be swapped waits for its end
 _PLAIN_NODE = f"n{len(POOL) + 1}"
 _ENDED = "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"
 _OF_SERVICES = (
@@ -39,6 +40,7 @@ _OWNER = """colo emulate train --util 0 --mem 3G --seconds 86400 &
 class Tally:
     faults: Counter[str] = field(default_factory=Counter)
     pairs: int = 0
+    in_swaps: int = 0  # faults on a node where an owner was waiting for its memory
     cuts: Counter[str] = field(default_factory=Counter)  # by their logs' words
     differences: list[str] = field(default_factory=list)
 
@@ -51,7 +53,7 @@ class Results:
         self._faults = Faults(cluster, self._queue, Clock(), self._rng)
         kinds = {name: self._faults.kinds[name] for name in _OF_SERVICES} | {
             "slurmctld restarted": Kind(self._restart_slurmctld, weight=1),
-            "owner grows": Kind(self._grow, weight=12),
+            "owner grows": Kind(self._grow, weight=12 * (not cluster.swaps)),
             "job requeued": Kind(self._requeue, weight=1),
             "job suspended": Kind(self._suspend),
             "neighbour cancelled": Kind(lambda n: self._neighbour(n, "TERM"), None, tuple(POOL)),
@@ -70,11 +72,12 @@ class Results:
             self._keep_owners()
             if sum(pair.sharing for pair in self._pairs) < sharing and len(self._pairs) < _IN_ALL:
                 uid, node = self._rng.choice(self._cluster.uids), self._rng.choice(list(POOL))
-                script = scripts.draw(self._scripts)
+                script = scripts.draw(self._scripts, swaps=self._cluster.swaps)
                 self._pairs.append(Twins(self._cluster, uid, script, next(self._names), node))
-            self._injector.inject()
+            waking = {path.suffixes[0][1:] for path in self._cluster.work.glob("waking.*")}
+            tally.in_swaps += self._injector.inject() in waking
             self._step()
-            if done % 50 == 0:
+            if done % 50 == 0 and done == tally.faults.total():
                 self._say(f"{done} faults, {tally.pairs} pairs, {len(tally.differences)} differ")
         self._injector.undo(everything=True)
         self._cluster.run("scancel", *self._owners.values())
@@ -91,9 +94,13 @@ class Results:
         """On all but one GPU of each node, so that a job that was set back has somewhere to go."""
         for node, number in itertools.product(POOL, range(GPUS - 1)):
             job_id = self._owners.get(key := f"{node}.{number}")
+            if job_id and self._cluster.swaps and self._states.get(job_id) in _ENDED[1:]:
+                self._differs(f"owner {job_id} ended as {self._states[job_id]}")
             if not job_id or self._states.get(job_id) in _ENDED:
                 colo = f"--colo --requeue --colo-util=5 --colo-profile=owner{next(self._names)}"
                 order = Order(self._rng.choice(self._cluster.uids), colo, _OWNER, node=node)
+                if self._cluster.swaps:
+                    order = sleeper(order.uid, node, _OWNER_S, f"waking.{node}.$SLURM_JOB_ID")
                 self._owners[key] = self._queue.submit(order) or ""
 
     def _step(self) -> None:
@@ -114,12 +121,13 @@ class Results:
         log = (pair.shared.folder / "log").read_text()
         causes = {"borrowed": "evicted", "ran out of GPU": "out of memory", "lease has": "lease"}
         self._tally.cuts.update({name: log.count(words) for words, name in causes.items()})
-        if swaps := log.count("swapping GPU memory out"):
-            self._tally.cuts["swapped out instead"] += swaps
         self._tally.cuts["all"] += len(pair.shared.cuts())
         if differences:
-            self._tally.differences.append(f"{pair.shared.folder.name}: {'; '.join(differences)}")
-            self._say(f"DIFFERENCE {self._tally.differences[-1]}")
+            self._differs(f"{pair.shared.folder.name}: {'; '.join(differences)}")
+
+    def _differs(self, how: str) -> None:
+        self._tally.differences.append(how)
+        self._say(f"DIFFERENCE {how}")
 
     def _running(self, suits: Callable[[scripts.Script], bool]) -> str | None:
         jobs = [

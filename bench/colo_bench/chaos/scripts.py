@@ -7,6 +7,8 @@ job. In its twin, it has Slurm requeue the job where the shared one was cut.
 import random
 from typing import NamedTuple
 
+from colo_bench.chaos.jobs import STIRRER
+
 _PRELUDE = """\
 say() { echo "$*" >>rows; echo "said $*"; }
 steps() { sed -n 's/^steps=//p' "$1"; }
@@ -48,8 +50,10 @@ class Script(NamedTuple):
         return "--requeue" in self.options
 
 
-def draw(rng: random.Random) -> Script:
-    kind = rng.choices(("borrower", "too large", "leased", "plain"), (6, 2, 1, 3))[0]
+def draw(rng: random.Random, *, swaps: bool = False) -> Script:
+    """Where memory is swapped, a job's result lies in its GPU's, and most do without --requeue."""
+    weights = {"borrower": 6, "too large": 2, "leased": 1, "plain": 3, "unswappable": swaps}
+    kind = rng.choices(list(weights), list(weights.values()))[0]
     signal, handler = rng.choice(_WARNINGS[2:] if kind == "leased" else _WARNINGS)
     # A program that runs out of memory fails before anything can hold its script.
     lines, last_gib = (_CHAINED, 78) if kind == "too large" else (_CHAINED + _UNCHAINED, 0)
@@ -57,7 +61,9 @@ def draw(rng: random.Random) -> Script:
     count, body = rng.randint(1, 3), []
     for k in range(count):
         size = last_gib if last_gib and k == count - 1 else gib
-        train = f"colo emulate train --util 5 --mem {size}G --steps {rng.randint(8, 25)}"
+        train = f"colo emulate train --util 5 --mem {size}G --steps {(steps := rng.randint(8, 25))}"
+        if swaps:
+            train = f"{STIRRER} train {size} {steps}{' own' * (kind == 'unswappable')}"
         line = rng.choice(lines).replace("OUT", "out.K").replace("K", str(k))
         body += [f"cue {k}", line.replace("T ", f"{train} ")]
     shell = rng.choice(("sh", "bash"))
@@ -66,10 +72,12 @@ def draw(rng: random.Random) -> Script:
     text = "\n".join([f"#!/bin/{shell}", habit, handler, _PRELUDE, *body, f"cue {count}", ending])
     colo = {
         "borrower": "--colo-mem=41G --colo-util=5",
+        "unswappable": "--colo-mem=41G --colo-util=5",
         "too large": f"--colo-util=5 --colo-profile=new{rng.getrandbits(32)}",
         "leased": "--colo-mem=70G --colo-util=100 --colo-lease=2s",
         "plain": "--colo-mem=9G --colo-util=5",
     }[kind]
-    options = [*signal.split(), *["--requeue"] * (kind != "plain")]
+    consents = kind == "leased" or (kind != "plain" and not (swaps and rng.random() < 0.6))
+    options = [*signal.split(), *["--requeue"] * consents]
     options.append("--time=600" if kind == "leased" else "--time=10")
     return Script(f"{text}\n", options, ["--colo", *colo.split()])

@@ -78,7 +78,8 @@ class _ChaosSite(AccountedSite):
 
 
 class Cluster:
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, *, swaps: bool = False) -> None:
+        self.swaps = swaps
         self.sandbox, self.work = sandbox, sandbox.folder / "work"
         self.work.mkdir()
         self.work.chmod(0o1777)
@@ -110,6 +111,11 @@ class Cluster:
             raise ColoError(f"{argv[0]} failed ({fault}); see {self.sandbox.folder}/log")
         return done.stdout
 
+    def count_swaps(self) -> int:
+        """By the jobs' logs."""
+        logs = *self.work.glob("slurm-*.out"), *self.work.glob("*/log")
+        return sum(log.read_bytes().count(b"swapping GPU memory out") for log in logs)
+
     def record(self, line: str) -> None:
         with (self.sandbox.folder / "log/chaos.log").open("a") as log:
             print(time.strftime("%H:%M:%S"), line.rstrip(), file=log)
@@ -128,8 +134,9 @@ class Cluster:
 
 
 @contextmanager
-def chaos_cluster(slurm: str | None, swap_mib: int = 0) -> Iterator[Cluster]:
+def chaos_cluster(slurm: str | None, *, swaps: bool = False) -> Iterator[Cluster]:
+    swap_mib = 80 * 1024 * swaps
     with temporary_sandbox(
         len(POOL), GPUS, slurm=slurm, site=_ChaosSite, swap_mib=swap_mib
     ) as sandbox:
-        yield Cluster(sandbox)
+        yield Cluster(sandbox, swaps=swaps)

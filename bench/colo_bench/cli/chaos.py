@@ -23,9 +23,10 @@ def say(line: str) -> None:
 @click.option("--faults", type=click.IntRange(1), default=100)
 @click.option("--seed", type=int, default=0)
 @click.option("--slurm", metavar="VERSION", help="As for `colo sandbox up`.")
-def command(jobs: int | None, faults: int, seed: int, slurm: str | None) -> None:
+@click.option("--swap", is_flag=True, help="Turn swapping on, and kill services while jobs swap.")
+def command(jobs: int | None, faults: int, seed: int, slurm: str | None, swap: bool) -> None:
     """Inject faults into a busy sandbox, and check that jobs start in time and none is harmed."""
-    with chaos_cluster(slurm) as cluster:
+    with chaos_cluster(slurm, swaps=swap) as cluster:
         folder = cluster.sandbox.folder
         click.echo(f"Real Slurm {cluster.release}, emulated GPUs. Logs are in {folder}/log.")
         if len(cluster.uids) == 1:
@@ -35,6 +36,8 @@ def command(jobs: int | None, faults: int, seed: int, slurm: str | None) -> None
         result = Chaos(cluster, seed, say).run(jobs or faults // 2, faults)
         click.echo(f"Faults: {tally(result.faults)}\nJobs: {tally(result.endings)}")
         click.echo(f"Services killed while a job gave way: {tally(result.interrupted)}")
+        if swap:
+            click.echo(f"Swaps: {cluster.count_swaps()}")
         click.echo(f"Looks that found training paused: {result.pauses_seen}")
         click.echo(f"Longest wait of a job that had room: {result.longest_wait_s:.0f} s")
         click.echo(f"Not counted, with the dispatcher or slurmctld away: {result.stopped_s:.0f} s")
