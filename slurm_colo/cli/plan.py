@@ -1,5 +1,6 @@
 """`colo plan`."""
 
+import gc
 import json
 import math
 import os
@@ -151,6 +152,7 @@ def command(
 
     if source and since:
         raise click.UsageError("give WORKLOAD or --sacct, not both")
+    gc.set_threshold(100_000)  # a plan makes millions of objects, and few cycles
     settings = _site_settings()
     parts, note = _read(source, since, series, dict(gpu_mem), gpu_model, gpus)
     cluster = Cluster(

@@ -5,11 +5,13 @@ on a private 1/N of the GPUs, N being the number of users with jobs.
 """
 
 import math
-from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from slurm_colo.config.fairness import FairnessSettings
 
@@ -24,8 +26,7 @@ _LARGEST_LOT = 16
 _LEAST_KEPT = 1 / math.e  # which the auction guarantees for goods that can be divided
 
 
-@dataclass(frozen=True, slots=True)
-class Contender:
+class Contender(Struct, frozen=True, eq=False):
     """A user with waiting jobs."""
 
     widths: Sequence[int]  # the GPUs that each of the next jobs needs, in their order
@@ -88,13 +89,13 @@ def turns(
     """
     left = {user: each for user, each in contenders.items() if each.widths}
     standing = {user: _standing(each, share_gpus) for user, each in left.items()}
-    first = True
+    first, bid = True, cache(lambda each, lot: each.bid(share_gpus, lot))  # only winners change
     while left:
         ranked = sorted(left, key=standing.__getitem__, reverse=True)
         if first and left[ranked[0]].waited_s > settings.patience_s:
             winners = [0]  # or a large job could lose every auction to several small ones
         else:
-            winners = _round([left[user] for user in ranked], share_gpus, free_gpus, settings.f)
+            winners = _round([left[user] for user in ranked], bid, free_gpus, settings.f)
         first = False
         for user in (ranked[place] for place in winners):
             yield user
@@ -111,20 +112,24 @@ def _standing(contender: Contender, share_gpus: float) -> tuple[bool, float]:
     return (False, contender.rho(share_gpus)) if contender.held else (True, contender.waited_s)
 
 
-def _round(ranked: Sequence[Contender], share_gpus: float, free_gpus: int, f: float) -> list[int]:
+def _round(
+    ranked: Sequence[Contender], bid: Callable[[Contender, int], Bid], free_gpus: int, f: float
+) -> list[int]:
     """The places in `ranked` of those who get a job in, once for each job."""
     lot = max(min(free_gpus, _LARGEST_LOT), ranked[0].widths[0])
     unserved = sum(not each.held for each in ranked[:lot])  # they tie for the worst rho
     bidders = ranked[: max(math.ceil(round((1 - f) * len(ranked), 9)), unserved, 1)]
-    bids = [bidder.bid(share_gpus, lot) for bidder in bidders]
+    bids = [bid(bidder, lot) for bidder in bidders]
     winners = []
     for place, kept in enumerate(partial_allocation(bids, lot)):
-        widths = deque(ranked[place].widths)
+        widths = iter(ranked[place].widths)
         while kept > 1e-9:  # rounded up to whole jobs, since none is ever preempted
-            width = widths.popleft()
+            width = next(widths)
             kept, lot = kept - width, lot - width
             winners.append(place)
     for place in range(len(bidders), len(ranked)):  # what the winners paid goes to the others
+        if lot <= 0:
+            break
         if ranked[place].widths[0] <= lot:
             lot -= ranked[place].widths[0]
             winners.append(place)

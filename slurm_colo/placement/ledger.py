@@ -135,13 +135,13 @@ class Ledger:
 
     def _sizes(self, rows: Ints | list[int]) -> Floats:
         peak = self._peak_mib[rows]
-        fit = np.maximum(np.round(peak * _MARGIN), peak + LEAST_MARGIN_MIB)
+        fit = np.maximum(np.rint(peak * _MARGIN), peak + LEAST_MARGIN_MIB)
         fit = np.minimum(fit, self.size_mib[self._gpu[rows]])
-        first = self._first_mib[:, rows]
+        first = self._first_mib.take(rows, axis=1)
         # No size grows by its margin alone, but a job that has outgrown one counts as it is.
         fit = np.where(peak <= first, np.minimum(fit, first), fit)
         observed = (self._elapsed_s[rows] >= self._min_run_s) & ~np.isnan(peak)
-        shrunk = np.maximum(self._least_mib[:, rows], fit)
+        shrunk = np.maximum(self._least_mib.take(rows, axis=1), fit)
         sizes: Floats = np.where(observed, shrunk, np.fmax(first, peak))
         return sizes
 

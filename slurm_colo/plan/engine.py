@@ -153,7 +153,8 @@ class _Replay:
         if self._inference:
             self._inference.move(number, gpus, step * self._step_s)
         offset, stride, length, seen_at, seen_end = self._traces.span(number)
-        for gpu, handle in zip(gpus, self._pool.seats[bind.job.job_id].handles, strict=True):
+        handles = self._pool.seats[bind.job.job_id].handles
+        for rank, (gpu, handle) in enumerate(zip(gpus, handles, strict=True)):
             self._tenants[gpu] += 1
             yield Row(
                 number=number,
@@ -164,6 +165,8 @@ class _Replay:
                 length=length,
                 seen_at=seen_at - step,
                 seen_end=seen_end,
+                width=len(gpus),
+                rank=rank,
                 limit_mib=binding.limit_mib or size_mib,
                 reserved_mib=reserved_mib,
                 fair_load=-1 if binding.limit_mib else binding.util_pct / 100 + OVERUSE,

@@ -8,7 +8,14 @@ from functools import lru_cache, partial
 from slurm_colo.model import Latency, Slo
 from slurm_colo.placement import Profile
 from slurm_colo.placement.headroom import Headroom, learn
-from slurm_colo.placement.profile import RECENT_RUNS, Digest, best_profile, combine, runs_that_count
+from slurm_colo.placement.profile import (
+    MEASURED_RUNS,
+    RECENT_RUNS,
+    Digest,
+    best_profile,
+    combine,
+    runs_that_count,
+)
 from slurm_colo.plan.workload import Program
 
 _Entry = tuple[float, int, Program, Digest]  # when it started, and its place among those stored
@@ -37,11 +44,11 @@ class History:
         self._count += 1
         entry = digest.started_s, self._count, program, digest
         for key in program, program.name:
-            insort(self._recent[key], entry)
-            del self._recent[key][:-RECENT_RUNS]
+            insort(recent := self._recent[key], entry)
+            del recent[:-RECENT_RUNS]
             if digest.load:
-                insort(self._measured[key], entry)
-                del self._measured[key][:-RECENT_RUNS]
+                insort(measured := self._measured[key], entry)
+                del measured[:-MEASURED_RUNS]
         self._profiles.pop(program.name, None)
 
     def profile(self, program: Program) -> Profile | None:

@@ -49,7 +49,6 @@ def replay_all(tasks: Sequence[Task], progress: Progress) -> list[Outcome | None
 
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         gc.freeze()  # or collecting would copy all the pages that it shares with its parent
-        gc.set_threshold(100_000)  # a replay makes few cycles
         sender.send(_replay(tasks[number], count))
 
     outcomes: list[Outcome | None] = [None] * len(tasks)

@@ -1,6 +1,7 @@
 """The jobs that run in a replay, with a row for each on each of its GPUs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,8 @@ class Row(NamedTuple):
     length: int
     seen_at: int  # where `Traces` keeps what is seen of it, less its first step
     seen_end: int
+    width: int  # its job's GPUs
+    rank: int  # its place among them
     limit_mib: int
     reserved_mib: int
     fair_load: float  # up to which the guard does not blame it; below 0 for a borrower
@@ -72,22 +75,30 @@ class Running:
         """For each row, the least, the most or the sum over its job's rows."""
         if self.firsts.size == values.size:
             return values
-        folded: Floats = operation.reduceat(values, self.firsts)[self._job_of]
+        folded: Floats = operation.reduceat(values, self.firsts).repeat(self.width[self.firsts])
         return folded
 
+    @cached_property
+    def firsts(self) -> Ints:
+        """Each job's first row."""
+        firsts: Ints = (self._rank == 0).nonzero()[0]
+        return firsts
+
+    @cached_property
+    def shared(self) -> Mask:
+        shared: Mask = np.bincount(self.gpu)[self.gpu] > 1
+        return shared
+
+    @cached_property
+    def alone(self) -> Mask:
+        """On all of its job's GPUs."""
+        return self.of_job(np.add, self.shared.astype(float)) == 0
+
     def _set(self, table: Floats) -> None:
-        self._table, whole = table, table[:8].astype(np.intp)
+        self._table, whole = table, table[:10].astype(np.intp)
         self.number, self.gpu, self.handle, self.offset, self.stride, self.length = whole[:6]
-        self.seen_at, self.seen_end = whole[6:]
-        self.limit_mib, self.reserved_mib, self.fair_load, self.slowdown, *firsts = table[8:]
+        self.seen_at, self.seen_end, self.width, self._rank = whole[6:]
+        self.limit_mib, self.reserved_mib, self.fair_load, self.slowdown, *firsts = table[10:]
         self.first_step, self.first_position = firsts
-        begins = np.ones(self.number.size, bool)
-        np.not_equal(self.number[1:], self.number[:-1], out=begins[1:])
-        self.firsts, self._job_of = begins.nonzero()[0], begins.cumsum() - 1  # each job's first row
-        self.shared = np.bincount(self.gpu)[self.gpu] > 1
-        self.width = np.bincount(self._job_of)[self._job_of]  # its job's GPUs
-        self.alone = (
-            ~self.shared
-            if self.firsts.size == begins.size
-            else (self.of_job(np.add, self.shared.astype(float)) == 0)
-        )
+        for derived in "firsts", "shared", "alone":
+            vars(self).pop(derived, None)

@@ -110,7 +110,7 @@ class Slurm:
             jobs = list(self._jobs.values())
             snapshot = Snapshot(now_s, now_s + _PLENTY, jobs, self._nodes, self._states)
             actions = self.scheduler.schedule(snapshot, self, count(0, TRY_S).__next__)
-            for action in actions:
+            for action in [each for each in actions if type(each) is not Wait]:
                 if isinstance(action, Bind):
                     yield action, self._start(action)
                 elif isinstance(action, Recall) and not self._elastic:  # which would rather grow

@@ -18,6 +18,7 @@ from slurm_colo.plan.cluster import Cluster
 from slurm_colo.plan.workload import Trace, Workload
 
 _SCALE, _UNKNOWN = 10_000, 0xFFFF  # what is seen is kept as the history keeps it
+_LOADS = np.append(np.arange(_SCALE + 1) / 100 / 100, np.nan)  # by code, with any beyond unknown
 _MOST_SLOWED = 2  # of a run that takes longer than so many times its length, the end is not kept
 _SPARE_STEPS = 16
 
@@ -81,8 +82,7 @@ class Traces:
         return Digest(trace.load.size * self._step_s, load, peak_mib, None, started_s)
 
     def _of_seen(self, seen: bytes, started_s: float) -> Load | None:
-        codes = np.frombuffer(seen, np.uint16)
-        samples = np.where(codes == _UNKNOWN, np.nan, codes / 100 / 100)
+        samples = _LOADS.take(np.frombuffer(seen, np.uint16), mode="clip")
         return self._summary(unbiased(samples), started_s)
 
     def _summary(self, samples: Floats, started_s: float) -> Load | None:

@@ -1,11 +1,9 @@
 """A workload. What a policy may know of a job is kept apart from what the job will do."""
 
-import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -122,11 +120,12 @@ class Workload:
 
     def peak_gpus_unshared(self) -> int:
         """With GPUs of its own for each job, and no waiting."""
-        changes = []
-        for job in self.jobs:
-            first = math.ceil(job.request.submit_s / self.step_s)
-            changes += [(first, job.request.gpus), (first + job.trace.load.size, -job.request.gpus)]
-        return max(accumulate(change for _, change in sorted(changes)))
+        jobs = self.jobs
+        firsts = np.ceil(np.array([job.request.submit_s for job in jobs]) / self.step_s)
+        ends = firsts + [job.trace.load.size for job in jobs]
+        gpus = np.array([job.request.gpus for job in jobs])
+        order = np.concatenate([ends, firsts]).argsort(kind="stable")  # at a tie, ends go first
+        return int(np.concatenate([-gpus, gpus])[order].cumsum().max())
 
     def bound_gpu_hours(self, gpu_mem_mib: int) -> float:
         """No placement can do with less than all the work, or all the memory held over time."""

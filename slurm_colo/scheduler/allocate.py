@@ -63,10 +63,17 @@ class Placing:
             ordered.sort(key=lambda waiter: waiter.job.job_id not in claims)
         # Nothing below could come of a job that is passed over, unless one of these is in play.
         plain = not (self.snapshot.tickets or claims or self.leases.may_claim)
+        passed: set[tuple[int, int | None]] = set()  # by GPUs and time limit, without a look
         for waiter in ordered:
-            if plain and (last := waiter.refusal) and self._passes_over(waiter, last):
-                yield last
-                continue
+            if plain and (last := waiter.refusal) and last.job is waiter.job:
+                if (shape := (waiter.request.gpus, waiter.job.time_limit_min)) in passed:
+                    yield last
+                    continue
+                if self._passes_over(waiter):
+                    if self.search.is_over and not (self.whole_gpus or self.room.may_keep):
+                        passed.add(shape)
+                    yield last
+                    continue
             result = self._obstacle(waiter) or self._try(waiter)
             if not isinstance(result, Wait):
                 yield result
@@ -93,10 +100,10 @@ class Placing:
             return Release(job, request, why, on_mixed=True, first=unalike)
         return None
 
-    def _passes_over(self, waiter: Waiter, last: Wait) -> bool:
+    def _passes_over(self, waiter: Waiter) -> bool:
         """Most of a long queue is not tried in a cycle, and keeps the answer that it had."""
         room = self.room
-        return last.job is waiter.job and not (
+        return not (
             self.search.allows(waiter)
             or room.may_have_opening(waiter)
             or self.sharing.has_tickets_left

@@ -18,6 +18,9 @@ class Backoff:
     def clear(self, key: Hashable) -> None:
         self._until.pop(key, None)
 
+    def __bool__(self) -> bool:
+        return bool(self._until)
+
     def __contains__(self, key: Hashable) -> bool:
         return key in self._until
 

@@ -1,6 +1,7 @@
 """One cycle: sort the jobs out, park again what cannot start, and give the others their turns."""
 
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 
 from slurm_colo.config import Settings
 from slurm_colo.scheduler import readiness
@@ -54,6 +55,7 @@ class Scheduler:
         self._leases = Leases(settings.fairness, self.pool)
         self._order = Order(settings.fairness)
         self._waiters: dict[str, Waiter] = {}  # by job id, until it starts
+        self._ready: dict[PoolJob, Waiter] = {}  # in the last cycle
         self._started: set[PoolJob] = set()
         self._booked: set[str] = set()  # job ids that have a seat, but were not seen to start
         self._last: Snapshot | None = None
@@ -64,7 +66,7 @@ class Scheduler:
         self._note_failures(snapshot)
         actions: list[Action] = []
         pending = self._update_seats(snapshot, demands, actions)
-        bound = [each for each in pending if each.job.job_id in self._booked]
+        bound = [e for e in pending if e.job.job_id in self._booked] if self._booked else []
         miscounts = self._miscounts(snapshot)
         parks = [*self._refusals.review(bound, snapshot.now_s, miscounts)]
         self.unfinished = bool(parks)
@@ -139,10 +141,11 @@ class Scheduler:
     ) -> list[PoolJob]:
         """Bring the pool up to date with the listing. Returns the jobs that have not started."""
         started, pool = self._started, self.pool
-        changed = [each for each in snapshot.jobs if each not in started]
+        changed = list(filterfalse(started.__contains__, snapshot.jobs))
         ended = started.difference(snapshot.jobs)
         started -= ended
-        seated = {e.job.job_id: e for e in changed if not e.job.parked(snapshot.now_s)}
+        news = filterfalse(self._ready.__contains__, changed)
+        seated = {e.job.job_id: e for e in news if not e.job.parked(snapshot.now_s)}
         for job_id in self._booked.union(each.job.job_id for each in ended) - seated.keys():
             pool.unseat(job_id)
         pool.observe(snapshot.nodes, snapshot.states, demands)
@@ -156,7 +159,7 @@ class Scheduler:
                     if each.binding and each.binding.rebill and partition and partition.priced:
                         actions.append(Rebill(each.job))
         self._booked = {job_id for job_id, each in seated.items() if each.job.pending}
-        return [each for each in changed if each not in started]
+        return list(filterfalse(started.__contains__, changed))
 
     def _miscounts(self, snapshot: Snapshot) -> bool:
         """Whether Slurm has forgotten the shards of any job that still runs."""
@@ -182,8 +185,13 @@ class Scheduler:
         self, pending: Sequence[PoolJob], now_s: float, actions: list[Action]
     ) -> list[Waiter]:
         """The parked jobs that may be given GPUs. The others' waits are added to `actions`."""
-        before, self._waiters, ready = self._waiters, {}, []
+        before, self._waiters = self._waiters, {}
+        # A job that has not changed stays ready, unless it is told to back off.
+        still_ready, self._ready = {} if self._backoff else self._ready, {}
         for each in pending:
+            if waiter := still_ready.get(each):
+                self._waiters[each.job.job_id] = self._ready[each] = waiter
+                continue
             job, request = each.job, each.request
             waiter = before.get(job.job_id)
             if job.job_id in self._booked:
@@ -211,8 +219,8 @@ class Scheduler:
                 self.unfinished = True
                 actions.append(Wait(job, WaitCause.SLURM, "its own priority is being put back"))
             else:
-                ready.append(waiter)
-        return ready
+                self._ready[each] = waiter
+        return list(self._ready.values())
 
     def _nodes_of(self, snapshot: Snapshot) -> Nodes:
         last, self._last = self._last, snapshot

@@ -94,8 +94,8 @@ class Dedicated:
 
     def end(self) -> Iterator[Action]:
         now_s = self._snapshot.now_s
-        for job in (each.job for each in self._snapshot.jobs):
-            if job.priority == TOP_PRIORITY and (job.parked(now_s) or not job.pending):
+        for job in (e.job for e in self._snapshot.jobs if e.job.priority == TOP_PRIORITY):
+            if job.parked(now_s) or not job.pending:
                 yield Demote(job)
         # job_submit has done so, but for jobs that were queued before these nodes were set aside.
         if self._ordinary.queue and (closed := set(self.closed_nodes)):

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
 from itertools import chain, groupby, islice, zip_longest
+from operator import mul
 
 from slurm_colo.config import FairnessSettings
 from slurm_colo.placement.fairness import LOOKAHEAD, Contender, expected_s, turns
@@ -90,11 +91,12 @@ class Order:
         return [*front, *filter(None, chain.from_iterable(rounds))]
 
     def _contender(self, queue: deque[Waiter], held: int, to_come_s: float) -> Contender:
-        lengths = [(expected_s(each.job.time_limit_min), each.request.all_gpus) for each in queue]
+        lengths_s = [expected_s(each.job.time_limit_min) for each in queue]
+        widths = [each.request.all_gpus for each in queue]
         return Contender(
-            widths=[gpus for _, gpus in lengths[:LOOKAHEAD]],
+            widths=widths[:LOOKAHEAD],
             waited_s=self._waited_s(queue[0]),
-            longest_s=max(lengths)[0],
-            work_s=to_come_s + sum(length_s * gpus for length_s, gpus in lengths),
+            longest_s=max(lengths_s),
+            work_s=to_come_s + sum(map(mul, lengths_s, widths)),
             held=held,
         )

@@ -25,6 +25,11 @@ class Search:
         self._refused: dict[str, list[tuple[int, float]]] = defaultdict(list)  # by terms
         self.unfinished = False  # some job has never been tried
 
+    @property
+    def is_over(self) -> bool:
+        """For all jobs that have been tried before."""
+        return self._spent_s >= _STALE_S and not self._asked
+
     def allows(self, waiter: Waiter) -> bool:
         if self._spent_s < _IN_ORDER_S or waiter.job.array_id in self._asked:
             return True

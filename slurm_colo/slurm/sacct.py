@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -129,9 +129,10 @@ def _jobs(listing: Iterable[Row], uid: int, left_out: Counter[str]) -> list[_Job
 
 
 def _job(row: Row, job_id: str, uid: int, gpus: int, gpu_type: str, from_step: bool) -> _Job:
-    start = next((row[n] for n in ("start", "submit") if row.get(n, "") not in _NO_TIME), "")
+    if (start := row.get("start", "")) in _NO_TIME and (start := row.get("submit", "")) in _NO_TIME:
+        start = ""
     user = _uid(row.get("uid", "").removesuffix(".0") or row.get("user") or str(uid))
-    name, folder, line = (row.get(each, "") for each in ("jobname", "workdir", "submitline"))
+    name, folder, line = row.get("jobname", ""), row.get("workdir", ""), row.get("submitline", "")
     raw_id = row.get("jobidraw", job_id).partition(".")[0]
     return _Job(
         job_id=job_id,
@@ -193,22 +194,22 @@ def _most_at_once_mib(steps: list[_Step]) -> float:
     return max(accumulate(change for _, change in sorted(changes)), default=0)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**15)
 def _key(uid: int, name: str, folder: str, line: str) -> ProfileKey | None:
     """The script's text is gone, so later jobs match this key as a run with other arguments."""
     program, *words = line.split() or [""]
     if program.endswith(("srun", "salloc")):
         return ProfileKey(uid, f"{INTERACTIVE}{program}")
-    job = replace(records.BLANK_JOB, uid=uid, name=name, batch=True, work_dir=folder)
+    job = partial(replace, records.BLANK_JOB, uid=uid, name=name, batch=True, work_dir=folder)
     for at, word in enumerate(words):
         if word.partition("=")[0] == "--wrap":
             script = " ".join([word.partition("=")[2], *words[at + 1 :]])
-            return identify(job, script, "", None).key
+            return identify(job(), script, "", None).key
         follows_option = at and words[at - 1].startswith("-") and not _FLAG.fullmatch(words[at - 1])
         if not (word.startswith("-") or follows_option):
             if word.endswith(".command.run") and not name:  # only its name tells Nextflow's process
                 return None
-            return identify(replace(job, command=word), "", " ".join(words[at + 1 :]), None).key
+            return identify(job(command=word), "", " ".join(words[at + 1 :]), None).key
     return None
 
 
@@ -228,6 +229,7 @@ def _gpus(tres: str) -> tuple[int, str]:
     return total, sys.intern(max(counts, key=counts.__getitem__, default=""))
 
 
+@lru_cache(maxsize=16)  # a step of one task has the same mean and maximum
 def _usage(tres: str) -> dict[str, float]:
     return {name: float(amount) * _UNITS[unit] for name, amount, unit in _USAGE.findall(tres)}
 

@@ -1,11 +1,11 @@
 import itertools
 import math
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from slurm_colo.config import FairnessSettings
 from slurm_colo.placement.fairness import Contender, partial_allocation, proportionally_fair, turns
