@@ -92,7 +92,8 @@ class Running:
     @cached_property
     def alone(self) -> Mask:
         """On all of its job's GPUs."""
-        return self.of_job(np.add, self.shared.astype(float)) == 0
+        alone: Mask = self.of_job(np.add, self.shared.astype(float)) == 0
+        return alone
 
     def _set(self, table: Floats) -> None:
         self._table, whole = table, table[:10].astype(np.intp)
