@@ -74,20 +74,24 @@ def evictions(gpu: GpuView, job_id: int, wanted_mib: float) -> list[Action]:
 def residue_limit_mib(gpu: GpuView, job: JobView) -> float | None:
     """What a borrower that cannot be requeued may allocate, of memory that it could not give back.
 
-    There is no limit once an owner must wait for it to end, or each would wait for the other.
+    It leaves room for all the owners at once, and for each older borrower in turn. There is no
+    limit once one of them must wait for it to end, or each would wait for the other.
     """
+    if not job.borrows or job.restartable or job.phase.departs:
+        return None
     others = [each for each in gpu.jobs if not (each is job or each.phase.departs)]
-    owners = [each for each in others if not each.borrows]
-    if not (job.borrows and owners) or job.restartable or job.phase.departs:
-        return None
-    left_mib = gpu.total_mib - gpu.stray_mib - _MARGIN_MIB
-    left_mib -= sum(_residue_mib(each) for each in others if each.borrows)
-    unused_mib = left_mib - sum(each.size_mib + _to_come_mib(each) for each in owners)
-    if _residue_mib(job) > unused_mib and (any(map(_waits, owners)) or _sticks(job, gpu)):
-        return None
-    unclaimed_mib = left_mib - sum(max(each.size_mib, each.reserved_mib) for each in owners)
-    room_mib = max(unclaimed_mib, min(unused_mib, RESIDUE_SHARE * gpu.total_mib))
-    return max(room_mib - _CONTEXT_MIB, _LEAST_RESIDUE_MIB)
+    groups = [[each] for each in others if each.borrows and each.began_s < job.began_s]
+    limits_mib = []
+    for ahead in filter(None, [[each for each in others if not each.borrows], *groups]):
+        left_mib = gpu.total_mib - gpu.stray_mib - _MARGIN_MIB
+        left_mib -= sum(_residue_mib(each) for each in others if each not in ahead)
+        unused_mib = left_mib - sum(each.size_mib + _to_come_mib(each) for each in ahead)
+        if _residue_mib(job) > unused_mib and (any(map(_waits, ahead)) or _sticks(job, gpu)):
+            return None
+        unclaimed_mib = left_mib - sum(max(each.size_mib, each.reserved_mib) for each in ahead)
+        room_mib = max(unclaimed_mib, min(unused_mib, RESIDUE_SHARE * gpu.total_mib))
+        limits_mib.append(max(room_mib - _CONTEXT_MIB, _LEAST_RESIDUE_MIB))
+    return min(limits_mib, default=None)
 
 
 def rests(ran_s: float, active_s: float, after_s: float) -> bool:

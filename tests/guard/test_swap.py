@@ -97,7 +97,9 @@ def test_a_borrower_that_proves_unswappable_leaves_only_with_consent(
         (swappable(1, 9, 39), 80, unmovable(2, 1), 3.5),  # what NCCL's buffers take
         (swappable(1, 78), 80, unmovable(2, 1), 1.25),
         (swappable(1, 9), 50, unmovable(2, 1, restartable=True), None),
-        (swappable(1, 9, borrows=True), 50, unmovable(2, 1), None),
+        # Or two borrowers could each take half of what both need.
+        (swappable(1, 9, borrows=True), 50, unmovable(2, 1), 29.25),
+        (swappable(3, 9, borrows=True), 50, unmovable(2, 1), None),
         # The owner must wait for its end, so nothing may delay that.
         (swappable(1, 35, 13), 50, unmovable(2, 45), None),
         (swappable(1, 70, wanted=9), 80, unmovable(2, 2), None),

@@ -41,6 +41,8 @@ def _swapping(job: NodeJob, seen: JobView, uuid: str, now_s: float) -> JobView:
     if not (job.waits or state.swapped_mib):
         return seen
     amounts = state.amounts.get(uuid, Amounts())
+    if job.bare_s and job.swappable and not any(state.residue_mib.values()):
+        amounts = amounts._replace(movable_mib=seen.memory_mib)  # it has yet to find a new watcher
     residue_mib = state.residue_mib.get(uuid, max(seen.memory_mib - amounts.movable_mib, 0))
     swap = SwapView(
         swapped_mib=amounts.swapped_mib,

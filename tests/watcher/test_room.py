@@ -1,0 +1,34 @@
+"""Whether an allocation that finds its GPU full is told to wait, on a node that swaps."""
+
+import math
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+from guard.node import GIB, gpu, job
+
+from slurm_colo.guard import NodeSnapshot, SwapView
+from slurm_colo.watcher.cycle import Cycle
+from slurm_colo.watcher.observe.swapping import SwapRecord, SwapState
+from slurm_colo.watcher.sessions.registry import Shortage
+
+
+@pytest.mark.parametrize(
+    ("neighbour_gib", "nvml_gib", "waits"),
+    [
+        (60, 61, True),  # nothing there can move, but the neighbour will end
+        (0, 61, True),  # its process has ended, and the driver has yet to free the memory
+        (0, 1, False),  # the GPU is not full, so a limit has refused it
+    ],
+)
+def test_a_borrower_is_refused_only_when_waiting_cannot_help(neighbour_gib, nvml_gib, waits):
+    record = SimpleNamespace(swap=SwapRecord(80 * GIB))
+    jobs = {n: SimpleNamespace(record=record, swap=SwapState()) for n in (1, 2)}
+    reading = SimpleNamespace(memory_mib=nvml_gib * GIB)
+    sampler = SimpleNamespace(readings={"GPU": reading}, read_s=math.inf)
+    settings, sessions = Mock(watcher=Mock(swap_mib=80 * GIB)), Mock()
+    cycle = Cycle(settings, SimpleNamespace(jobs=jobs), sampler, sessions, Mock())
+    borrower = job(2, 1, 80, borrows=True, waits=True, swap=SwapView(wanted_mib=40 * GIB))
+    cycle._swaps = Mock()
+    cycle._snapshot = lambda: NodeSnapshot(0, [gpu(job(1, neighbour_gib, 60), borrower)])
+    assert sessions.preloads.make_room(Shortage(2, "GPU", 40 * GIB, 0)) == waits
