@@ -12,7 +12,8 @@ from functools import lru_cache
 from slurm_colo.model import ColoError
 
 NO_DATE = datetime(1, 1, 1)  # else dateutil takes what a text lacks from today
-EITHER_ORDER = re.compile(r"(\d\d?)[./-]\d")
+# A weekday or the time of day may come before the date.
+EITHER_ORDER = re.compile(r"(?:[A-Za-z]+,? |\d+:\S+ (?:[AP]M )?)?(\d\d?)[./-]\d")
 
 
 @lru_cache(maxsize=64)  # each GPU of a round has the same time
@@ -25,6 +26,7 @@ def read_date(text: str, day_first: bool = False) -> datetime | None:
         return datetime.fromisoformat(text.replace("/", "-"))
     import dateutil.parser  # takes 20 ms, and most files need none of it
 
+    text = re.sub("(?:GMT|UTC)(?=[+-])", "", text)  # it takes GMT+2 for two hours behind GMT
     first = EITHER_ORDER.match(text)
     with suppress(ValueError, OverflowError):
         date = dateutil.parser.parse(

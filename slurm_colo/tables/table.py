@@ -4,6 +4,7 @@ import csv
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -52,7 +53,11 @@ class Table:
                 if len(header) == 1:  # in a lone column, a comma is a decimal mark
                     delimiter = "\t"
                 self._ambiguous = _AMBIGUOUS.get(delimiter)
-                rest = itertools.chain(top[above:], lines)
+                # Files that name the same run may come from systems that store accents differently.
+                rest = (
+                    unicodedata.normalize("NFC", line)
+                    for line in itertools.chain(top[above:], lines)
+                )
                 reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
                 yield header
                 for row in reader:

@@ -320,11 +320,26 @@ def test_prometheus_joins_queries_and_the_series_of_one_gpu(indent):
         ("time", "1741946400000", "1741946405000"),
         ("time", "45730.5", "45730.5000578704"),
         ("elapsed_ms", "5000", "0"),
+        ("elapsed_ms [ms]", "0", "5000"),
+        ("time", "20250314105958", "20250314110003"),
+        ("time", "20250314_235958", "20250315_000003"),
+        ("time", "20250314T105958", "20250314T110003"),
+        ("time", "Wed 12/03/2025 23:59:58", "Thu 13/03/2025 00:00:03"),
+        ("time", "23:59:58 04/03/2025", "00:00:03 05/03/2025"),
+        ("time", "2025-03-14 10:00:00 UTC", "Fri Mar 14 2025 12:00:05 GMT+0200"),
     ],
 )
 def test_times(name, first, second):
     (run,) = runs(f"{name},util\n{first},20\n{second},20\n")
     assert run.interval_s == pytest.approx(5, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("stamp", "date"),
+    [("25-03-14 10:00:00", "25 March 2014"), ("10:00:00 04/03/2025", "03 April 2025")],
+)
+def test_a_date_that_has_another_reading_is_spelt_out(stamp, date):
+    assert f"read the date {stamp} as {date}" in notes(f"time,util\n{stamp},20\n")
 
 
 def test_a_run_starts_when_its_log_does():

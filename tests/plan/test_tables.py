@@ -38,3 +38,10 @@ def test_grouped_digits_are_named_as_the_fault(tmp_path):
 def test_a_comma_in_a_lone_column_is_a_decimal_mark(tmp_path):
     (trace := tmp_path / "trace.csv").write_text("time_s\n1,5\n2,25\n4,0\n")
     assert read_arrivals(trace) == [0, 0.75, 2.5]
+
+
+def test_a_run_is_found_however_each_file_stores_its_accents(tmp_path):
+    composed, apart = "r\N{LATIN SMALL LETTER E WITH ACUTE}", "re\N{COMBINING ACUTE ACCENT}"
+    (tmp_path / "runs.csv").write_text(RUNS.replace("\nr,", f"\n{composed},"))
+    (tmp_path / "jobs.csv").write_text(JOBS.replace(",r\n", f",{apart}\n"))
+    assert len(read_folder(tmp_path, 81920).jobs) == 2

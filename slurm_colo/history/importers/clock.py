@@ -15,6 +15,8 @@ from slurm_colo.tables.dates import EITHER_ORDER, NO_DATE, read_date, unix_time
 EARLIEST_UNIX_S = 1e9  # a smaller time counts from the start of the log or of the day
 _DAY_S = 86400
 _NO_HOUR = re.compile(r"\d+:\d\d[.,]\d+")  # as a spreadsheet shows nvidia-smi's times: 22:27.9
+_DIGITS_ONLY = re.compile(r"(20\d{6})[T_ -]?(\d\d)(\d\d)(\d\d)?")  # of `date +%Y%m%d%H%M%S`
+_SHORT_YEAR = re.compile(r"\d\d([./-])\d\d\1\d\d\b")  # it may be first or last
 _WAY_OUT = "it is not a time; if samples are evenly spaced, add --interval SECONDS"
 
 
@@ -29,6 +31,8 @@ class Clock:
 
     def read(self, cell: str) -> tuple[float, float]:
         """Its seconds with the month first, and with the day first. NaN where it cannot be so."""
+        if digits := _DIGITS_ONLY.fullmatch(cell.strip()):
+            cell = "{} {}:{}:{}".format(*digits.groups("00"))
         if ":" not in cell:
             number = self._number(cell)
             self._undated |= not math.isnan(number)
@@ -58,9 +62,9 @@ class Clock:
             raise ColoError("only some of its dates have the day first; write them all one way")
         # 01/02 followed by 01/03 is the next day rather than the next month.
         times = min(orders, key=lambda each: np.ptp(each[known]))
-        if (orders[0][known] != orders[-1][known]).any():
+        if (orders[0][known] != orders[-1][known]).any() or _SHORT_YEAR.match(self._first_date):
             date = datetime.fromtimestamp(times[known][0])
-            notes.append(f"read the date {self._first_date.split()[0]} as {date:%d %B %Y}")
+            notes.append(f"read the date {self._first_date} as {date:%d %B %Y}")
         return times
 
     def _number(self, cell: str) -> float:

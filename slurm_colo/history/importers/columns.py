@@ -114,7 +114,7 @@ def _recognize_plain(name: str) -> Column | None:
         words = [*words[1:], "%"]
     if not words:
         return None
-    if len(words) > 2 and all(word in _UNITS[Kind.USED] for word in words[-2:]):
+    if len(words) > 2 and any({*words[-2:]} <= {*_UNITS[k]} for k in (Kind.USED, Kind.TIME)):
         words.pop()  # the unit twice, as in gpu_util_pct (%)
     unit = words[-1]
     for rank, (kind, pattern, implied) in enumerate(_NAMES):
