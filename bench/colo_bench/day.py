@@ -10,7 +10,10 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from colo_bench.chaos import view as chaos_view
 from slurm_colo.config import Settings, parse_settings
@@ -25,6 +28,7 @@ from slurm_colo.sandbox.site import Site
 NODE_GPUS = 4
 _DAY_S, _LONGEST_S = 86400, 6 * 3600
 _STEP_S = 1.0  # what a step of the workload takes
+_WINDOW_STEP_S = 240  # of the day in each second, so that a whole day takes six minutes
 _REQUEUE_DELAY_S = 5  # the least that Slurm allows
 _LOOK_S = 1.0
 
@@ -33,8 +37,10 @@ _LOOK_S = 1.0
 class Score:
     gpu_s: float  # for which GPUs had a job
     wait_s: float  # the mean of all of a job's time in the queue
+    took_s: float  # until the last job ended
     restarted: int
     failed: int
+    swapped: int  # jobs that were swapped out at any time
 
 
 class _DaySite(Site):
@@ -61,15 +67,58 @@ def shorten(workload: Workload, day: int) -> Workload:
     return Workload(_STEP_S, jobs, [], workload.names_arguments)
 
 
-def compare(workload: Workload, nodes: int, slurm: str | None) -> tuple[Score, Score]:
-    """As replayed with the sandbox's settings, and as played there."""
-    with temporary_sandbox(nodes, NODE_GPUS, slurm=slurm, site=_DaySite) as sandbox:
+def window(workload: Workload, day: int) -> Workload:
+    """All that jobs of one GPU did on that day, with four minutes in a second.
+
+    Idle servers last for days, so those that began earlier are submitted as the day begins.
+    """
+    first_s = workload.jobs[0].request.submit_s + (day - 1) * _DAY_S
+    merged, steps = math.ceil(_WINDOW_STEP_S / workload.step_s), round(_DAY_S / workload.step_s)
+    jobs: list[Job] = []
+    for job in workload.jobs:
+        begins = math.ceil((job.request.submit_s - first_s) / workload.step_s)
+        part = slice(max(-begins, 0), max(steps - begins, 0))
+        load, sizes_mib = job.trace.load[part], job.memory_mib(MEMORY_MIB)[part]
+        if job.request.gpus == 1 and load.size:
+            at = np.arange(0, load.size, merged)
+            means = np.add.reduceat(load, at) / np.diff(at, append=load.size)
+            submit_s = max(begins, 0) // merged * _STEP_S
+            request = replace(job.request, job_id=str(len(jobs)), submit_s=submit_s)
+            jobs.append(Job(request, Trace(means, np.maximum.reduceat(sizes_mib, at))))
+    if not jobs:
+        raise ColoError(f"the workload has no job of one GPU on day {day}; choose another --day")
+    return Workload(_STEP_S, jobs, [], workload.names_arguments)
+
+
+def day_of_most_gain(workload: Workload, nodes: int, settings: Settings) -> int:
+    """That on which swapping saves the largest share of the GPUs' time, by the replay."""
+    first_s = workload.jobs[0].request.submit_s
+    days = {
+        int((job.request.submit_s - first_s) // _DAY_S) + 1
+        for job in workload.jobs
+        if job.request.gpus == 1
+    }
+
+    def share_left(day: int) -> float:
+        jobs = window(workload, day)
+        unswapped = predict(jobs, nodes, settings, swap=False)
+        return predict(jobs, nodes, settings).gpu_s / unswapped.gpu_s
+
+    return min(sorted(days), key=share_left, default=1)
+
+
+@contextmanager
+def day_sandbox(nodes: int, slurm: str | None, swap_mib: int) -> Iterator[tuple[Sandbox, Settings]]:
+    with temporary_sandbox(
+        nodes, NODE_GPUS, slurm=slurm, site=_DaySite, swap_mib=swap_mib
+    ) as sandbox:
         path = sandbox.folder / "etc/colo.toml"
-        settings = parse_settings(path.read_text(), path)
-        return predict(workload, nodes, settings), _play(workload, sandbox)
+        yield sandbox, parse_settings(path.read_text(), path)
 
 
-def predict(workload: Workload, nodes: int, settings: Settings) -> Score:
+def predict(workload: Workload, nodes: int, settings: Settings, *, swap: bool = True) -> Score:
+    """On a site that swaps no job is restartable, and elsewhere every batch job is."""
+    watcher = settings.watcher
     cluster = Cluster(
         MEMORY_MIB,
         nodes * NODE_GPUS,
@@ -78,18 +127,23 @@ def predict(workload: Workload, nodes: int, settings: Settings) -> Score:
         fairness=settings.fairness,
         control=settings.control,
         history=settings.history,
-        requeue_pct=100,
+        requeue_pct=0 if watcher.swap_mib else 100,
+        preload=watcher.preload,
+        swap_mib=watcher.swap_mib * swap,
+        swap_after_s=watcher.swap_after_s,
         requeue_delay_s=_REQUEUE_DELAY_S,
     )
     outcome = replay(workload, settings.placement, cluster)
-    counts = int(outcome.restarted.sum()), int(outcome.failed.sum())
-    return Score(3600 * outcome.gpu_hours, float(outcome.wait_s.mean()), *counts)
+    counts = (int(each.sum()) for each in (outcome.restarted, outcome.failed, outcome.swapped))
+    times_s = float(outcome.wait_s.mean()), float(outcome.times_s[-1])
+    return Score(3600 * outcome.gpu_hours, *times_s, *counts)
 
 
-def _play(workload: Workload, sandbox: Sandbox) -> Score:
+def play(workload: Workload, sandbox: Sandbox, *, requeue: bool) -> Score:
     """It is measured by what Slurm lists, once a second."""
     (sandbox.folder / "work").mkdir()
-    sbatch, coming, submitters = sandbox.own_sbatch(), deque(workload.jobs), []
+    sbatch = [sandbox.own_sbatch(), *["--requeue"] * requeue]
+    coming, submitters = deque(workload.jobs), []
     gpu_s = waited_s = 0.0
     restarted: set[str] = set()
     failed: set[str] = set()
@@ -112,10 +166,13 @@ def _play(workload: Workload, sandbox: Sandbox) -> Score:
             failed = failed | {job_id} if job.state == "FAILED" else failed - {job_id}
         submitters = [each for each in submitters if each.poll() is None]
         if not (coming or submitters) and all(job.ended for job in jobs.values()):
-            return Score(gpu_s, waited_s / len(workload.jobs), len(restarted), len(failed))
+            logs = (path.read_bytes() for path in sandbox.folder.glob("work/*.out"))
+            swapped = sum(b"swapping GPU memory out" in log for log in logs)
+            times_s = waited_s / len(workload.jobs), looked_s - began_s
+            return Score(gpu_s, *times_s, len(restarted), len(failed), swapped)
 
 
-def _submit(job: Job, sandbox: Sandbox, sbatch: str) -> subprocess.Popen[bytes]:
+def _submit(job: Job, sandbox: Sandbox, sbatch: list[str]) -> subprocess.Popen[bytes]:
     """With nothing declared. The trace comes by the environment, which the toolkit cannot see."""
     request, work = job.request, sandbox.folder / "work"
     trace = work / f"{request.job_id}.json"
@@ -128,7 +185,8 @@ def _submit(job: Job, sandbox: Sandbox, sbatch: str) -> subprocess.Popen[bytes]:
         script.write_text(f'#!/bin/sh\nexec {player} "$TRACE"\n')
         script.chmod(0o755)
     options = ["--colo", "-pcolo", f"--gres=gpu:{request.gpus}", "--mem=1G", f"--chdir={work}"]
-    argv = [*(["srun"] if request.interactive else [sbatch, "--requeue"]), *options, str(script)]
+    options.append(f"--output={request.job_id}.out")
+    argv = [*(["srun"] if request.interactive else sbatch), *options, str(script)]
     return subprocess.Popen(
         sandbox.command(*argv, "--config", request.program.arguments),
         env=os.environ | {"TRACE": str(trace)},

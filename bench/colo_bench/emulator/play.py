@@ -1,7 +1,7 @@
 """An emulated job that follows a trace: `python -m colo_bench.emulator.play FILE`.
 
 The file is JSON: the seconds of a step, and each step's load (0 to 1) and memory in MiB. All of the
-job's GPUs do the same, and it keeps the pace of the slowest.
+job's GPUs do the same, and it keeps the pace of the slowest. Under the preload it has one GPU.
 """
 
 import json
@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from slurm_colo.sandbox.emulator.cuda import Context
+from slurm_colo.sandbox.emulator.cuda import open_context
 from slurm_colo.sandbox.emulator.device import TRAINING_WIDTH
 
 _SLICES = 4  # of a step, so that a reading of a second sees its load
@@ -21,7 +21,7 @@ def play(step_s: float, loads: list[float], sizes_mib: list[int]) -> None:
     contexts, held_mib, slice_s = [], 0, step_s / _SLICES
     for device in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if any(sizes_mib) else ():
         os.environ["CUDA_VISIBLE_DEVICES"] = device
-        contexts.append(Context())
+        contexts.append(open_context())
     due_s = time.monotonic()
     for load, size_mib in zip(loads, sizes_mib, strict=True):
         for context in contexts if size_mib != held_mib else ():

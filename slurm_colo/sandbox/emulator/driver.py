@@ -21,7 +21,8 @@ class DriverContext:
     """Has the methods of cuda.Context."""
 
     def __init__(self) -> None:
-        self.pending, self._unused_mib = 0, _CONTEXT_MIB
+        self.pending, self._lacks_mib = 0, -_CONTEXT_MIB
+        self._blocks: list[tuple[c_uint64, int]] = []  # each one's address and MiB
         # Not by the name libcuda.so.1, which could be a real driver.
         path = wire.node_socket().parent.with_name("lib") / "cuda/libcuda.so.1"
         try:
@@ -54,10 +55,19 @@ class DriverContext:
         return self._ended
 
     def allocate(self, mib: int) -> None:
-        """The context counts towards the first MiB, so that a job is as large as without us."""
-        mib, self._unused_mib = mib - self._unused_mib, max(0, self._unused_mib - mib)
-        if mib > 0:
-            self._call("cuMemAlloc_v2", byref(c_uint64()), c_size_t(mib << 20))
+        """The context counts towards the first MiB, so that a job is as large as without us.
+
+        A negative size frees memory, the newest first.
+        """
+        self._lacks_mib += mib
+        while self._lacks_mib < 0 and self._blocks:
+            address, freed_mib = self._blocks.pop()
+            self._call("cuMemFree_v2", address)
+            self._lacks_mib += freed_mib
+        if self._lacks_mib > 0:
+            address, mib, self._lacks_mib = c_uint64(), self._lacks_mib, 0
+            self._call("cuMemAlloc_v2", byref(address), c_size_t(mib << 20))
+            self._blocks.append((address, mib))
 
     def launch(self, work_s: float, width: float) -> None:
         if width not in self._kernels:
