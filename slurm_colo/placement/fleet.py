@@ -254,7 +254,7 @@ class Fleet:
     def _shards_to_hold(self, demand: Demand, memory_mib: int, gpu: int) -> int:
         """A job pays for its memory, as far as nobody else does. So no GPU is billed twice."""
         shards = self._shards_of(memory_mib, gpu)
-        if not demand.may_lend and memory_mib >= self.ledger.size_mib[gpu]:
+        if not (demand.may_lend or demand.swaps) and memory_mib >= self.ledger.size_mib[gpu]:
             return shards
         left_over = max(_SEATS - len(self._jobs[gpu]) - 1, 0)
         return int(max(min(shards, self._free_shards[gpu] - left_over), 1))

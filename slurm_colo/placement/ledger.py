@@ -21,6 +21,7 @@ CLAIMED, RESERVED, USED = range(3)
 
 _MARGIN = 1.2  # a job that is still running may not have reached its peak
 _LEAST_RESIDUE_MIB = 1536  # a job that has not started yet will have contexts too
+_TURNING_MIB = 1024  # were both the GPU and the host full, nothing could move either way
 
 
 class Ledger:
@@ -82,7 +83,7 @@ class Ledger:
 
         largest = np.zeros_like(self.size_mib)
         np.maximum.at(largest, gpus, np.nan_to_num(self._peak_mib[rows]) - fixed)
-        most = np.minimum(left(fixed), self._free_mib[CLAIMED] + self.swap_mib)
+        most = np.minimum(left(fixed), self._free_mib[CLAIMED] + self.swap_mib - _TURNING_MIB)
         most *= (self.swap_mib > 0) & (largest + _LEAST_RESIDUE_MIB <= left(fixed))
         return most, np.minimum(most, left(np.where(self._dormant[rows], fixed, used)))
 

@@ -32,8 +32,8 @@ def test_a_dormant_job_lends_its_gpu_and_a_wrong_guess_at_a_size_cannot_fail():
     assert limit_gib(SERVER, job(2, "mem=60G"), dormant=True) == 60
 
 
-def test_the_host_must_hold_what_the_claims_exceed_the_gpu_by():
-    assert limit_gib(SERVER, restartable(2), dormant=True, swap_gib=30) == 60
+def test_the_host_must_hold_what_the_claims_exceed_the_gpu_by_and_have_room_to_move():
+    assert limit_gib(SERVER, restartable(2), dormant=True, swap_gib=30) == 59
 
 
 @pytest.mark.parametrize(
