@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from colo_bench import campus, inference_mix, leases, placement
+from colo_bench import campus, inference_mix, leases, placement, services
 from slurm_colo.cli.columns import format_table
 from slurm_colo.plan.folder import read_folder
 from slurm_colo.plan.workload import Workload
@@ -24,6 +24,7 @@ _PARTS: dict[str, Callable[[Workload], Iterator[placement.Row]]] = {
     "owners": campus.owners,
     "leased": campus.leased,
     "leases": leases.leases,
+    "services": services.services,
 }
 
 
