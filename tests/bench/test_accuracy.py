@@ -5,9 +5,9 @@ from click.testing import CliRunner
 
 from colo_bench.emulator.accuracy import fit_width
 from colo_bench.emulator.kernel_accuracy import held_out
+from colo_bench.emulator.kernels import Kernel
 from colo_bench.emulator.measured import TallyRun
 from slurm_colo.cli.main import main
-from slurm_colo.sandbox.emulator.kernels import Kernel
 
 PERCENTS = range(10, 101, 10)
 LATENCIES = ",".join(

@@ -2,11 +2,11 @@
 
 import pytest
 
+from colo_bench.emulator.kernels import generated_step, read_steps, runs
 from colo_bench.preload.queueing import Bench
 from slurm_colo.config import ControlSettings
 from slurm_colo.model import ColoError, Slo
 from slurm_colo.sandbox.emulator.device import INFERENCE_WIDTH, Device
-from slurm_colo.sandbox.emulator.kernels import generated_step, read_steps, runs
 from slurm_colo.slo import Controller, Window
 from slurm_colo.watcher.observe.pace import Pace, Work
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
+from colo_bench.emulator.kernels import generated_step, read_steps, runs
 from colo_bench.preload import serving
 from colo_bench.preload.queueing import Bench
 from slurm_colo.model import printable
-from slurm_colo.sandbox.emulator.kernels import generated_step, read_steps, runs
 
 _TITLES = {
     "queue": "Work queued (p99) and cost to a trainer: the real library, emulated in virtual time",

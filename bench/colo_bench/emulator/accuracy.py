@@ -11,9 +11,9 @@ import numpy as np
 
 from colo_bench.emulator import measured
 from colo_bench.emulator.kernel_accuracy import held_out
+from colo_bench.emulator.kernels import read_steps
 from slurm_colo.model import ColoError
 from slurm_colo.sandbox.emulator.device import INFERENCE_WIDTH, TRAINING_WIDTH, Device
-from slurm_colo.sandbox.emulator.kernels import read_steps
 from slurm_colo.sandbox.emulator.train import STEP_S
 
 _REQUESTS = 200

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from colo_bench.emulator.kernels import Kernel, runs
 from colo_bench.emulator.measured import TallyRun
-from slurm_colo.sandbox.emulator.device import INFERENCE_WIDTH, Device, Physics
-from slurm_colo.sandbox.emulator.kernels import Kernel, Run, runs
+from slurm_colo.sandbox.emulator.device import INFERENCE_WIDTH, Device, Physics, Run
 
 _USUAL_BLOCKS_S = [5e-6 * 2 ** (step / 2) for step in range(13)]
 _MOST_REQUESTS, _MOST_SERVED_S = 300, 1.5

@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from colo_bench.emulator.kernels import Kernel
 from slurm_colo.admin.setup.preload import build_preload
 from slurm_colo.model import ColoError, Options, Role, Slo
-from slurm_colo.sandbox.emulator.kernels import Kernel
 from slurm_colo.sandbox.tools import build_library, unpacked_compiler
 from slurm_colo.watcher.job_view import JobView
 from slurm_colo.watcher.sessions.registry import Registry

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from colo_bench.slo import sweep
 from slurm_colo.model import Slo
 from slurm_colo.plan.serving import Trainer, simulate
-from slurm_colo.sandbox.emulator.kernels import Run
+from slurm_colo.sandbox.emulator.device import Run
 
 _SWEEP_FACTOR, _FACTOR = 1.5, 1.1
 

@@ -6,8 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from slurm_colo.model import Slo
-from slurm_colo.sandbox.emulator.device import INFERENCE_WIDTH, TRAINING_WIDTH, Device
-from slurm_colo.sandbox.emulator.kernels import Run
+from slurm_colo.sandbox.emulator.device import INFERENCE_WIDTH, TRAINING_WIDTH, Device, Run
 
 STEP_S = 0.2
 RESTART_S = 10.0

@@ -18,8 +18,8 @@ The rest are narrow kernels, which a thread cap doesn't touch. Clients of one MP
 once: they split the SMs that both may use, narrow kernels wait for the others' blocks, which can't
 be preempted, and all share the memory system. Servers, and contexts without MPS, take equal turns.
 Kernels and turns are far shorter than a launch, so both are averaged into a speed, which is
-constant between events. A launch may also be one kernel (kernels.py). It then says how long its
-blocks run, and the others' narrow kernels wait in proportion.
+constant between events. A launch may also be one kernel. It then says how long its blocks run,
+and the others' narrow kernels wait in proportion.
 """
 
 import math
@@ -75,6 +75,14 @@ class Client:
     def queued_s(self) -> float:
         """Work launched and not finished, in seconds alone on the whole GPU."""
         return sum(launch.left_s for launch in self.queue)
+
+
+class Run(NamedTuple):
+    """Kernels in a row, averaged by their time."""
+
+    work_s: float
+    width: float
+    block_s: float
 
 
 class Completion(NamedTuple):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurm_colo.model import ColoError
+from slurm_colo.sandbox.emulator.device import Run
 from slurm_colo.tables.table import Table
 
 _TRACED_SMS = 80  # of a V100
@@ -25,14 +26,6 @@ class Kernel(NamedTuple):
     def block_s(self) -> float:
         """Its blocks run in waves."""
         return self.work_s / math.ceil(self.sms / _TRACED_SMS)
-
-
-class Run(NamedTuple):
-    """Kernels in a row, averaged by their time."""
-
-    work_s: float
-    width: float
-    block_s: float
 
 
 def read_steps(folder: Path) -> dict[str, list[Kernel]]:
