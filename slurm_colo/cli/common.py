@@ -1,6 +1,7 @@
 """What all commands share: lazy loading, parameter types, and one way to report an error."""
 
 import importlib
+import json
 import pwd
 import re
 import resource
@@ -10,6 +11,7 @@ from functools import wraps
 from typing import IO, Any, TypeVar
 
 import click
+import msgspec
 
 from slurm_colo.model import ColoError, parse_size_mib
 
@@ -79,3 +81,21 @@ def user_id(user: str) -> int:
     if re.fullmatch("[0-9]{1,10}", user) and int(user) < 2**32:
         return int(user)
     raise ColoError(f"there is no user {user!r}; give a name or a uid")
+
+
+def utf8(text: str) -> str:
+    text.encode()  # click reports the ValueError
+    return text
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(value)))
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+user_option = click.option(
+    "--user", "uid", type=user_id, metavar="USER", help="Whose history (another's: admins only)."
+)
+node_option = click.option(
+    "--node", help="This node's name in Slurm, if it is not the short host name."
+)

@@ -8,6 +8,7 @@ import msgspec
 from slurm_colo.admin.doctor import CHECKS, examine
 from slurm_colo.admin.doctor.facts import Facts
 from slurm_colo.admin.doctor.finding import Finding
+from slurm_colo.cli.common import json_option, node_option
 from slurm_colo.model import printable
 
 _EXIT_STATUS = {"ok": 0, "skipped": 0, "warning": 1, "broken": 2}
@@ -15,8 +16,8 @@ _COLOURS = {"ok": "green", "warning": "yellow", "broken": "red"}
 
 
 @click.command("doctor")
-@click.option("--node", help="This GPU node's name in Slurm, if it is not the short host name.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@node_option
+@json_option
 def command(node: str | None, as_json: bool) -> None:
     """Check the installation, and give the fix for each fault.
 

@@ -21,7 +21,7 @@ from rich.console import Console
 from slurm_colo import config
 from slurm_colo.cli.accounting import read_jobs, series_option
 from slurm_colo.cli.columns import format_table
-from slurm_colo.cli.common import parameter
+from slurm_colo.cli.common import json_option, parameter
 from slurm_colo.config import Settings
 from slurm_colo.history.export import is_export, read_export
 from slurm_colo.history.remote import fetch_runs
@@ -119,7 +119,7 @@ def _swap_size(text: str) -> int:
 )
 @click.option("--report", type=_OUTPUT, help="Write one HTML page with plots.")
 @click.option("--placements", type=_OUTPUT, help="Write job_id,gpu,start_s for the one --policy.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def command(
     source: Path | None,
     since: datetime | None,

@@ -5,11 +5,13 @@ import os
 import re
 import socket
 import sys
+from collections.abc import Coroutine
 from functools import partial
+from typing import Any
 
 import click
 
-from slurm_colo.cli.common import raise_file_limit
+from slurm_colo.cli.common import Value, raise_file_limit
 from slurm_colo.client._key import KEY_VARIABLE
 from slurm_colo.client._link import SOCKET_VARIABLE
 from slurm_colo.client._proxy import Address, serve
@@ -31,6 +33,16 @@ def given_key() -> str | None:
     if key is not None and not re.fullmatch("[!-~]+", key):
         raise ColoError(f"{KEY_VARIABLE} must be one word of plain ASCII; correct it, or unset it")
     return key
+
+
+def run_server(server: Coroutine[Any, Any, Value], listen: Address) -> Value:
+    raise_file_limit()  # each client takes two descriptors
+    try:
+        return asyncio.run(server)
+    except (OSError, UnicodeError) as error:
+        raise ColoError(
+            printable(f"cannot listen on {listen} ({error}); give --listen another address")
+        ) from error
 
 
 def _job_address(key: str | None) -> Address:
@@ -108,11 +120,5 @@ def command(
         aside = "" if SOCKET_VARIABLE in os.environ else " (not in a --colo job: nothing reported)"
         click.echo(printable(f"colo: relaying {bound} to {to}{aside}"), err=True)
 
-    raise_file_limit()  # each client takes two descriptors
     start = partial(_start, server, to.port) if server else None
-    try:
-        sys.exit(asyncio.run(serve(listen, to, ignore, announce, start, key)))
-    except (OSError, UnicodeError) as error:
-        raise ColoError(
-            printable(f"cannot listen on {listen} ({error}); give --listen another address")
-        ) from error
+    sys.exit(run_server(serve(listen, to, ignore, announce, start, key), listen))

@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 
 import click
 
+from slurm_colo.cli.common import json_option, print_json, user_option
 from slurm_colo.cli.history.display import percent, size, user_name
-from slurm_colo.cli.history.importing import json_option, print_json, user_option
 from slurm_colo.config import load_settings
 from slurm_colo.history.remote import JobQuery, Selection, Since
 from slurm_colo.history.savings import Harm, JobReport, Savings
@@ -122,10 +122,7 @@ def _job(job: JobReport) -> list[tuple[str, str]]:
             ("Slowdown", slowdown),
             ("Restarts", "; ".join([str(job.restarts), *job.restart_reasons])),
             ("GPU-hours saved", f"{job.gpu_hours_saved:.3g}"),
-            (
-                "Billed",
-                f"{job.gpu_hours_billed:.3g} GPU-hours, against {whole} on whole GPUs",
-            ),
+            ("Billed", f"{job.gpu_hours_billed:.3g} GPU-hours, against {whole} on whole GPUs"),
         ]
     if job.swaps:
         times = f"{job.swaps} time{'s' * (job.swaps > 1)}, for {_clock(job.swapped_s)} in all"

@@ -41,10 +41,8 @@ def restore_aloud(settings: Settings, *, again: bool = True) -> bool:
     if result.waiting:
         click.echo(f"Jobs that get whole GPUs as soon as they can start: {len(result.waiting)}")
     if result.waiting and again:
-        argv, null = (
-            [sys.executable, "-I", "-m", "slurm_colo", "restore", "--follow"],
-            subprocess.DEVNULL,
-        )
+        argv = [sys.executable, "-I", "-m", "slurm_colo", "restore", "--follow"]
+        null = subprocess.DEVNULL
         subprocess.Popen(argv, stdin=null, stdout=null, stderr=null, start_new_session=True)
     for job_id, reason in result.failed.items():
         click.echo(f"job {job_id} stays parked: {printable(reason)}", err=True)

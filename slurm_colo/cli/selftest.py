@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
-import msgspec
 
 from slurm_colo.admin.selftest.choice import choose, refuse_emulated
 from slurm_colo.admin.selftest.client import CUDA_WORKER, share_import_path
@@ -89,10 +88,8 @@ def command(
 
 def _named(only: Sequence[str]) -> list[Check]:
     """With `kernels`, which sizes the others' work."""
-    names, known = (
-        {name.strip() for each in only for name in each.split(",")},
-        [c.name for c in ALL_CHECKS],
-    )
+    names = {name.strip() for each in only for name in each.split(",")}
+    known = [check.name for check in ALL_CHECKS]
     if unknown := sorted(names.difference(known)):
         raise click.UsageError(f"there is no check {unknown[0]!r}; choose from {', '.join(known)}")
     return [check for check in ALL_CHECKS if names and check.name in {"kernels", *names}]
@@ -148,7 +145,7 @@ def _show(result: Result) -> None:
 
 def _save(report: Report, path: Path) -> None:
     try:
-        path.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+        path.write_bytes(report.encode())
     except OSError as error:
         raise ColoError(
             f"cannot write {printable(str(path))} ({error.strerror}); choose another with --report"

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import click
 
-from slurm_colo.cli.common import raise_file_limit
-from slurm_colo.cli.proxy import address, given_key
+from slurm_colo.cli.proxy import address, given_key, run_server
 from slurm_colo.client._key import KEY_VARIABLE
 from slurm_colo.client._proxy import Address
 from slurm_colo.config import load_settings
@@ -115,7 +114,6 @@ def command(
     if KEY_VARIABLE not in os.environ:
         os.environ[KEY_VARIABLE] = _kept_key(name)
     key = given_key() or ""
-    raise_file_limit()  # each request takes two descriptors
 
     async def serve() -> None:
         backends, policy = Backends(max_waiting, wait_s), Policy(*replicas, time.monotonic())
@@ -132,9 +130,4 @@ def command(
         if jobs := " ".join(keeper.job_ids):
             _say(f"its replicas go on, for `colo serve` to adopt. To end them: scancel {jobs}")
 
-    try:
-        asyncio.run(serve())
-    except (OSError, UnicodeError) as error:
-        raise ColoError(
-            printable(f"cannot listen on {listen} ({error}); give --listen another address")
-        ) from error
+    run_server(serve(), listen)

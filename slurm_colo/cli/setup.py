@@ -16,6 +16,7 @@ from slurm_colo.admin.setup import admin, hazards, scope
 from slurm_colo.admin.setup.plan import Host, install, uninstall
 from slurm_colo.admin.setup.record import Record, read_scans
 from slurm_colo.admin.setup.tree import Change
+from slurm_colo.cli.common import node_option
 from slurm_colo.cli.restore import restore_aloud
 from slurm_colo.gpu.inventory import Inventory, scan
 from slurm_colo.model import ColoError, parse_size_mib, printable
@@ -52,7 +53,7 @@ _OWN_LINES = (
     help="What --scan printed on the pool's nodes.",
 )
 @click.option("--scan", "scan_only", is_flag=True, help="Print this node's GPUs, for --gpus.")
-@click.option("--node", help="This node's name in Slurm, if it is not the short host name.")
+@node_option
 @click.option("--uninstall", "remove", is_flag=True, help="Restore waiting jobs, then undo it all.")
 @click.option(
     "--managed/--no-managed",

@@ -6,6 +6,7 @@ from typing import TypeVar
 import click
 import msgspec
 
+from slurm_colo.cli.common import json_option
 from slurm_colo.cli.status.filter import node_names
 from slurm_colo.config import load_settings
 from slurm_colo.model import printable
@@ -19,7 +20,7 @@ _NEIGHBOURS = {"anyone": "anyone's jobs", "account": "your account's jobs", "use
 
 
 @click.group("sharing", invoke_without_command=True)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 @click.pass_context
 def command(context: click.Context, as_json: bool) -> None:
     """Show what this site has turned on. Operators can stop and resume sharing."""

@@ -42,6 +42,9 @@ class Report(Struct):
                 printable(f"cannot read {path} ({error}); name a report of `colo selftest`")
             ) from error
 
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
     def is_of(self, driver: str | None, library: str) -> bool:
         """`library` is a `library_version`."""
         tried = self.versions.get("driver"), self.versions.get("preload")

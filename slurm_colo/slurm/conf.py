@@ -36,6 +36,10 @@ class Pairs:
     def items(self, key: str) -> list[str]:
         return [item for item in self[key].split(",") if item]
 
+    def number(self, *keys: str) -> int:
+        """Of the first of these keys that has one, or else 0."""
+        return next((int(self[key]) for key in keys if self[key].isdecimal()), 0)
+
     def changed(self, changes: Mapping[str, str | None]) -> "Pairs":
         """None drops a key."""
         result = Pairs(str(self))
@@ -43,10 +47,8 @@ class Pairs:
             if value is None:
                 result._pairs.pop(key.lower(), None)
             else:
-                result._pairs[key.lower()] = (
-                    key,
-                    value if re.fullmatch(r"\S+", value) else f'"{value}"',
-                )
+                written = value if re.fullmatch(r"\S+", value) else f'"{value}"'
+                result._pairs[key.lower()] = key, written
         return result
 
 

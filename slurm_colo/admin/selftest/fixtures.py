@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -22,6 +22,16 @@ _REPLY_LENGTH = 1000
 
 class NotRunError(Exception):
     """The check cannot tell here. The message says why, and how to make it run."""
+
+
+def expect_soon(is_so: Callable[[], object], fault: str) -> float:
+    """Returns how long it took."""
+    began_s = time.monotonic()
+    while not is_so():
+        if time.monotonic() > began_s + 10:
+            raise ColoError(fault)
+        time.sleep(0.01)
+    return time.monotonic() - began_s
 
 
 @dataclass

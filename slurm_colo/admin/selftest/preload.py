@@ -7,7 +7,7 @@ from statistics import median
 import psutil
 
 from slurm_colo.admin.selftest.client import Client
-from slurm_colo.admin.selftest.fixtures import Lab, NotRunError
+from slurm_colo.admin.selftest.fixtures import Lab, NotRunError, expect_soon
 from slurm_colo.admin.selftest.preload_rig import JOB, OTHER, SERVER, PreloadRig, held
 from slurm_colo.model import ColoError
 from slurm_colo.watcher.apply.hold.gate import Gate
@@ -21,12 +21,7 @@ _LOAD_ERROR = 0.2
 
 
 def _await_work(rig: PreloadRig, fault: str) -> float:
-    began_s = time.monotonic()
-    while not rig.work_s(JOB):
-        if time.monotonic() > began_s + 10:
-            raise ColoError(fault)
-        time.sleep(0.01)
-    return time.monotonic() - began_s
+    return expect_soon(lambda: rig.work_s(JOB), fault)
 
 
 def _check_held(rig: PreloadRig, trainer: Client, gate: Gate, seconds: float) -> None:
@@ -139,11 +134,8 @@ def busy(lab: Lab) -> str:
     server = rig.client(JOB, SERVER)
 
     def await_idle() -> None:
-        until_s = time.monotonic() + 10
-        while [busy for _, busy in rig.signals[-1:]] != [False]:
-            if time.monotonic() > until_s:
-                raise ColoError("a server did not say that it had been busy, and was idle again")
-            time.sleep(0.01)
+        fault = "a server did not say that it had been busy, and was idle again"
+        expect_soon(lambda: [busy for _, busy in rig.signals[-1:]] == [False], fault)
 
     await_idle()
     starts_ms, ends_ms = [], []

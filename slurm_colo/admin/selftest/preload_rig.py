@@ -100,8 +100,11 @@ class PreloadRig:
         return preloading(self._lab, self._socket, **variables)
 
     def client(self, job_id: int, options: Options | None = None, **variables: object) -> Client:
-        """A process of that job, which has launched a kernel through the preload."""
-        client = self._lab.any_client(self.prefix(job_id, options, **variables))
+        prefix = self.prefix(job_id, options, **variables)
+        return self.governed(job_id, self._lab.any_client(prefix))
+
+    def governed(self, job_id: int, client: Client) -> Client:
+        """That job's process, which must have launched a kernel through the preload."""
         if not self.governs(job_id, client):
             raise ColoError("a kernel did not pass through the preload; leave watcher.preload off")
         return client

@@ -6,8 +6,6 @@ They use no MPS and little memory, so the watcher may kill them whenever a job n
 import sys
 from pathlib import Path
 
-import msgspec
-
 from slurm_colo.admin.selftest.choice import choose
 from slurm_colo.admin.selftest.client import CUDA_WORKER, share_import_path
 from slurm_colo.admin.selftest.fixtures import Setting
@@ -23,7 +21,7 @@ def prove(gpu_uuid: str, library: Path, path: Path, *, swaps: bool = False) -> N
     setting = Setting(nvml, choose(nvml, gpu_uuid), "", CUDA_WORKER, 0, preload=library)
     report = begin_report(setting)
     report.checks += run_checks(setting, SHORT_CHECKS + SHORT_SWAP_CHECKS * swaps)
-    write_whole(path, msgspec.json.format(msgspec.json.encode(report)) + b"\n", 0o644)
+    write_whole(path, report.encode(), 0o644)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from slurm_colo.admin.selftest.worker import Orders, main, say
+from slurm_colo.admin.selftest.worker import Orders, main
 from slurm_colo.gpu.cuda import Cuda
 from slurm_colo.gpu.cuda_types import Gpu
 from slurm_colo.model import ColoError
@@ -26,8 +26,8 @@ class PyTorchOrders(Orders):
         super().__init__(gpu)
         self._steps, self._passes = 0, 1
 
-    def free_mib(self) -> None:
-        say(answer=self._torch.cuda.mem_get_info()[0] >> 20)
+    def free_mib(self) -> int:
+        return int(self._torch.cuda.mem_get_info()[0] >> 20)
 
     def seed(self) -> None:
         """Before `load`, so that every run of the same steps ends on the same weights."""
@@ -36,23 +36,21 @@ class PyTorchOrders(Orders):
 
         torch.manual_seed(0)
         torch.use_deterministic_algorithms(True)
-        say(answer=None)
 
     def advance(self) -> None:
         """One step, which it leaves queued."""
         self._step(0, 0)
-        say(answer=None)
 
-    def weights(self) -> None:
+    def weights(self) -> str:
         values = self._torch.nn.utils.parameters_to_vector(self._model.parameters())
-        say(answer=hashlib.sha256(values.detach().cpu().numpy()).hexdigest())
+        return hashlib.sha256(values.detach().cpu().numpy()).hexdigest()
 
-    def passes(self, count: int) -> None:
+    def passes(self, count: int) -> int:
         """Sets how often a request runs the model, unless `count` is 0, and answers that."""
         self._passes = count or self._passes
-        say(answer=self._passes)
+        return self._passes
 
-    def prepare(self, library: str) -> None:
+    def prepare(self, library: str) -> bool:
         """Answers whether PyTorch has it. `exercise` then calls that library and nothing else."""
         torch = self._torch
         ones = torch.ones(512, 512, device=self.device)
@@ -76,17 +74,17 @@ class PyTorchOrders(Orders):
                 self._exercise = partial(self._exchange, ones, torch.zeros_like(ones))
                 self._exchange(ones, torch.zeros_like(ones))  # NCCL sets itself up with other work
         self._drain()
-        say(answer=present)
+        return present
 
-    def exercise(self) -> None:
+    def exercise(self) -> float:
         """Answers how long it took."""
         began_s = time.monotonic()
         self._result = [self._exercise() for _ in range(20)][-1]
         self._torch.cuda.synchronize()
-        say(answer=time.monotonic() - began_s)
+        return time.monotonic() - began_s
 
-    def is_right(self) -> None:
-        say(answer=bool(((self._result.cpu() - self._expected).abs() < 0.5).all()))
+    def is_right(self) -> bool:
+        return bool(((self._result.cpu() - self._expected).abs() < 0.5).all())
 
     def _exchange(self, sent: Any, received: Any) -> Any:
         """With one rank, a collective launches no kernel. Sending to oneself does."""
@@ -96,7 +94,7 @@ class PyTorchOrders(Orders):
             request.wait()
         return received
 
-    def _load(self) -> str:
+    def load(self) -> str:
         try:
             self._build()
             self._step(0, 0)

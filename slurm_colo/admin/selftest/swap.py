@@ -8,7 +8,7 @@ from pathlib import Path
 
 from slurm_colo.admin.selftest.choice import choose
 from slurm_colo.admin.selftest.client import Client
-from slurm_colo.admin.selftest.fixtures import Lab, NotRunError
+from slurm_colo.admin.selftest.fixtures import Lab, NotRunError, expect_soon
 from slurm_colo.admin.selftest.preload_rig import JOB, OTHER, PreloadRig
 from slurm_colo.model import ColoError
 from slurm_colo.watcher.sessions.mover import Mover
@@ -63,21 +63,13 @@ def _job(
     if lab.setting.nvml.read(lab.setting.device).memory_mib is None:
         raise NotRunError("this GPU has no memory of its own")
     rig = PreloadRig(lab)
-    job = (start or lab.any_client)(rig.prefix(JOB, None, COLO_SWAP_MIB=2**20, **variables))
-    if not rig.governs(JOB, job):
-        raise ColoError("a kernel did not pass through the preload; leave watcher.preload off")
+    prefix = rig.prefix(JOB, None, COLO_SWAP_MIB=2**20, **variables)
+    job = rig.governed(JOB, (start or lab.any_client)(prefix))
     swapper = _Swapper(lab, rig)
     job.ask("mark", mib)
     if swapper.movable_mib() < _MIB:
         raise NotRunError("this driver or GPU cannot map the host's memory in place of the GPU's")
     return rig, job, swapper
-
-
-def _soon(is_so: Callable[[], bool]) -> bool:
-    until_s = time.monotonic() + 5
-    while not (so := is_so()) and time.monotonic() < until_s:
-        time.sleep(0.05)
-    return so
 
 
 def _charged_mib(pid: int) -> float | None:
@@ -98,8 +90,8 @@ def moves(lab: Lab) -> str:
     before_mib, charged = used_mib(), [_charged_mib(job.pid)]
     job.ask("start", *lab.work(0.1))  # which must end before anything moves
     out = lab.figures["out_gib_s"] = swapper.must_move(out=True)
-    if not _soon(lambda: used_mib() <= before_mib - _MIB + _SLACK_MIB):
-        raise ColoError("NVML does not show the memory as freed")
+    most_mib = before_mib - _MIB + _SLACK_MIB
+    expect_soon(lambda: used_mib() <= most_mib, "NVML does not show the memory as freed")
     lab.figures["residue_mib"] = used_mib()
     charged.append(_charged_mib(job.pid))
     job.ask("finish")
@@ -145,8 +137,7 @@ def full(lab: Lab) -> str:
     job.ask("verify")
     neighbour.ask("steps")
     neighbour.close()
-    if not _soon(lambda: swapper.move(out=False)[0] > 0):
-        raise ColoError("memory did not come back once there was room")
+    expect_soon(lambda: swapper.move(out=False)[0], "memory did not come back once there was room")
     job.ask("verify")
     return "on a full GPU a job runs from the host's memory beside a neighbour, and returns later"
 

@@ -10,7 +10,7 @@ import select
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 import msgspec
 
@@ -21,7 +21,7 @@ from slurm_colo.model import ColoError
 _BURST = 500
 
 
-def say(**message: object) -> None:
+def _say(**message: object) -> None:
     print(msgspec.json.encode(message).decode(), flush=True)
 
 
@@ -30,95 +30,92 @@ def _order_waits(timeout_s: float | None, *other_fds: int) -> bool:
 
 
 class Orders:
-    """An order is the name of a method, which says the answer."""
+    """An order is the name of a method. One that goes on after its answer yields that."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._step_ends_s: list[float] = []
         self._span_s = 0.0, 0.0
 
-    def allocate(self, mib: int) -> None:
-        say(answer=self._gpu.allocate(mib))
+    def allocate(self, mib: int) -> bool:
+        return self._gpu.allocate(mib)
 
-    def create(self, mib: int) -> None:
+    def create(self, mib: int) -> bool | None:
         try:
-            say(answer=self._gpu.create(mib))
+            return self._gpu.create(mib)
         except ColoError:  # this driver or GPU cannot
-            say(answer=None)
+            return None
 
     def mark(self, mib: int) -> None:
         self._marked = Marked(self._cuda(), mib)
-        say(answer=None)
 
     def verify(self) -> None:
         self._marked.verify()
-        say(answer=None)
 
-    def export(self) -> None:
-        say(answer=self._marked.export().hex())
+    def export(self) -> str:
+        return self._marked.export().hex()
 
     def open(self, handle: str, mib: int) -> None:
         self._marked = Marked(self._cuda(), mib, bytes.fromhex(handle))
-        say(answer=None)
 
-    def peer(self) -> None:
+    def peer(self) -> bool:
         """From now on the second GPU verifies. Answers whether it can reach the first."""
         if other := self._cuda().peer():
             self._marked.use_from(other)
-        say(answer=bool(other))
+        return bool(other)
 
     def _cuda(self) -> Cuda:
         if not isinstance(self._gpu, Cuda):
             raise ColoError("this check needs the CUDA driver")
         return self._gpu
 
-    def launch_s(self) -> None:
+    def launch_s(self) -> float:
         """The host's time for one launch, in a burst that fits the GPU's queue."""
         began_s = time.perf_counter()
         self._gpu.start(1, _BURST)
         took_s = time.perf_counter() - began_s
         self._gpu.finish()
-        say(answer=took_s / _BURST)
+        return took_s / _BURST
 
-    def span(self) -> None:
+    def span(self) -> tuple[float, float]:
         """When the last `train` began its counted steps, and when the GPU had done them."""
-        say(answer=self._span_s)
+        return self._span_s
 
-    def memory(self) -> None:
-        say(answer=self._gpu.memory())
+    def memory(self) -> tuple[int, int]:
+        return self._gpu.memory()
 
-    def start(self, rounds: int, kernels: int) -> None:
+    def start(self, rounds: int, kernels: int) -> float:
         began_s = time.monotonic()
         self._gpu.start(rounds, kernels)
-        say(answer=began_s)
+        return began_s
 
-    def finish(self) -> None:
-        say(answer=self._gpu.finish())
+    def finish(self) -> float:
+        return self._gpu.finish()
 
-    def run(self, rounds: int, kernels: int) -> None:
+    def run(self, rounds: int, kernels: int) -> tuple[float, float]:
         began_s = time.monotonic()
         gpu_s = self._work(rounds, kernels)
-        say(answer=(gpu_s, time.monotonic() - began_s))
+        return gpu_s, time.monotonic() - began_s
 
-    def train(self, rounds: int, kernels: int) -> None:
+    def train(self, rounds: int, kernels: int) -> Generator[None, None, None]:
         """Answers after the first step, and goes on until the next order."""
         self._step(rounds, kernels)
         self._drain()
         self._step_ends_s, began_s = [], time.monotonic()
-        say(answer=None)
+        yield
         while not _order_waits(0):
             self._step(rounds, kernels)
             self._step_ends_s.append(time.monotonic())
         self._drain()
         self._span_s = began_s, time.monotonic()
 
-    def steps(self) -> None:
-        say(answer=self._step_ends_s)
+    def steps(self) -> list[float]:
+        return self._step_ends_s
 
-    def serve(self, rounds: int, kernels: int) -> None:
+    def serve(self, rounds: int, kernels: int) -> Generator[int, None, None]:
         """Answers with its port, and serves one request at a time until the next order."""
         with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
-            say(answer=listener.getsockname()[1])
+            yield listener.getsockname()[1]
             while not _order_waits(None, listener.fileno()):
                 with listener.accept()[0] as connection:
                     connection.settimeout(5)
@@ -131,12 +128,8 @@ class Orders:
 
     def checkpoint(self, step: str, pid: int) -> None:
         self._gpu.checkpoint(step, pid)
-        say(answer=None)
 
-    def load(self) -> None:
-        say(answer=self._load())
-
-    def _load(self) -> str | None:
+    def load(self) -> str | None:
         """Prepare the steps and requests. Returns the version of the library that makes them."""
         return None
 
@@ -157,13 +150,15 @@ class Orders:
 def main(open_gpu: Callable[[], Gpu], kind: type[Orders] = Orders) -> None:
     try:
         gpu = open_gpu()
-        say(answer=gpu.attachment())
+        _say(answer=gpu.attachment())
         orders = kind(gpu)
         for line in os.fdopen(0, "rb", buffering=0):  # select can't see into a buffer
             name, *arguments = json.loads(line)
-            getattr(orders, name)(*arguments)
+            result = getattr(orders, name)(*arguments)
+            for answer in result if isinstance(result, Generator) else [result]:
+                _say(answer=answer)
     except ColoError as error:
-        say(error=str(error))
+        _say(error=str(error))
         sys.exit(1)
 
 

@@ -49,11 +49,7 @@ def _per_gpu(values: Conf | Pairs) -> dict[str, int]:
 
 
 def _node(pool: Pool, name: str) -> dict[str, object]:
-    node = pool.nodes[name]
-
-    def number(*keys: str) -> int:
-        return next((int(node[key]) for key in keys if node[key].isdecimal()), 0)
-
+    number = pool.nodes[name].number
     sockets = number("SocketsPerBoard") * (number("Boards") or 1) or number("Sockets")
     layout = [sockets, number("CoresPerSocket"), number("ThreadsPerCore")]
     known = {

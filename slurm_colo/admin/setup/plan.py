@@ -87,6 +87,12 @@ class Host:
             )
         return Conf(self.tree, self.slurm_conf)
 
+    def read_beside(self, slurm: Conf) -> tuple[Conf, Conf]:
+        """gres.conf and plugstack.conf."""
+        etc_dir = self.slurm_conf.parent
+        plugstack = etc_dir / (slurm["PlugStackConfig"] or "plugstack.conf")
+        return Conf(self.tree, etc_dir / "gres.conf"), Conf(self.tree, plugstack, includes=False)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -100,10 +106,7 @@ class _Draft:
 
     def __init__(self, host: Host, slurm: Conf, settings: Settings) -> None:
         self.host, self.slurm, self.settings = host, slurm, settings
-        etc_dir = host.slurm_conf.parent
-        self.gres = Conf(host.tree, etc_dir / "gres.conf")
-        plugstack = etc_dir / (slurm["PlugStackConfig"] or "plugstack.conf")
-        self.plugstack = Conf(host.tree, plugstack, includes=False)
+        self.gres, self.plugstack = host.read_beside(slurm)
         self.hooks = Hooks(host.tree, slurm, host.release)
         self._files: dict[Path, bytes] = {}
         self.notes: list[str] = []
@@ -127,12 +130,7 @@ class _Draft:
         tree, settings, mixed = self.host.tree, self.settings, self.settings.slurm.mixed
         if not has_cons_tres(self.slurm["SelectType"], self.host.release):
             raise ColoError("shards need SelectType=select/cons_tres; set that in slurm.conf first")
-        pool = Pool(
-            self.slurm,
-            self.gres,
-            {found.node: found for found in inventories},
-            settings.watcher.swap_mib,
-        )
+        pool = Pool(self.slurm, self.gres, inventories, settings.watcher.swap_mib)
         self.proposed_swap_gib = pool.proposed_swap_gib
         if mixed:
             require_mixed(self.host.release)

@@ -14,6 +14,7 @@ from slurm_colo.admin.setup.templates import SHARE, built
 from slurm_colo.model import ColoError
 from slurm_colo.slurm.release import Release, release_name
 
+_SOURCES = SHARE / "spank"
 _STAMP = re.compile(rb"slurm-colo for Slurm (\d+)\.(\d+), sources (\w+)")
 
 
@@ -29,8 +30,8 @@ def find_headers(commands: Path, configured: str | None) -> Path:
     return next((each for each in folders if (each / "slurm/spank.h").exists()), folders[0])
 
 
-def _sources_digest() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted((SHARE / "spank").glob("*.[ch]")))
+def sources_digest(folder: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.[ch]")))
     return hashlib.sha256(sources).hexdigest()[:16]
 
 
@@ -41,7 +42,8 @@ def staleness(plugin: bytes | None, release: Release) -> str | None:
         return "is missing" if plugin is None else "was not built by `colo setup`"
     if (built := (int(stamp[1]), int(stamp[2]))) != release:
         return f"was built for Slurm {release_name(built)}, not {release_name(release)}"
-    return None if stamp[3].decode() == _sources_digest() else "is of another slurm-colo version"
+    current = stamp[3].decode() == sources_digest(_SOURCES)
+    return None if current else "is of another slurm-colo version"
 
 
 def build_plugin(include_dir: Path, release: Release, compiler: str | None) -> bytes:
@@ -60,13 +62,18 @@ def build_plugin(include_dir: Path, release: Release, compiler: str | None) -> b
             f"the headers in {include_dir} are of Slurm {release_name(found)}, not "
             f"{release_name(release)}; install the right ones, or set setup.include_dir"
         )
+    stamp = f"slurm-colo for Slurm {release_name(release)}, sources {sources_digest(_SOURCES)}"
+    flags = f"-I{include_dir}", "-Wno-unused-parameter"
+    return build_stamped(compiler, "colo.so", _SOURCES, stamp, *flags)
+
+
+def build_stamped(compiler: str | None, name: str, sources: Path, stamp: str, *flags: str) -> bytes:
+    """A hardened library of a folder's C files, in which the text `stamp` can be found."""
     with tempfile.TemporaryDirectory() as folder:
-        stamp, output = Path(folder, "stamp.c"), Path(folder, "colo.so")
-        text = f"slurm-colo for Slurm {release_name(release)}, sources {_sources_digest()}"
-        stamp.write_text(f'const char colo_build[] = "{text}";\n')
-        sources = [*sorted((SHARE / "spank").glob("*.c")), stamp]
-        flags = f"-I{include_dir}", "-Wno-unused-parameter", "-fstack-protector-strong"
-        compile_library(compiler, output, sources, *flags, "-Wl,-z,relro")
+        extra, output = Path(folder, "stamp.c"), Path(folder, name)
+        extra.write_text(f'__attribute__((used)) static const char stamp[] = "{stamp}";\n')
+        flags = "-fstack-protector-strong", "-Wl,-z,relro", *flags
+        compile_library(compiler, output, [*sorted(sources.glob("*.c")), extra], *flags)
         return output.read_bytes()
 
 

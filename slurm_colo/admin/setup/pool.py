@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 
 from slurm_colo.admin.setup import partitions, swap
 from slurm_colo.admin.setup.conffile import Conf
@@ -54,7 +54,7 @@ def _features(node: Pairs) -> list[str]:
 
 class Pool:
     def __init__(
-        self, slurm: Conf, gres: Conf, inventories: Mapping[str, Inventory], swap_mib: int = 0
+        self, slurm: Conf, gres: Conf, inventories: Sequence[Inventory], swap_mib: int = 0
     ) -> None:
         self._slurm, self._gres, self.nodes = slurm, gres, nodes(slurm)
         self.notes: list[str] = []
@@ -64,7 +64,7 @@ class Pool:
         for line in gres.lines:
             for name in self._served_by(line.pairs) if line.pairs["Name"] == "gpu" else ():
                 self._gpu_lines[name].append(line.pairs)
-        self.devices = {name: self._describe(found) for name, found in inventories.items()}
+        self.devices = {found.node: self._describe(found) for found in inventories}
         self._aside = {}
         for name, devices in self.devices.items():
             self._aside[name] = swap.set_aside(name, self.nodes[name], swap_mib * len(devices))

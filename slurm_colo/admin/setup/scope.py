@@ -28,7 +28,8 @@ class Work:
 
 
 def divide(host: Host, plan: Plan, *, managed: bool, node_only: bool) -> Work:
-    confs = _slurms_files(host)
+    slurm = host.read_slurm()
+    confs = slurm, *host.read_beside(slurm)
     paths = {path for conf in confs for path in conf.paths}
     if node_only:
         paths |= {host.colo_toml, record_path(host.slurm_conf)}
@@ -42,13 +43,6 @@ def divide(host: Host, plan: Plan, *, managed: bool, node_only: bool) -> Work:
     theirs = [change for change in changes if change.path in paths and any(change.lines())]
     # Slurm would not start, or would drain nodes, without a file that its lines still name.
     return Work([] if theirs and any(change.new is None for change in ours) else ours, theirs)
-
-
-def _slurms_files(host: Host) -> list[Conf]:
-    slurm, etc_dir = host.read_slurm(), host.slurm_conf.parent
-    plugstack = etc_dir / (slurm["PlugStackConfig"] or "plugstack.conf")
-    gres = etc_dir / "gres.conf"
-    return [slurm, Conf(host.tree, gres), Conf(host.tree, plugstack, includes=False)]
 
 
 def _remembering(host: Host, changes: Sequence[Change], managed: bool) -> list[Change]:

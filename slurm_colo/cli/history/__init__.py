@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
+from slurm_colo.cli.common import json_option, print_json, user_option, utf8
 from slurm_colo.cli.history import display
-from slurm_colo.cli.history.importing import import_, json_option, print_json, user_option, utf8
+from slurm_colo.cli.history.importing import import_
 from slurm_colo.config import load_settings
 from slurm_colo.history.export import save_export, write_export
 from slurm_colo.history.remote import PAGE_RUNS, Recent, Selection, Summary, stream_runs

@@ -1,6 +1,5 @@
-"""`colo history import`, and the options that the other history commands share with it."""
+"""`colo history import`."""
 
-import json
 import os
 import re
 import shlex
@@ -10,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from slurm_colo.cli.accounting import read_jobs, series_option
 from slurm_colo.cli.columns import format_table
-from slurm_colo.cli.common import size_mib, user_id
+from slurm_colo.cli.common import json_option, print_json, size_mib, user_option, utf8
 from slurm_colo.cli.history import display
 from slurm_colo.config import HistorySettings, load_settings
 from slurm_colo.history import export
@@ -62,11 +60,6 @@ def _found(run: Run) -> _Found:
     return _Found(None, len(run.util_pct), known_mean(run.util_pct), run.peak_mem_mib)
 
 
-def utf8(text: str) -> str:
-    text.encode()  # click reports the ValueError
-    return text
-
-
 def _columns(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(","))
 
@@ -75,16 +68,6 @@ def _seconds(text: str) -> float:
     if not 0.001 <= (seconds := float(text.removesuffix("s"))) <= 86400:
         raise click.BadParameter("give seconds between 0.001 and 86400")
     return seconds
-
-
-def print_json(value: object) -> None:
-    click.echo(json.dumps(msgspec.to_builtins(value)))
-
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-user_option = click.option(
-    "--user", "uid", type=user_id, metavar="USER", help="Whose history (another's: admins only)."
-)
 
 
 @click.command("import")

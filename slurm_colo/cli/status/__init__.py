@@ -9,7 +9,7 @@ from contextlib import suppress
 import click
 import msgspec
 
-from slurm_colo.cli.common import Command
+from slurm_colo.cli.common import Command, json_option
 from slurm_colo.cli.status import view as status_view
 from slurm_colo.cli.status.filter import Filter, job_ids, node_names, uids
 from slurm_colo.cli.status.screen import Screen
@@ -36,7 +36,7 @@ _TIMEOUT_S = 10
 )
 @click.option("-h", "--noheader", is_flag=True, help="Leave out the headings and the summary.")
 @click.option("-P", "--parsable", is_flag=True, help="Print a line for each job, divided by |.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 @click.option(
     "-i",
     "--iterate",
