@@ -53,6 +53,7 @@ struct swap {
 	_Atomic uint64_t room_bytes[GPUS]; /* what it could have with its neighbours swapped out; 0 without any */
 	struct swap_slot slots[SLOTS];
 	_Atomic uint64_t residue_bytes[GPUS]; /* the most that it may allocate and not be able to move; 0 for any */
+	_Atomic uint64_t spill_bytes[GPUS];   /* how much of an allocation may be made in the host's memory */
 	_Atomic uint32_t fixed;               /* whether none of the job's memory can move */
 };
 

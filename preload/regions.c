@@ -238,6 +238,14 @@ static int keep(struct region *region, uint64_t built_bytes, uint32_t had_peers)
 
 int region_keep(struct region *region) { return keep(region, 0, 0); }
 
+static uint64_t spill_bytes(int device)
+{
+	int column = column_of(device);
+	uint64_t bytes = column < 0 ? 0 : page->swap.spill_bytes[column];
+
+	return bytes <= most_away_bytes ? bytes : 0;
+}
+
 /* With no watcher to make room, what would have fitted on a GPU of the job's own goes to the host. */
 static bool may_spill(int device, uint64_t bytes, uint64_t total_bytes)
 {
@@ -250,26 +258,36 @@ static bool may_spill(int device, uint64_t bytes, uint64_t total_bytes)
 	return fits && !watcher_lives();
 }
 
+/* How much of an allocation to put on the GPU. With the watcher's leave, the rest goes to the host,
+ * and a chunk's room stays free for the driver. */
+static uint64_t part_on_gpu(int device, uint64_t bytes, uint64_t free_bytes)
+{
+	uint64_t allowed = spill_bytes(device), room = free_bytes > CHUNK ? free_bytes - CHUNK : 0;
+
+	return allowed && bytes > free_bytes && bytes - free_bytes <= allowed ? room : bytes;
+}
+
 static int back(struct region *region)
 {
-	uint64_t built_bytes = 0;
+	uint64_t built_bytes = 0, here_bytes = region->bytes;
 	uint32_t had_peers = peers[region->device];
 	size_t free_bytes = -1, total_bytes = 0;
 	int device = region->device, result = SUCCESS, kept;
 	bool spills = false;
 
 	/* Chunk by chunk, a request that is too large would fill the GPU before it failed. */
-	if (region->bytes > CHUNK || !watcher_lives()) {
+	if (region->bytes > CHUNK || !watcher_lives() || spill_bytes(device)) {
 		DRIVER(cuMemGetInfo_v2, &free_bytes, &total_bytes);
 		spills = may_spill(device, region->bytes, total_bytes);
+		here_bytes = part_on_gpu(device, region->bytes, free_bytes);
 	}
-	if (region->bytes > free_bytes && !spills)
+	if (here_bytes > free_bytes && !spills)
 		result = OUT_OF_MEMORY;
 	while (result == SUCCESS && region->mapped < CHUNKS(region)) {
 		uint64_t bytes = chunk_bytes(region, region->mapped);
 		struct chunk chunk;
 
-		if ((result = create(&chunk, bytes, device, false)) == OUT_OF_MEMORY && spills)
+		if ((result = create(&chunk, bytes, device, built_bytes + bytes > here_bytes)) == OUT_OF_MEMORY && spills)
 			result = create(&chunk, bytes, device, true);
 		if (result == SUCCESS && (result = region_extend(region, chunk)) == SUCCESS && !chunk.away)
 			PUBLISHING(sums[device].building += bytes; built_bytes += bytes);

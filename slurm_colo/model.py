@@ -12,6 +12,7 @@ Positive = Annotated[float, Meta(gt=0)]
 Signal = Literal["latency", "ttft", "itl"]
 
 SHARDS_PER_GPU = 100  # a job holds one for each percent of a GPU's memory
+MOSTLY_IDLE = 0.05  # the share of its life in which such a job uses the GPU
 SLOWDOWN_BESIDE_TRAINING = 1.25  # what a job accepts unless it says otherwise
 SLOWDOWN_BESIDE_INFERENCE = 2.0
 PROTECTED_SLOWDOWN = 1.1  # with this or less, others run only in a trainer's bubbles

@@ -31,6 +31,13 @@ def queued(workload: Workload) -> Iterator[Row]:
     return _compare(workload, _gpus_for(workload))
 
 
+def swapped(workload: Workload) -> Iterator[Row]:
+    """With each size of host memory on the full cluster, and with one on that which has a queue."""
+    for gpus, swap_gib in (None, 40), (None, 80), (None, 160), (_gpus_for(workload), 80):
+        cluster = replace(_cluster(gpus, requeue_pct=0), preload=True, swap_mib=swap_gib * 1024)
+        yield {"swap_gib": swap_gib, "gpus": gpus or "any", **_score(workload, "joint", cluster)}
+
+
 def _compare(workload: Workload, gpus: int | None) -> Iterator[Row]:
     for policy, requeue_pct in ("joint", 0), ("joint", 100), (SHARDS, 0):
         score = _score(workload, policy, _cluster(gpus, requeue_pct=requeue_pct))

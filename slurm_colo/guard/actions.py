@@ -29,7 +29,15 @@ class SwapOut(NamedTuple):
 
 
 class SwapIn(NamedTuple):
-    """Move this much back. The job's gate opens once nothing of it is left on the host."""
+    """Move this much back. The job's gate opens once little of it is left on the host."""
+
+    job_id: int
+    gpu_uuid: str
+    mib: float
+
+
+class Spill(NamedTuple):
+    """Let this much of the job's waiting allocation be made in the host's memory."""
 
     job_id: int
     gpu_uuid: str
@@ -75,4 +83,4 @@ class Notify(NamedTuple):
     text: str
 
 
-Action = Hold | Probe | SwapOut | SwapIn | Charge | Evict | Cancel | Starved | Notify
+Action = Hold | Probe | SwapOut | SwapIn | Spill | Charge | Evict | Cancel | Starved | Notify

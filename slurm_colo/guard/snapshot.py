@@ -41,6 +41,7 @@ class SwapView(NamedTuple):
     idle_s: float = 0.0  # since any of its processes gave a GPU work
     after_s: float = 600.0  # idle for this long, it makes room for any job
     bursty: bool = False  # it is interactive, or has been idle for most of its life
+    spills: bool = False  # a part of what it asks for can be given in the host's memory
     moving: bool = False
     move_s: float = 0.0  # how long its last return took
     back_s: float = math.inf  # since then

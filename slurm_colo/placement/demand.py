@@ -47,7 +47,7 @@ class Demand(Struct, frozen=True, eq=False):
     may_lend: bool = False  # once it runs, so it leaves shards for borrowers
     swappable: bool = True  # no earlier run has shown otherwise
     swaps: bool = False  # it may be swapped, on the nodes that swap
-    bursts: bool = False  # it is a session, for which busy jobs are swapped out now and then
+    bursts: bool = False  # it mostly rests, so busy jobs may be swapped out for it now and then
     set_back: bool = False  # sharing has gone wrong for it before
     holdable: bool = True  # it may be paused for an SLO
     ranks: int = 1  # the GPUs it runs on, in step

@@ -32,6 +32,7 @@ Eligible = Collection[int] | Mask | None
 _INFERENCE_COST, _OPENING_COST, _LAST_RESORT_COST = 1e4, 1e5, 1e6
 _NEARLY_ALL = 0.95
 _TRIAL_ROOM = 0.7  # of a GPU: what a job of unknown size needs in order to try
+_SWAP_TRIAL_ROOM = 0.9  # more, since one that proves larger cannot go to another GPU
 # Slurm cannot shrink a running job's shards, so one is left over for each of a GPU's first tenants.
 _SEATS = 9
 _SHARING_POLICIES: dict[str, Policy] = {
@@ -326,7 +327,7 @@ class Fleet:
         """
         size_mib, (most_mib, now_mib) = self.ledger.size_mib, self.ledger.room_by_swapping()
         room_mib = most_mib if demand.bursts else now_mib
-        fits = (need_mib if demand.memory_mib else _TRIAL_ROOM * size_mib) <= room_mib
+        fits = (need_mib if demand.memory_mib else _SWAP_TRIAL_ROOM * size_mib) <= room_mib
         if demand.memory_declared:
             return most_mib * fits
         backed = self.ledger.free_mib[CLAIMED] + self.ledger.swap_mib >= size_mib

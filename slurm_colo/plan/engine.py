@@ -187,8 +187,7 @@ class _Replay:
         pace = verdicts = None
         if self._swapping:
             turn = self._swapping.step(step, load, memory_mib, self._watchers.memory_view)
-            pace, size_mib, present_mib, verdicts = turn
-            load = load * (pace > 0)
+            pace, load, size_mib, present_mib, verdicts = turn
         total, now_s = running.of_gpu(load), self._step * self._step_s
         slos = self._inference.look(now_s) if self._inference else {}
         recalled = self._slurm.recalled

@@ -1,16 +1,16 @@
 """The replay's stand-in for the preload on nodes that swap. The guard says whose memory moves.
 
 A job wants its GPUs in each step in which it has a load or changes its size. It then waits while
-any of its memory is on the host, or while an allocation of its finds no room.
+much of its memory is on the host, or while an allocation of its finds no room.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from slurm_colo.guard import GpuView, JobView, NodeSnapshot, SwapIn, SwapOut, SwapView, swap
+from slurm_colo.guard import GpuView, JobView, NodeSnapshot, Spill, SwapIn, SwapOut, SwapView, swap
 from slurm_colo.placement.arrays import Floats, Ints, Mask
 from slurm_colo.plan.cluster import Cluster
 from slurm_colo.plan.running import Running
@@ -19,9 +19,12 @@ from slurm_colo.rpc.messages import JobStatus
 
 MIB_PER_S, RESIDUE_MIB = 5 * 1024, 1536
 
-_FROM_HOST_SPEED = 0.02  # about a PCIe link's rate over that of a GPU's own memory
 _MOST_ROUNDS = 64  # of moves in one step; the rest are made in the next
 _JUST_NOW_S = 1e-3
+
+# They are plain arithmetic, so they take arrays too.
+_may_run = cast(Callable[[Floats, Floats], Mask], swap.may_run)
+_kernel_slowdown = cast(Callable[[Floats], Floats], swap.kernel_slowdown)
 
 Viewer = Callable[[int, int, float], JobView]  # of a row, at a step, with this much on its GPU
 
@@ -29,7 +32,8 @@ Viewer = Callable[[int, int, float], JobView]  # of a row, at a step, with this 
 class Turn(NamedTuple):
     """One step. The arrays are by row."""
 
-    pace: Floats  # the part of it in which the job did not wait for memory
+    pace: Floats  # the job's speed, as far as its memory decides
+    load: Floats
     size_mib: Floats
     present_mib: Floats  # the part of that on the GPU
     verdicts: Verdicts | None
@@ -64,7 +68,7 @@ class Swapping:
             # A job's place in the order depends on all its GPUs.
             near = running.of_gpu(self._any_rank(running.of_gpu(short) > 0)).nonzero()[0]
             verdicts = self._settle(step, near, active, asked_mib, viewer)
-            pace = self._pace_of_waiting()
+            pace, load = self._pace_of_waiting(load)
         paid_s = np.minimum(self._owed_s[number], step_s)
         self._owed_s[number] -= paid_s
         self._waited_s[number] = (self._waited_s[number] + step_s) * self._waits[number]
@@ -72,7 +76,7 @@ class Swapping:
         self._idle_s[number] += step_s * ~active
         size_mib = self._size_mib[handle]
         present_mib = size_mib - self._swapped_mib[handle]
-        return Turn(pace * (1 - paid_s / step_s), size_mib, present_mib, verdicts)
+        return Turn(pace * (1 - paid_s / step_s), load, size_mib, present_mib, verdicts)
 
     def view(self, row: int) -> SwapView:
         number, handle = int(self._running.number[row]), self._running.handle[row]
@@ -89,6 +93,7 @@ class Swapping:
             idle_s=float(self._idle_s[number]),
             after_s=after_s,
             bursty=attempt.swappable and (rests or attempt.request.interactive),
+            spills=attempt.swappable,
             move_s=float(self._move_s[number]),
             back_s=max(self._now_s - float(self._back_at_s[number]), 0),
         )
@@ -124,6 +129,11 @@ class Swapping:
     def _away(self) -> Mask:
         return self._any_rank(self._swapped_mib[self._running.handle] > 0)
 
+    def _held(self) -> Mask:
+        handle = self._running.handle
+        size_mib = self._size_mib[handle] + self._wanted_mib[handle]
+        return self._any_rank(~_may_run(self._swapped_mib[handle], size_mib))
+
     def _allocating(self) -> Mask:
         return self._any_rank(self._wanted_mib[self._running.handle] > 0)
 
@@ -137,7 +147,7 @@ class Swapping:
             on[int(running.gpu[row])][int(running.number[row])] = row
         copying_s = np.zeros(running.gpu.max() + 1)  # by GPU
         returning_s = np.zeros(active.size)  # by row
-        gpus: list[GpuView] = []
+        seen = NodeSnapshot(self._now_s, [], host_mib)
         for _ in range(_MOST_ROUNDS):
             self._allocate(on, asked_mib, verdicts)
             waited = self._waits[running.number]
@@ -147,21 +157,24 @@ class Swapping:
                 self._resume(row, copying_s[running.gpu[row]], returning_s[row])
             if not np.count_nonzero(waits):
                 return verdicts
-            gpus = [self._gpu(step, gpu, on[gpu], viewer, verdicts) for gpu in on]
-            actions = list(swap.arrange(NodeSnapshot(self._now_s, gpus, host_mib)))
+            seen = seen._replace(gpus=[self._gpu(step, n, on[n], viewer, verdicts) for n in on])
+            actions = list(swap.arrange(seen))
             verdicts.take(actions)
-            if not (moves := [each for each in actions if isinstance(each, SwapOut | SwapIn)]):
+            if not (moves := [e for e in actions if isinstance(e, SwapOut | SwapIn | Spill)]):
                 break
             for move in moves:
-                row, out = on[int(move.gpu_uuid)][move.job_id], isinstance(move, SwapOut)
+                row, out = on[int(move.gpu_uuid)][move.job_id], not isinstance(move, SwapIn)
+                if isinstance(move, Spill):
+                    self._size_mib[running.handle[row]] = asked_mib[row]
+                    self._wanted_mib[running.handle[row]] = 0
                 self._swapped_mib[running.handle[row]] += move.mib if out else -move.mib
                 self.swapped[move.job_id] = True
                 copying_s[int(move.gpu_uuid)] += move.mib / MIB_PER_S
                 returning_s[row] += move.mib / MIB_PER_S * (not out)
-        for gpu in gpus:
+        for gpu in seen.gpus:
             for job in gpu.jobs:
                 if job.swap and (mib := job.swap.wanted_mib) and not verdicts.leaves(job.job_id):
-                    if swap.can_get(gpu, job, mib, host_mib):
+                    if swap.can_get(seen, gpu, job, mib):
                         verdicts.take(swap.evictions(gpu, job.job_id, mib))
                     else:
                         verdicts.ran_out.add(job.job_id)
@@ -170,11 +183,11 @@ class Swapping:
     def _allocate(
         self, on: dict[int, dict[int, int]], asked_mib: Floats, verdicts: Verdicts
     ) -> None:
-        """Jobs that are wholly on their GPUs take what they ask for, if it is there.
+        """Jobs that may run take what they ask for, if it is there.
 
         An allocation that waits goes on waiting while its job is swapped out.
         """
-        running, away = self._running, self._away()
+        running, away = self._running, self._held()
         sizes_mib = self._size_mib
         for rows in on.values():
             handles = running.handle[list(rows.values())]
@@ -182,7 +195,8 @@ class Swapping:
             more_mib = asked_mib[list(rows.values())] - sizes_mib[handles]
             for mib, (number, row) in sorted(zip(more_mib.tolist(), rows.items(), strict=True)):
                 handle = running.handle[row]
-                retries = self._wanted_mib[handle] and not self._swapped_mib[handle]
+                here = swap.may_run(self._swapped_mib[handle], asked_mib[row])
+                retries = self._wanted_mib[handle] and here
                 if not mib or (away[row] and not retries):
                     continue
                 self._wanted_mib[handle] = 0
@@ -190,6 +204,7 @@ class Swapping:
                     verdicts.ran_out.add(number)
                 elif mib <= free_mib:
                     sizes_mib[handle], free_mib = asked_mib[row], free_mib - mib
+                    self._swapped_mib[handle] = min(self._swapped_mib[handle], asked_mib[row])
                 else:
                     self._wanted_mib[handle] = mib
 
@@ -206,11 +221,19 @@ class Swapping:
         jobs = [verdicts.mark(viewer(row, step, float(present_mib[row]))) for row in rows.values()]
         return GpuView(str(gpu), self._cluster.gpu_mem_mib, None, jobs)
 
-    def _pace_of_waiting(self) -> Floats:
-        """An owner that gets no room runs from the host's memory, as do jobs that all wait."""
+    def _pace_of_waiting(self, load: Floats) -> tuple[Floats, Floats]:
+        """With the loads that follow, since kernels that read the host's memory take longer.
+
+        An owner that gets no room runs from there in the end, as do jobs that all wait.
+        """
         running = self._running
-        waits = self._waits[running.number]
-        hopeless = (running.fair_load >= 0) | (running.of_gpu(~waits) == 0)
-        able = self._away() & ~self._allocating()
-        crawls = hopeless & able & (self._waited_s[running.number] >= swap.PATIENCE_S)
-        return np.where(waits, _FROM_HOST_SPEED * self._any_rank(crawls), 1)
+        waits, handle = self._waits[running.number], running.handle
+        able = ~self._allocating()
+        runs = ~waits | (able & ~self._held())
+        hopeless = (running.fair_load >= 0) | (running.of_gpu(runs) == 0)
+        crawls = hopeless & (self._waited_s[running.number] >= swap.PATIENCE_S)
+        runs |= able & self._any_rank(crawls)
+        share = self._swapped_mib[handle] / np.maximum(self._size_mib[handle], 1)
+        kernels = load * _kernel_slowdown(share)
+        pace = running.of_job(np.minimum, runs / (1 - load + kernels))
+        return pace, kernels * pace

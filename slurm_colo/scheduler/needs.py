@@ -10,7 +10,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from slurm_colo.config import Settings
-from slurm_colo.model import Options
+from slurm_colo.model import MOSTLY_IDLE, Options
 from slurm_colo.placement import Demand
 from slurm_colo.placement.demand import Lends
 from slurm_colo.placement.profile import Load
@@ -77,7 +77,7 @@ def _adapted(
     )
     if swaps and demand.swappable and not set_back:
         load = demand.load if batch or demand.load_known else _SESSION_LOAD
-        demand = replace(demand, swaps=True, bursts=not batch, load=load)
+        demand = replace(demand, swaps=True, bursts=not batch or _rests(load), load=load)
     if set_back:  # what was known or said of it has proved wrong
         demand = replace(demand, load=WHOLE_GPU.load, load_known=False, set_back=True)
     if demand.memory_declared:
@@ -90,3 +90,8 @@ def _adapted(
     if demand.may_borrow or (restartable and demand.sure):
         return demand
     return demand.sized_safely()
+
+
+def _rests(load: Load) -> bool:
+    """Whether its earlier runs were mostly idle, going by a load that is either on or off."""
+    return load.mean**2 <= MOSTLY_IDLE * (load.mean**2 + load.variance)

@@ -107,19 +107,22 @@ class Cycle:
         if self._swaps:
             self._swaps.look()
         reading = self._sampler.readings.get(shortage.gpu_uuid)
-        gpu = next((gpu for gpu in self._snapshot().gpus if gpu.uuid == shortage.gpu_uuid), None)
+        seen = self._snapshot()
+        gpu = next((gpu for gpu in seen.gpus if gpu.uuid == shortage.gpu_uuid), None)
         if not (gpu and reading and reading.memory_mib is not None and len(gpu.jobs) > 1):
             return False
         free_mib = gpu.total_mib - reading.memory_mib
         if self._swaps and any(self._jobs.jobs[e.job_id].record.swap.host_mib for e in gpu.jobs):
-            return self._swap_for(shortage, gpu, free_mib)
+            return self._swap_for(shortage, seen, gpu, free_mib)
         if self._sampler.read_s < shortage.since_s:  # the reading is from before the GPU was full
             return True
         actions = memory.make_room(gpu, shortage.job_id, shortage.wanted_mib, free_mib)
         self._applier.apply(actions or [])
         return actions is not None
 
-    def _swap_for(self, shortage: Shortage, gpu: GpuView, free_mib: float) -> bool:
+    def _swap_for(
+        self, shortage: Shortage, seen: NodeSnapshot, gpu: GpuView, free_mib: float
+    ) -> bool:
         """A refusal stands only once a sample that was taken after it bears it out."""
         asker = next((job for job in gpu.jobs if job.job_id == shortage.job_id), None)
         if not asker or asker.phase.departs:
@@ -127,7 +130,7 @@ class Cycle:
         state = self._jobs.jobs[asker.job_id].swap
         # The driver frees a process's memory some time after that has stopped counting it.
         lingers = free_mib < shortage.wanted_mib <= gpu.free_mib
-        if lingers or swap.can_get(gpu, asker, shortage.wanted_mib, self._swap_mib):
+        if lingers or swap.can_get(seen, gpu, asker, shortage.wanted_mib):
             state.doubt_s = None
             self.swap_now.set()
             self._applier.apply(swap.evictions(gpu, asker.job_id, shortage.wanted_mib))

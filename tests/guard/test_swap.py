@@ -3,7 +3,7 @@ from guard.node import GIB, gpu, job
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_colo.guard import Evict, Guard, NodeSnapshot, SloView, SwapIn, SwapOut, SwapView
+from slurm_colo.guard import Evict, Guard, NodeSnapshot, SloView, Spill, SwapIn, SwapOut, SwapView
 from slurm_colo.guard.swap import can_get, residue_limit_mib
 
 
@@ -110,10 +110,14 @@ def test_what_a_borrower_may_take_and_not_give_back(owner, reserved, borrower, l
     assert residue_limit_mib(both, borrower) == (limit and limit * GIB)
 
 
-def test_an_allocation_fails_only_if_waiting_cannot_help():
-    def waits(*jobs, host=80):
-        return can_get(gpu(*jobs), jobs[-1], jobs[-1].swap.wanted_mib, host * GIB)
+def waits(*jobs, host=80, beside=()):
+    """Whether the last job's allocation does."""
+    here = gpu(*jobs)
+    node = NodeSnapshot(0, [here, *beside], host * GIB)
+    return can_get(node, here, jobs[-1], jobs[-1].swap.wanted_mib)
 
+
+def test_an_allocation_fails_only_if_waiting_cannot_help():
     assert waits(swappable(1, 48), swappable(2, 0, wanted=70, borrows=True))
     assert not waits(swappable(1, 48), swappable(2, 20, wanted=70, borrows=True))
     both = swappable(1, 40, wanted=20), swappable(2, 39, wanted=20, borrows=True)
@@ -123,10 +127,46 @@ def test_an_allocation_fails_only_if_waiting_cannot_help():
 def test_a_job_that_needs_the_whole_gpu_lets_the_others_finish_first():
     large, small = swappable(1, 77, wanted=3), swappable(2, 2, wanted=7, borrows=True)
     assert moves(large, small) == [(SwapOut, 1, 6)]
-    assert can_get(gpu(large, small), large, 3 * GIB, 80 * GIB)
+    assert waits(small, large)
     away = swappable(1, 20, 57, wanted=3)
-    assert can_get(gpu(away, swappable(2, 9, borrows=True)), away, 3 * GIB, 80 * GIB)
+    assert waits(swappable(2, 9, borrows=True), away)
     assert moves(away) == [(SwapIn, 1, 57)]
+
+
+@pytest.mark.parametrize(
+    ("large", "expected"),
+    [
+        (swappable(1, 77, wanted=3, spills=True), [(SwapOut, 1, 1)]),
+        (swappable(1, 1, wanted=79, spills=True), [(Spill, 1, 1)]),
+        (swappable(1, 78.75, 1.25, waiting_s=9, spills=True), []),
+        (swappable(1, 1, wanted=79), []),
+    ],
+)
+def test_a_job_that_nearly_fits_beside_a_residue_has_the_rest_on_the_host(large, expected):
+    assert moves(swappable(2, 1, 40, idle_s=600), large) == expected
+
+
+def test_a_neighbour_that_waits_on_another_gpu_for_a_running_job_is_no_deadlock():
+    here = swappable(1, 40, wanted=39), swappable(2, 39, wanted=39, borrows=True)
+    assert not waits(*here, host=1)
+    there = gpu(swappable(1, 40, wanted=39), swappable(3, 39))._replace(uuid="other")
+    assert waits(swappable(1, 40), here[1], host=1, beside=[there])
+
+
+@pytest.mark.parametrize(
+    ("lost_s", "owner", "turn"),
+    [
+        (700, {"done_s": 1000}, True),
+        (500, {"done_s": 1000}, False),
+        (700, {"done_s": 1000, "lost_s": 200}, False),
+        (700, {"done_s": 1000, "serves": True}, False),
+    ],
+)
+def test_a_borrower_that_is_far_behind_gets_a_turn_out_of_what_the_owner_can_spare(
+    lost_s, owner, turn
+):
+    behind = swappable(2, 31, 14, borrows=True, waiting_s=9, more={"lost_s": lost_s})
+    assert moves(swappable(1, 48, more=owner), behind) == [(SwapOut, 1, 13)] * turn
 
 
 @given(

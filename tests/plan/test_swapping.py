@@ -31,8 +31,8 @@ def test_an_idle_job_lends_its_gpu_and_the_borrower_waits_while_it_wakes(gpus):
     assert outcome.swapped.all()
     assert not (outcome.failed.any() or outcome.restarted.any())
     assert outcome.slowed.tolist() == [False, True]
-    # It waits for the burst, until the owner has been idle for ten minutes, and for the copying.
-    assert 60 * (outcome.slowdown[1] - 1) == pytest.approx(31.5, abs=1)
+    # It waits for the burst, and then until it is far enough behind to be given turns.
+    assert 20 < 60 * (outcome.slowdown[1] - 1) < 30
 
 
 @pytest.mark.parametrize(("swap_gib", "options"), [(0, {}), (8, {}), (80, {"swap": False})])
@@ -80,10 +80,10 @@ def test_the_option(tmp_path):
     assert swapped_pct() == [0, 0]
 
 
-def test_a_job_that_grows_to_fill_the_gpu_waits_for_its_borrower_to_end():
+def test_a_job_that_grows_to_fill_the_gpu_has_the_rest_on_the_host():
     owner = job("owner", [0] * 100, 46)
     owner.trace.memory_mib[70:] = 80 * GIB
     outcome = play([owner, job("trainer", [0.9] * 60, 63, minute=60)])
     assert outcome.peak_gpus == 1
-    assert not outcome.failed.any()
-    assert outcome.slowed.tolist() == [True, False]
+    assert outcome.swapped.all()
+    assert not (outcome.failed.any() or outcome.slowed.any())

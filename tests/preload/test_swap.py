@@ -103,6 +103,16 @@ def test_only_what_is_asked_moves_and_the_job_waits_until_it_is_back(node):
     assert (node.amounts(), node.used_mib()) == ((0, 0, 0), CONTEXT_MIB + 1)
 
 
+def test_with_the_watchers_leave_an_allocation_takes_what_it_lacks_from_the_host(node):
+    job, other = node.job(), node.program()
+    stirred(job, 2)
+    other(f"allocate({MEMORY_MIB - 2 * CONTEXT_MIB - 2 - 1600} / 1024)")
+    node.mover.allow_spill(UUIDS[0], 512)
+    address = stirred(job, 2048)
+    assert node.amounts() == (2 + 1280, 768, 0)
+    assert job(f"checksum({address}, 2048)") == 7 * 2048
+
+
 def test_without_the_variable_nothing_can_move(node):
     stirred(node.program(), 64)
     assert node.amounts() == (0, 0, 0)

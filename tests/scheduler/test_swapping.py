@@ -28,12 +28,12 @@ def limit_gib(tenant, newcomer, *, used_gib=48, load=0, swap_gib=80, **status):
 
 def test_a_dormant_job_lends_its_gpu_and_a_wrong_guess_at_a_size_cannot_fail():
     assert limit_gib(SERVER, job(2, ""), dormant=True) == 80
-    assert limit_gib(SERVER, restartable(2), dormant=True, residue_mib=10 * GIB) == 70
+    assert limit_gib(SERVER, restartable(2), dormant=True, residue_mib=6 * GIB) == 74
     assert limit_gib(SERVER, job(2, "mem=60G"), dormant=True) == 60
 
 
 def test_the_host_must_hold_what_the_claims_exceed_the_gpu_by_and_have_room_to_move():
-    assert limit_gib(SERVER, restartable(2), dormant=True, swap_gib=30) == 59
+    assert limit_gib(SERVER, restartable(2), dormant=True, swap_gib=45) == 74
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ class Job:
 
     fixed, calls, moving, dormant, uuids, phase = False, 0, None, False, ("gpu",), Phase.RUNNING
 
-    barred, movable_mib, gpu = False, 0, SimpleNamespace(total_mib=81920)
+    barred, movable_mib, wanted_mib, gpu = False, 0, 0, SimpleNamespace(total_mib=81920)
 
     def __init__(self, raw_id, swapped_mib, *, borrows=False):
         self.raw_id, self.swapped_mib, self.borrows = raw_id, swapped_mib, borrows
@@ -25,7 +25,10 @@ class Job:
         self.record = SimpleNamespace(swap=SwapRecord(1024), delay=Delay(most_credit_min=0))
 
     def amounts(self):
-        return {"gpu": Amounts(self.movable_mib, self.swapped_mib)}
+        return {"gpu": Amounts(self.movable_mib, self.swapped_mib, self.wanted_mib)}
+
+    def allow_spill(self, _uuid, mib):
+        self.spill_mib = mib
 
     def keep(self, *, held):
         self.held = held
@@ -68,6 +71,26 @@ def test_borrowers_that_wait_for_each_other_do_so_too(follow):
     jobs = Job(1, 512, borrows=True), Job(2, 512, borrows=True)
     follow(70, *jobs)
     assert not any(job.held for job in jobs)
+
+
+def test_a_job_with_little_on_the_host_runs_and_has_its_time_made_up(follow):
+    nearly, away = Job(1, 1024, borrows=True), Job(2, 512, borrows=True)
+    nearly.movable_mib = 48 * 1024
+    said = follow(100, nearly, away)
+    assert (nearly.held, away.held) == (False, True)
+    assert sum("runs more slowly" in text for text in said) == 1
+    assert nearly.record.delay.time_held.held_s == pytest.approx(100)
+    assert nearly.record.delay.lost_s == pytest.approx(50)
+
+
+@pytest.mark.parametrize(("wanted_mib", "spills"), [(1024, False), (0, True)])
+def test_an_allocation_that_does_not_use_the_hosts_memory_is_taken_not_to_be_able(
+    follow, wanted_mib, spills
+):
+    job = Job(1, 0)
+    job.wanted_mib, job.spill_mib, job.swap.spill_s = wanted_mib, 64, time.monotonic() - 9
+    follow(1, job)
+    assert (job.swap.spills, bool(job.spill_mib)) == (spills, not spills)
 
 
 def test_a_job_that_is_ending_is_not_held_and_a_suspended_one_loses_no_time(follow):

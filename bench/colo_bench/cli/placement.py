@@ -21,6 +21,7 @@ _PARTS: dict[str, Callable[[Workload], Iterator[placement.Row]]] = {
     "inference": inference_mix.inference,
     "learned": campus.learned,
     "queued": campus.queued,
+    "swapped": campus.swapped,
     "owners": campus.owners,
     "leased": campus.leased,
     "leases": leases.leases,

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from slurm_colo.guard import Action, Cancel, Charge, Evict, Notify, Starved, SwapIn, SwapOut
+from slurm_colo.guard import Action, Cancel, Charge, Evict, Notify, Spill, Starved, SwapIn, SwapOut
 from slurm_colo.guard.cycle import duties
 from slurm_colo.watcher.apply.evict import Evictions
 from slurm_colo.watcher.apply.hold.holder import Holder
@@ -50,6 +50,8 @@ class Applier:
                     job.record.usage.company.slowed_s += 0 if job.paced else action.slowed_s
                 case SwapOut() | SwapIn() if self.swaps:
                     self.swaps.move(job, action)
+                case Spill() if self.swaps:
+                    self.swaps.spill(job, action)
                 case Starved():
                     job.starve(action)
                 case Notify():

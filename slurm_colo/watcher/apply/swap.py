@@ -4,11 +4,19 @@ import math
 import time
 from collections.abc import Callable
 
-from slurm_colo.guard import GpuView, Notify, Phase, SwapIn, SwapOut
-from slurm_colo.guard.swap import PATIENCE_S, RESIDUE_SHARE, SURE_S, residue_limit_mib
+from slurm_colo.guard import GpuView, Notify, Phase, Spill, SwapIn, SwapOut
+from slurm_colo.guard.swap import (
+    PATIENCE_S,
+    RESIDUE_SHARE,
+    SURE_S,
+    kernel_slowdown,
+    may_run,
+    residue_limit_mib,
+)
 from slurm_colo.model import format_size
 from slurm_colo.watcher.jobs.job import NodeJob
 from slurm_colo.watcher.jobs.lifecycle import Jobs
+from slurm_colo.watcher.observe.swapping import SwapState
 from slurm_colo.watcher.sessions.mover import Amounts, Moved, Mover
 from slurm_colo.watcher.sessions.registry import Registry
 
@@ -24,6 +32,7 @@ _BARRED = (
     "this job's GPU memory cannot be swapped, so it waits until the room is truly free. "
     "Its next runs will not borrow; with --colo-swap=no, none does"
 )
+_SPILLED = "{} of its GPU memory is on the host, so it runs more slowly until there is room"
 _FROM_HOST = (
     "no room has come on its GPU, so it runs from the host's memory, slowly, until some does"
 )
@@ -66,7 +75,12 @@ class Swaps:
         state.from_host &= not out
         mover.keep(held=not state.from_host)
         mover.move(action.gpu_uuid, action.mib, out=out)
-        state.moving = mover.moving
+        state.moving, state.spilled = mover.moving, False
+
+    def spill(self, job: NodeJob, action: Spill) -> None:
+        if mover := self._preloads.mover(job.raw_id):
+            job.swap.spill_s = min(job.swap.spill_s, time.monotonic())
+            mover.allow_spill(action.gpu_uuid, action.mib)
 
     def show_room(self, gpu: GpuView) -> None:
         """Programs that size themselves by the free memory should count what can be moved away."""
@@ -97,6 +111,11 @@ class Swaps:
     def _read(self, job: NodeJob, mover: Mover, now_s: float) -> None:
         state, moved = job.swap, mover.outcome()
         state.amounts, state.moving = mover.amounts(), mover.moving
+        little = all(may_run(*sizes_mib) for sizes_mib in _sizes_mib(state))
+        state.spilled = bool(state.swapped_mib) and little and not state.moving
+        for uuid, amounts in state.amounts.items():
+            if not amounts.wanted_mib:
+                mover.allow_spill(uuid, 0)
         if moved:
             self._note_move(job, moved, now_s)
         if mover.fixed and not state.fixed:
@@ -107,6 +126,8 @@ class Swaps:
             self._tell(Notify(job.raw_id, _BARRED))
         state.barred = mover.barred
         wanted = state.barred or any(each.wanted_mib for each in state.amounts.values())
+        if not wanted or (state.swapped_mib and not state.spilled):
+            state.spill_s = math.inf
         if (calls := mover.calls) != state.calls or mover.waits or wanted:
             state.calls, state.called_s = calls, now_s
         if wanted or (state.swapped_mib and state.idle_s < _ACTIVE_S):
@@ -160,24 +181,41 @@ class Swaps:
         swap.wait_s += waited_s
         record.delay.time_held.held_s += waited_s
         record.delay.time_held.for_memory = True
-        record.delay.lost_s += waited_s
+        runs = _runs(state)
+        share = max((away_mib / size_mib for away_mib, size_mib in _sizes_mib(state)), default=0)
+        record.delay.lost_s += waited_s * (1 - runs / kernel_slowdown(share))
         if now_s >= state.waits_since_s + _TELL_AFTER_S and not state.told_to_wait:
             state.told_to_wait = True
-            size = f" ({format_size(state.swapped_mib)} is swapped out)" * bool(state.swapped_mib)
-            self._tell(Notify(job.raw_id, _WAITS + size))
+            size = format_size(state.swapped_mib)
+            waits = _WAITS + f" ({size} is swapped out)" * bool(state.swapped_mib)
+            self._tell(Notify(job.raw_id, _SPILLED.format(size) if runs else waits))
 
     def _all_wait(self, job: NodeJob) -> bool:
         """Then no room will come of waiting, as when the host's memory is full."""
         near = [each for each in self._jobs.jobs.values() if set(each.uuids) & set(job.uuids)]
-        return all(each.swap.waits_since_s is not None for each in near)
+        return all(each.swap.waits_since_s is not None and not _runs(each.swap) for each in near)
 
     def _keep(self, job: NodeJob, mover: Mover, now_s: float) -> None:
         """A job that is ending may have work to save, so it is never held."""
         state = job.swap
         since_s = max(state.waits_since_s or now_s, state.moved_s)
         hopeless = not job.borrows or state.no_return_s > now_s - _ACTIVE_S or self._all_wait(job)
-        if state.swapped_mib and hopeless and now_s > since_s + PATIENCE_S and not state.from_host:
+        away = bool(state.swapped_mib or state.moving) and not state.spilled
+        overdue = state.swapped_mib and now_s > since_s + PATIENCE_S
+        if away and hopeless and overdue and not state.from_host:
             state.from_host = True
             self._tell(Notify(job.raw_id, _FROM_HOST))
-        away = bool(state.swapped_mib or state.moving)
         mover.keep(held=away and not (state.from_host or job.phase.departs))
+
+
+def _sizes_mib(state: SwapState) -> list[tuple[float, float]]:
+    """For each GPU, what is on the host, and the job's size with what it is asking for."""
+    return [
+        (each.swapped_mib, sum(each) + state.residue_mib.get(uuid, 0))
+        for uuid, each in state.amounts.items()
+        if each.swapped_mib
+    ]
+
+
+def _runs(state: SwapState) -> bool:
+    return state.spilled and not any(each.wanted_mib for each in state.amounts.values())

@@ -52,6 +52,7 @@ def _swapping(job: NodeJob, seen: JobView, uuid: str, now_s: float) -> JobView:
         idle_s=state.idle_s,
         after_s=job.record.swap.after_s,
         bursty=job.bursty,
+        spills=job.swappable and state.spills,
         moving=state.moving == uuid,
         move_s=state.move_s,
         back_s=now_s - state.back_s,

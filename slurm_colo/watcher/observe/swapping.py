@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from slurm_colo.watcher.sessions.mover import Amounts
 
+_SPILL_S = 5.0  # an allocation that waits tries again ten times a second
+
 
 class SwapRecord(Struct):
     """Saved in the job's record."""
@@ -37,6 +39,8 @@ class SwapState:
     waits_since_s: float | None = None
     told_to_wait: bool = False
     from_host: bool = False  # it runs although it is swapped out
+    spilled: bool = False  # it runs, with a little of its memory on the host
+    spill_s: float = math.inf  # since when its waiting allocation may use the host's memory
     moved_s: float = -math.inf  # when a move last got anywhere
     stuck_until_s: float = -math.inf  # it could not be swapped out, and is not asked again yet
     no_return_s: float = -math.inf  # when it last could not be swapped in
@@ -49,6 +53,11 @@ class SwapState:
     def swapped_mib(self) -> float:
         """Of its fullest GPU."""
         return max((each.swapped_mib for each in self.amounts.values()), default=0)
+
+    @property
+    def spills(self) -> bool:
+        """Only plain allocations can, which shows in whether one does."""
+        return time.monotonic() < self.spill_s + _SPILL_S
 
     @property
     def idle_s(self) -> float:

@@ -98,6 +98,10 @@ class Mover:
         if gpu_uuid in self._uuids:
             self._page.residue_bytes[self._uuids.index(gpu_uuid)] = int(mib or 0) << 20
 
+    def allow_spill(self, gpu_uuid: str, mib: float) -> None:
+        if gpu_uuid in self._uuids:
+            self._page.spill_bytes[self._uuids.index(gpu_uuid)] = int(mib * 2**20)
+
     def move(self, gpu_uuid: str, mib: float, *, out: bool) -> None:
         """Asks the process that has the most to move. Whole chunks move, so it may be more."""
         if self._order or gpu_uuid not in self._uuids or not (numbers := self._numbers()):

@@ -84,6 +84,7 @@ class Swap(ctypes.Structure):
         ("room_bytes", c_uint64 * GPUS),
         ("slots", SwapSlot * SLOTS),
         ("residue_bytes", c_uint64 * GPUS),
+        ("spill_bytes", c_uint64 * GPUS),
         ("fixed", c_uint32),
     )
 
