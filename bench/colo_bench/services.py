@@ -37,7 +37,9 @@ def replayed(seed: int, known: Known, swap_gib: int) -> Outcome:
     """They come half an hour apart, to as many GPUs as it takes for none to wait in the queue."""
     random = np.random.default_rng(seed)
     util_pct = _DECLARED_UTIL_PCT if known == "size and load" else None
+    declared = "size" in known  # --colo=infer needs --colo-mem, so the others are plain --colo
     options = Options(role=Role.INFER, mem_mib=_SIZE_MIB, util_pct=util_pct)
+    options = options if declared else Options()
     jobs = [
         Job(Request(str(n), Program(f"model{n}"), n * _APART_S, 1, options), _day(random))
         for n in range(_SERVICES)
@@ -45,7 +47,7 @@ def replayed(seed: int, known: Known, swap_gib: int) -> Outcome:
     history = [(job.request.program, _day(random)) for job in jobs if known == "an earlier run"]
     cluster = Cluster(
         GPU_MEM_MIB,
-        memory="declared" if "size" in known else "learned",
+        memory="declared" if declared else "learned",
         preload=True,
         swap_mib=swap_gib * 1024,
     )

@@ -4,7 +4,7 @@ import pytest
 from placement.placing import GIB, run
 from scheduler.queueing import Site, gpu, job, node, restartable, running, settings
 
-from slurm_colo.model import Sharing
+from slurm_colo.model import SHARDS_PER_GPU, Sharing
 from slurm_colo.placement import Demand
 from slurm_colo.placement.profile import build_profile
 from slurm_colo.rpc.messages import JobStatus
@@ -73,3 +73,8 @@ def test_a_program_that_has_proved_unswappable_does_not_borrow_so(newest_first, 
     each = PoolJob.of(job(2, ""))
     demand = Demand.of(each.request.options, build_profile(runs))
     assert adapted(demand, each.job, each.request, 0, SWAPPING).swaps == swaps
+
+
+def test_a_server_that_declares_the_whole_gpu_leaves_shards_for_borrowers():
+    site = Site([node("n1", 1)], [job(1, "mem=80G&role=infer")], SWAPPING)
+    assert site.tick().placed["1"].binding.shards < SHARDS_PER_GPU
