@@ -350,7 +350,7 @@ class Fleet:
                 return demand.note or unknown
             if not np.count_nonzero(in_use):
                 return "there is no job to share with"
-            return f"no GPU in use has {format_size(demand.memory_mib)} free"
+            return f"no GPU in use has {format_size(offer.memory_mib.max())} free"
         if not demand.inference:
             roomy &= ~self._closed
             if not np.count_nonzero(roomy):
