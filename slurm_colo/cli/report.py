@@ -124,9 +124,10 @@ def _job(job: JobReport) -> list[tuple[str, str]]:
             ("GPU-hours saved", f"{job.gpu_hours_saved:.3g}"),
             ("Billed", f"{job.gpu_hours_billed:.3g} GPU-hours, against {whole} on whole GPUs"),
         ]
-    if job.swaps:
+    if job.swaps or job.swap_wait_s:
         times = f"{job.swaps} time{'s' * (job.swaps > 1)}, for {_clock(job.swapped_s)} in all"
-        facts.append(("Swapped out", f"{times}; it waited {_clock(job.swap_wait_s)}"))
+        waited = f"it waited {_clock(job.swap_wait_s)} for GPU memory"
+        facts.append(("Swapped out", f"{times if job.swaps else 'never'}; {waited}"))
     if job.slo:
         facts.append(("SLO", _slo(job.slo, job.latencies_ms)))
     return [*facts, ("Next time", _advice(job))]

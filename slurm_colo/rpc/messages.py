@@ -25,6 +25,7 @@ class JobStatus(Struct, kw_only=True):
     swapped_out: bool = False
     swappable: bool = False  # its memory can move to the host, as far as it has shown yet
     swapped_mib: int = 0  # in the host's memory, so not in `memory_mib`. Of its fullest GPU
+    wanted_mib: int = 0  # of its allocations that are waiting for room
     residue_mib: int = 0  # the part of `memory_mib` that cannot move
     idle_s: float = 0.0  # since it last gave a GPU work, on a node that swaps
     dormant: bool = False  # that is long enough for it to be swapped out for any job

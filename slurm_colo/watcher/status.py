@@ -88,6 +88,7 @@ def _job(job: NodeJob, sessions: Sessions) -> JobStatus:
         state, swap = job.swap, record.swap
         status.swappable, status.dormant, status.bursty = job.swappable, job.dormant, job.bursty
         status.swapped_out, status.swapped_mib = bool(state.swapped_mib), round(state.swapped_mib)
+        status.wanted_mib = round(max((e.wanted_mib for e in state.amounts.values()), default=0))
         status.residue_mib = round(max(state.residue_mib.values(), default=0))
         status.idle_s, status.swaps = round(state.idle_s, 1), swap.swaps
         status.swapped_s, status.swap_wait_s = round(swap.swapped_s, 1), round(swap.wait_s, 1)

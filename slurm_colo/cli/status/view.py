@@ -132,6 +132,8 @@ class _Running:
                 yield from screen.wrap(excess, "     ", "yellow")
             if job.swapped_out:
                 yield from screen.wrap(f"{format_size(job.swapped_mib)} swapped out", "     ")
+            if job.wanted_mib:
+                yield from screen.wrap(f"waits for {format_size(job.wanted_mib)} more", "     ")
             if job.service:
                 yield from screen.wrap(_service(job.service), "     ")
             if job.slo:
@@ -199,10 +201,13 @@ def _explain_running(job: JobStatus, gpus: list[GpuStatus], screen: Screen) -> l
         facts += [("Threads", f"{job.threads_pct}%" if job.mps else "no limit: it has no MPS")]
     if job.paused_pct:
         facts += [("Paused", f"{job.paused_pct:g}% of the last half minute, for a neighbour")]
-    if job.swaps:
+    if job.swaps or job.swap_wait_s:
         now = f"{format_size(job.swapped_mib)} is on the host now; " * job.swapped_out
         times = f"{job.swaps} time{'s' * (job.swaps > 1)}, for {job.swapped_s:.0f} s in all"
-        facts += [("Swapped", f"{now}{times}; it waited {job.swap_wait_s:.1f} s")]
+        waited = f"it waited {job.swap_wait_s:.1f} s for GPU memory"
+        facts += [("Swapped", f"{now}{times if job.swaps else 'never'}; {waited}")]
+    if job.wanted_mib:
+        facts += [("Waiting", f"to allocate {format_size(job.wanted_mib)} more")]
     if job.placement:
         facts += [("Placed", f"it {job.placement}")]
     if job.service:

@@ -102,6 +102,22 @@ class NodeJob:
         return max((mib for mib in self.memory_by_gpu.values() if mib is not None), default=None)
 
     @property
+    def size_mib(self) -> int | None:
+        """What it would hold alone: with what is on the host, and what it is waiting to allocate.
+
+        Otherwise a job that waits would look small, and its like would be sent to wait too.
+        """
+        state = self.swap
+        if self.memory_mib is None or state.moving:
+            return self.memory_mib
+        sizes_mib = (
+            round(sum(each) + state.residue_mib.get(uuid, 0))
+            for uuid, each in state.amounts.items()
+            if each.swapped_mib or each.wanted_mib
+        )
+        return max([self.memory_mib, *(mib for mib in sizes_mib if mib <= self.gpu.total_mib)])
+
+    @property
     def limited(self) -> bool:
         """Whether it can have had less memory than without --colo."""
         request, shared = self.record.request, self.record.usage.shared
@@ -220,9 +236,7 @@ class NodeJob:
             ending.starved = False  # it has tried again, and got more
         if self.phase is Phase.SUSPENDED:
             usage.suspended_s += passed_s
-        elif usage.recording.add(
-            self.ran_s(now_s), None if held else self.util_pct, self.memory_mib
-        ):
+        elif usage.recording.add(self.ran_s(now_s), None if held else self.util_pct, self.size_mib):
             self.unreported = True
             self.save()
 
