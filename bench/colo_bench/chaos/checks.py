@@ -53,6 +53,20 @@ class Result:
     exceptions: dict[str, set[str]] = field(default_factory=lambda: {e: set() for e in _EXCEPTIONS})
 
 
+def stopped(cluster: Cluster) -> set[str]:
+    """But for a watcher that a fault has hung."""
+    pids = set()
+    for process in processes(cluster.sandbox):
+        with suppress(psutil.Error):
+            if process.status() == psutil.STATUS_STOPPED and "watcher" not in process.cmdline():
+                pids.add(str(process.pid))
+    return pids
+
+
+def drained(cluster: Cluster) -> list[str]:
+    return cluster.ask("sinfo", "-hNt", "drain,down", "-o", "%N: %E").splitlines()
+
+
 class Checks:
     def __init__(self, cluster: Cluster, clock: promise.Clock, say: Callable[[str], None]) -> None:
         self._cluster, self._clock, self._say = cluster, clock, say
@@ -78,13 +92,7 @@ class Checks:
         }
 
     def stopped(self) -> set[str]:
-        """But for a watcher that a fault has hung."""
-        stopped = set()
-        for process in processes(self._cluster.sandbox):
-            with suppress(psutil.Error):
-                if process.status() == psutil.STATUS_STOPPED and "watcher" not in process.cmdline():
-                    stopped.add(str(process.pid))
-        return stopped
+        return stopped(self._cluster)
 
     def _check_promise(self, view: View, orders: dict[str, Order]) -> None:
         result = self.result

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from colo_bench.chaos import scripts
+from colo_bench.chaos.checks import drained, stopped
 from colo_bench.chaos.faults import Faults, Kind, Poll
 from colo_bench.chaos.injector import Injector
 from colo_bench.chaos.jobs import Order, sleeper
@@ -88,6 +89,8 @@ class Results:
             if (runs := [pair.twin_runs for pair in self._pairs]) != before:
                 before, since_s = runs, time.monotonic()
         tally.differences += [f"{pair.shared.folder.name} is stranded" for pair in self._pairs]
+        tally.differences += [f"drained: {each}" for each in drained(self._cluster)]
+        tally.differences += [f"process {pid} is stopped" for pid in stopped(self._cluster)]
         return tally
 
     def _keep_owners(self) -> None:

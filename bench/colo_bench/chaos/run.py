@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from colo_bench.chaos import jobs as chaos_jobs
-from colo_bench.chaos.checks import Checks, Result
+from colo_bench.chaos.checks import Checks, Result, drained
 from colo_bench.chaos.faults import Faults, processes
 from colo_bench.chaos.injector import Injector
 from colo_bench.chaos.jobs import Order
@@ -100,8 +100,7 @@ class Chaos:
             record = self._cluster.run("scontrol", "-o", "show", "job", job_id).stdout
             checks.note("stranded or lost jobs", [job_id], record)
         checks.note("stray MPS daemons", self._watch(self._mps_daemons, _SETTLE_S))
-        drained = self._cluster.ask("sinfo", "-hNt", "drain,down", "-o", "%N: %E")
-        checks.note("drained nodes", drained.splitlines())
+        checks.note("drained nodes", drained(self._cluster))
 
     def _mps_daemons(self) -> set[str]:
         return {str(process.pid) for process in processes(self._cluster.sandbox, "mps_control")}
