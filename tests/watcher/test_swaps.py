@@ -9,7 +9,7 @@ from slurm_colo.guard import Phase
 from slurm_colo.watcher.apply.swap import Swaps
 from slurm_colo.watcher.jobs.record import Delay
 from slurm_colo.watcher.observe.swapping import SwapRecord, SwapState
-from slurm_colo.watcher.sessions.mover import Amounts
+from slurm_colo.watcher.sessions.mover import Amounts, Moved
 
 
 class Job:
@@ -125,3 +125,19 @@ def test_a_run_shows_whether_the_next_may_borrow(follow, facts, residue_mib, sec
     job.swap.residue_mib = {"gpu": residue_mib}
     follow(seconds, job)
     assert job.record.swap.able is able
+
+
+def test_a_job_is_told_when_its_wait_for_an_allocation_ends(follow):
+    job = Job(1, 0)
+    job.wanted_mib = 1024
+    assert follow(3, job) == ["waiting for GPU memory, which another job is using"]
+    job.wanted_mib = 0
+    [said] = follow(3, job)
+    assert said.startswith("its wait for GPU memory ended after")
+
+
+def test_a_job_of_which_a_full_host_took_nothing_runs_on_and_is_left_alone_for_a_minute(follow):
+    job = Job(1, 0)
+    job.outcome = lambda: Moved(out=True, mib=0, took_s=0.1)
+    assert (follow(0, job), job.held, job.record.swap.swaps) == ([], False, 0)
+    assert job.swap.stuck_until_s == pytest.approx(time.monotonic() + 60, abs=5)

@@ -136,6 +136,9 @@ class Swaps:
             self._went_out(job, now_s)
         elif not (state.swapped_mib or state.moving) and state.out_since_s is not None:
             self._came_back(job, now_s, state.out_since_s)
+        elif state.told_to_wait and state.waits_since_s and not (wanted or state.swapped_mib):
+            waited_s = now_s - state.waits_since_s
+            self._tell(Notify(job.raw_id, f"its wait for GPU memory ended after {waited_s:.1f} s"))
         if not (wanted or (state.swapped_mib and state.idle_s < _ACTIVE_S)):
             state.waits_since_s, state.told_to_wait = None, False
 
@@ -187,7 +190,9 @@ class Swaps:
         if now_s >= state.waits_since_s + _TELL_AFTER_S and not state.told_to_wait:
             state.told_to_wait = True
             size = format_size(state.swapped_mib)
-            waits = _WAITS + f" ({size} is swapped out)" * bool(state.swapped_mib)
+            waits = _WAITS + f" ({size} is swapped out)" * bool(
+                state.swapped_mib and not state.moving
+            )
             self._tell(Notify(job.raw_id, _SPILLED.format(size) if runs else waits))
 
     def _all_wait(self, job: NodeJob) -> bool:
