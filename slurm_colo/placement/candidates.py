@@ -26,29 +26,26 @@ class Verdict(NamedTuple):
 class Candidates:
     """GPUs in use that have the memory for a job. Results hold one value for each, in order."""
 
-    def __init__(self, tenants: LoadTable, gpus: Ints, spare: Floats, rows: Ints, at: Ints) -> None:
-        self.tenants = tenants
-        self.gpus = gpus
-        self.spare = spare  # the share of its memory that would be left
-        self._rows = rows
-        self._at = at  # where each row's GPU stands in `gpus`
+    def __init__(self, tenants: LoadTable, gpus: Ints, spare: Floats) -> None:
+        """`spare`: for every GPU of the fleet, the share of its memory that would be left."""
+        self.tenants, self.gpus, self._spare = tenants, gpus, spare
+        # Rows are summed up for all GPUs, which takes fewer steps. Free rows go to one more.
+        self._size = spare.size + 1
+        self._of_row = tenants.gpu % self._size
 
     @classmethod
     def of(cls, tenants: LoadTable, wanted: Mask, spare: Floats) -> Self:
-        gpus = wanted.nonzero()[0]
-        place = np.full(wanted.size + 1, -1)  # free rows, with GPU -1, land on the extra one
-        place[gpus] = np.arange(gpus.size)
-        at = place[tenants.gpu]
-        rows = (at >= 0).nonzero()[0]
-        return cls(tenants, gpus, spare[gpus], rows, at[rows])
+        return cls(tenants, wanted.nonzero()[0], spare)
+
+    @property
+    def spare(self) -> Floats:
+        return np.maximum(self._spare[self.gpus], 0)
 
     def only(self, wanted: Mask) -> Self:
-        kept = wanted[self._at]
-        at = (wanted.cumsum() - 1)[self._at[kept]]
-        return type(self)(self.tenants, self.gpus[wanted], self.spare[wanted], self._rows[kept], at)
+        return type(self)(self.tenants, self.gpus[wanted], self._spare)
 
     def total(self, column: Floats | Mask) -> Floats:
-        return np.bincount(self._at, column[self._rows], self.gpus.size).astype(float, copy=False)
+        return np.bincount(self._of_row, column, self._size)[self.gpus].astype(float, copy=False)
 
     def product(self, column: Floats) -> Floats:
         return self._fold(np.multiply, column, 1.0)
@@ -88,17 +85,21 @@ class Candidates:
         return pearson.clip(-1, 1)
 
     def _fold(self, operation: np.ufunc, column: Floats, start: float) -> Floats:
-        result = np.full(self.gpus.size, start)
-        operation.at(result, self._at, column[self._rows])
-        return result
+        result = np.empty(self._size)
+        result.fill(start)
+        operation.at(result, self._of_row, column)
+        return result[self.gpus]
 
     def _swing_at(self, times_s: Floats) -> tuple[Floats, Floats]:
         """The tenants' summed swing at these times from now, and 1 where any of it is known."""
-        tenants, rows = self.tenants, self._rows[:, None]
+        tenants, place = self.tenants, np.full(self._size, -1)
+        place[self.gpus] = np.arange(self.gpus.size)
+        at = place[self._of_row]  # where each row's GPU stands in `gpus`
+        rows = (at >= 0).nonzero()[0][:, None]
         steps = (tenants.elapsed_s[rows] + times_s) / tenants.step_s[rows]
         swing = tenants.swing[rows, np.minimum(steps, POINTS).astype(np.intp)]
         known = ~np.isnan(swing)
-        cells = (self._at[:, None] * times_s.size + np.arange(times_s.size))[known]
+        cells = (at[rows] * times_s.size + np.arange(times_s.size))[known]
         size = self.gpus.size, times_s.size
         covered = np.zeros(size)
         covered.ravel()[cells] = 1

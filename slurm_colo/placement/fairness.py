@@ -40,9 +40,12 @@ class Contender(Struct, frozen=True, eq=False):
         return shared_s / max(self.longest_s, self.work_s / share_gpus)
 
     def bid(self, share_gpus: float, lot: int) -> Bid:
-        now = self.rho(share_gpus)
-        counts = (count for count in accumulate(self.widths[:lot]) if count <= lot)
-        return {count: math.log(now / self.rho(share_gpus, count)) for count in counts}
+        now, bid = self.rho(share_gpus), {}
+        for count in accumulate(self.widths):
+            if count > lot:
+                break
+            bid[count] = math.log(now / self.rho(share_gpus, count))
+        return bid
 
 
 def expected_s(time_limit_min: int | None) -> float:
@@ -120,8 +123,12 @@ def _round(
     unserved = sum(not each.held for each in ranked[:lot])  # they tie for the worst rho
     bidders = ranked[: max(math.ceil(round((1 - f) * len(ranked), 9)), unserved, 1)]
     bids = [bid(bidder, lot) for bidder in bidders]
+    shares: Sequence[float] = proportionally_fair(bids, lot)[1]
+    # What a winner pays does not change its jobs if it has won only one.
+    if any(count > each.widths[0] for count, each in zip(shares, bidders, strict=True)):
+        shares = partial_allocation(bids, lot)
     winners = []
-    for place, kept in enumerate(partial_allocation(bids, lot)):
+    for place, kept in enumerate(shares):
         widths = iter(ranked[place].widths)
         while kept > 1e-9:  # rounded up to whole jobs, since none is ever preempted
             width = next(widths)

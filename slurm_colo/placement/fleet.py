@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import lru_cache
 
 import numpy as np
 from msgspec import Struct
@@ -74,13 +75,14 @@ class _Offer:
 
     memory_mib: Floats
     cost: Floats  # infinite where the job cannot go
-    serving: Mask  # these three may be one array, so they are replaced and never changed
+    serving: Mask  # these masks may be one array, so they are replaced and never changed
     borrows: Mask
     last_resort: Mask
+    allowed: Mask
+    large: Mask  # of those, the ones that would hold it if they were empty
+    roomy: Mask  # of those in use, the ones where its memory fits
     verdicts: list[tuple[Candidates, Verdict]] = field(default_factory=list)
     swap_room_mib: Floats | None = None  # 0 where it would not borrow by swapping
-    why_alone: str = ""
-    why_wait: str = ""
 
 
 class Fleet:
@@ -89,6 +91,7 @@ class Fleet:
 
     `min_run_s`: how long a job must run before its samples count.
     `crowded`: an empty GPU is never to be had unless all else fails, as in a full cluster.
+    `explains`: decisions come with their reasons. Nobody reads those of a replay.
     """
 
     def __init__(
@@ -99,14 +102,17 @@ class Fleet:
         shards: int | None = None,
         min_run_s: float = 300.0,
         crowded: bool = False,
+        explains: bool = True,
     ) -> None:
-        self._settings, self._shards = settings, shards
+        self._settings, self._shards, self.explains = settings, shards, explains
+        self._shares = settings.policy != "exclusive"
         self._last_resort_cost = _OPENING_COST / 2 if crowded else _LAST_RESORT_COST
         self._opening_cost = -_OPENING_COST if settings.spread and not crowded else _OPENING_COST
         self._free_shards = np.zeros(0)
         self._empty, self._closed = np.zeros((2, 0), bool)
         self._jobs: list[dict[str, tuple[int, int]]] = []  # each tenant's row and shards
         self._rows: dict[str, set[int]] = {}  # by job
+        self._servers: set[int] = set()  # their rows
         self._tenants = LoadTable(min_run_s)
         self.ledger = Ledger(min_run_s)
         self.extend(memory_mib)
@@ -155,6 +161,8 @@ class Fleet:
         self._jobs[gpu][job] = row, shards
         self._rows.setdefault(job, set()).add(row)
         self._count_ranks(job)
+        if demand.inference:
+            self._servers.add(row)
         self._free_shards[gpu] -= shards
         self._empty[gpu] = False
         return row
@@ -164,6 +172,7 @@ class Fleet:
         self._tenants.remove(row)
         self.ledger.remove(row)
         self._rows[job].remove(row)
+        self._servers.discard(row)
         self._count_ranks(job)
         self._free_shards[gpu] += shards
         self._empty[gpu] = not self._jobs[gpu]
@@ -172,17 +181,10 @@ class Fleet:
         self, handles: Ints, loads: Floats, interval_s: float, memory_mib: Floats | None = None
     ) -> None:
         """Take in one more sample (0 to 1, or NaN) for each of many tenants."""
-        self._tenants.advance(handles, loads, interval_s)
+        if self._shares:
+            self._tenants.advance(handles, loads, interval_s)
         if memory_mib is not None:
             self.ledger.advance(handles, memory_mib, interval_s)
-
-    def elapsed_s(self, handle: int) -> float:
-        return float(self._tenants.elapsed_s[handle])
-
-    def set_present(self, job: str, gpu: int, memory_mib: int | None) -> None:
-        """What a tenant holds now."""
-        if held := self._jobs[gpu].get(job):
-            self.ledger.present_mib[held[0]] = np.nan if memory_mib is None else memory_mib
 
     def set_swappable(self, job: str, gpu: int, residue_mib: int | None, *, dormant: bool) -> None:
         if held := self._jobs[gpu].get(job):
@@ -204,7 +206,7 @@ class Fleet:
     def decide(self, demand: Demand, eligible: Eligible = None) -> Decision:
         offer = self._offer(demand, eligible)
         if not (len(self) and offer.cost[best := int(offer.cost.argmin())] < np.inf):
-            return Decision(Action.WAIT, offer.why_wait)
+            return Decision(Action.WAIT, self._why_wait(demand, offer))
         return self._decision(best, demand, offer)
 
     def decide_group(
@@ -220,36 +222,33 @@ class Fleet:
         nodes, node_of = span.nodes if span else 1, np.asarray(node_of)
         if count == nodes == 1:
             return [self.decide(demand, eligible)]
+        if self._roomy_nodes(demand, count, node_of) >= nodes:
+            demand = _ranked(demand, count * nodes)
+            offer = self._offer(demand, eligible)
+            if not np.count_nonzero(offer.cost < np.inf):
+                return [Decision(Action.WAIT, self._why_wait(demand, offer))]
+            # A pause on one GPU stalls every rank, so training yields to inference on just one.
+            scarce = self._nowhere if demand.inference else offer.serving
+            terms = offer.cost, scarce, count, node_of, links
+            if gpus := pick_span(*terms, span) if span else pick_group(*terms):
+                return [self._decision(gpu, demand, offer) for gpu in gpus]
         near = " below one switch or in one block" if span and span.switches else ""
         lacking = f"no {nodes} nodes{near} have the same" if span else "no node has"
-        no_room = Decision(
-            Action.WAIT, f"{lacking} {count} GPU{'s' * (count > 1)} with room for it"
-        )
-        if self._roomy_nodes(demand, count, node_of) < nodes:
-            return [no_room]
-        demand = replace(demand, ranks=count * nodes)
-        offer = self._offer(demand, eligible)
-        # A pause on one GPU stalls every rank, so training yields to inference on just one.
-        scarce = offer.serving & (not demand.inference)
-        terms = offer.cost, scarce, count, node_of, links
-        if gpus := pick_span(*terms, span) if span else pick_group(*terms):
-            return [self._decision(gpu, demand, offer) for gpu in gpus]
-        if np.count_nonzero(np.isfinite(offer.cost)):
-            return [no_room]
-        return [Decision(Action.WAIT, offer.why_wait)]
+        return [Decision(Action.WAIT, f"{lacking} {count} GPU{'s' * (count > 1)} with room for it")]
 
     def _roomy_nodes(self, demand: Demand, count: int, node_of: Ints) -> int:
         """A quick test, since in a long queue most jobs of several GPUs find no memory."""
-        need_mib = demand.memory_mib or (
-            _TRIAL_ROOM * self.ledger.size_mib if demand.may_borrow or demand.swaps else np.inf
-        )
-        roomy = self._empty | (self.ledger.free_mib[USED] >= need_mib)
-        if demand.swaps:
-            roomy |= self.ledger.room_by_swapping()[0] >= (demand.least_memory_mib or need_mib)
-        return int(np.count_nonzero(np.bincount(node_of[roomy]) >= count))
+        roomy = self._empty
+        if self._shares and (demand.memory_mib or demand.may_borrow or demand.swaps):
+            need_mib = demand.memory_mib or _TRIAL_ROOM * self.ledger.size_mib
+            free_mib = self.ledger.free_mib[USED if demand.may_borrow or demand.swaps else CLAIMED]
+            roomy = roomy | (free_mib >= need_mib)
+            if demand.swaps:
+                roomy |= self.ledger.room_by_swapping()[0] >= (demand.least_memory_mib or need_mib)
+        return int(np.count_nonzero(np.bincount(node_of, roomy) >= count))
 
     def _shards_of(self, memory_mib: float, gpu: int) -> int:
-        share = min(memory_mib / self.ledger.size_mib[gpu], 1)
+        share = min(memory_mib / self.ledger.size_mib.item(gpu), 1)
         return math.ceil((self._shards or SHARDS_PER_GPU) * share - 1e-9)
 
     def _shards_to_hold(self, demand: Demand, memory_mib: int, gpu: int) -> int:
@@ -258,7 +257,7 @@ class Fleet:
         if not (demand.may_lend or demand.swaps) and memory_mib >= self.ledger.size_mib[gpu]:
             return shards
         left_over = max(_SEATS - len(self._jobs[gpu]) - 1, 0)
-        return int(max(min(shards, self._free_shards[gpu] - left_over), 1))
+        return int(max(min(shards, self._free_shards.item(gpu) - left_over), 1))
 
     def _mask(self, eligible: Eligible) -> Mask:
         if isinstance(eligible, np.ndarray) and eligible.dtype == bool:
@@ -268,54 +267,52 @@ class Fleet:
             allowed[np.fromiter(eligible, np.intp)] = True
         return allowed
 
+    def _least_mib(self, demand: Demand) -> int:
+        """A learned size may come from a larger GPU than any here. The largest is the best."""
+        if demand.memory_declared or not self._sizes_mib:
+            return demand.least_memory_mib
+        return min(demand.least_memory_mib, self._sizes_mib[-1])
+
     def _offer(self, demand: Demand, eligible: Eligible) -> _Offer:
         size_mib, stray_mib = self.ledger.size_mib, self.ledger.stray_mib
-        wanted_mib = np.minimum(demand.memory_mib or size_mib, size_mib)
+        wanted_mib = np.minimum(demand.memory_mib, size_mib) if demand.memory_mib else size_mib
         allowed, sizes_mib, nowhere = self._mask(eligible), self._sizes_mib, self._nowhere
-        # A learned size may come from a larger GPU than any here. The largest is the best we have.
-        least_mib = demand.least_memory_mib
-        if not demand.memory_declared:
-            least_mib = min(least_mib, max(sizes_mib, default=0))
+        least_mib = self._least_mib(demand)
         large = allowed & (size_mib >= least_mib) if bisect_left(sizes_mib, least_mib) else allowed
 
         vacant = large & self._empty
         opening = self._opening_costs[bisect_left(sizes_mib, demand.memory_mib or math.inf)]
-        if soiled := np.count_nonzero(stray_mib):
+        if self.ledger.has_stray:
             vacant &= (
                 (stray_mib == 0) | self.holds_alone(None) | self.holds_alone(demand.memory_mib)
             )
             opening = opening + (stray_mib > 0)
-        offer = _Offer(wanted_mib, np.where(vacant, opening, np.inf), nowhere, nowhere, nowhere)
-        if not np.count_nonzero(large):
-            offer.why_wait = "no GPU is available to this job"
-            if allowed.any():
-                offer.why_wait = f"no GPU available to it has {format_size(least_mib)}"
-            return offer
-        offer.why_alone = self._offer_to_share(demand, large & ~self._empty, offer)
-        offer.why_wait = f"{offer.why_alone}, and no GPU is empty"
-        if soiled and stray_mib[large].any():
-            offer.why_wait += " (processes outside any job hold GPU memory; tell your admin)"
-        if self._opening_cost < 0:
-            offer.why_alone = "the site spreads jobs while GPUs are free"
+        cost = np.where(vacant, opening, np.inf)
+        offer = _Offer(wanted_mib, cost, nowhere, nowhere, nowhere, allowed, large, nowhere)
+        if self._shares and (demand.memory_mib is not None or demand.may_borrow or demand.swaps):
+            offer.roomy = (large & self._room_for(demand, offer)) > self._empty
+            willing = offer.roomy if demand.inference else offer.roomy > self._closed
+            if (gpus := willing.nonzero()[0]).size:
+                self._offer_to_share(demand, gpus, offer)
         return offer
 
     def _room_for(self, demand: Demand, offer: _Offer) -> Mask:
         """Where its memory fits. It also notes in the offer on what terms."""
         free_mib, size_mib = self.ledger.free_mib, self.ledger.size_mib
         known, need_mib = demand.memory_mib is not None, offer.memory_mib
-        reserved: Mask = (need_mib <= free_mib[RESERVED]) & known
         seated = self._free_shards >= 1
-        owns = seated & reserved & (need_mib <= free_mib[CLAIMED]) & demand.sure
+        owns = seated & (need_mib <= free_mib[CLAIMED]) if known and demand.sure else self._nowhere
+        if not (demand.may_borrow or demand.swaps):
+            return owns
         if demand.may_borrow:
             fits = (need_mib if known else _TRIAL_ROOM * size_mib) <= free_mib[USED]
             offer.borrows = seated & fits & ~owns
-            offer.last_resort = offer.borrows & ~reserved
         if demand.swaps:
             limit_mib = self._limit_by_swapping(demand, need_mib)
             swaps = seated & ~owns & (limit_mib > 0)
             offer.swap_room_mib = limit_mib * swaps
             offer.borrows = offer.borrows | swaps
-            offer.last_resort = offer.borrows & ~reserved
+        offer.last_resort = offer.borrows & ((need_mib > free_mib[RESERVED]) | (not known))
         result: Mask = owns | offer.borrows
         return result
 
@@ -338,49 +335,62 @@ class Fleet:
         # A job that cannot be run again would fail of a limit that is too low.
         return np.where(backed, size_mib, most_mib * (fits & demand.may_borrow))
 
-    def _offer_to_share(self, demand: Demand, in_use: Mask, offer: _Offer) -> str:
-        """Add the GPUs that the job may join. Returns what to say if it joins none."""
-        if self._settings.policy == "exclusive":
-            return "the site's policy is exclusive"
-        may_fit = demand.memory_mib is not None or demand.may_borrow or demand.swaps
-        roomy = in_use & self._room_for(demand, offer) if may_fit else self._nowhere
-        unknown = "its memory use is not known yet, and it has no --colo-mem"
-        if not np.count_nonzero(roomy):
-            if demand.memory_mib is None:
-                return demand.note or unknown
-            if not np.count_nonzero(in_use):
-                return "there is no job to share with"
-            return f"no GPU in use has {format_size(offer.memory_mib.max())} free"
-        if not demand.inference:
-            roomy &= ~self._closed
-            if not np.count_nonzero(roomy):
-                return "the GPUs with room cannot hold their SLO beside training"
-
+    def _offer_to_share(self, demand: Demand, roomy: Ints, offer: _Offer) -> None:
+        """Add the GPUs that the job may join, of those that have the memory."""
         self._tenants.refresh()
         spare = (self.ledger.free_mib[RESERVED] - offer.memory_mib) / self.ledger.size_mib
-        gpus = Candidates.of(self._tenants, roomy, np.maximum(spare, 0))
+        gpus = Candidates(self._tenants, roomy, spare)
         policy = _SHARING_POLICIES[self._settings.policy]
         rounds = [(policy, gpus, 0.0)]
-        serving = inference.involved(gpus, demand)
-        if np.count_nonzero(serving) and policy is not published.shards:
+        if (self._servers or demand.inference) and policy is not published.shards:
+            serving = inference.involved(gpus, demand)
             offer.serving = np.zeros(len(self), bool)
             offer.serving[gpus.gpus] = serving
             rounds = [
                 (policy, gpus.only(~serving), 0.0),
                 (inference.judge, gpus.only(serving), _INFERENCE_COST),
             ]
-        offer.last_resort = offer.last_resort.copy()
         for judge, group, extra_cost in rounds:
-            if group.gpus.size:
-                verdict = judge(group, demand, self._settings)
+            if not group.gpus.size:
+                continue
+            offer.verdicts.append((group, verdict := judge(group, demand, self._settings)))
+            if not np.count_nonzero(verdict.admitted):
+                continue
+            if verdict.last_resort is not False:
+                offer.last_resort = offer.last_resort.copy()
                 offer.last_resort[group.gpus] |= verdict.last_resort
+            extra: Floats | float = extra_cost
+            if offer.last_resort is not self._nowhere:
                 extra = extra_cost + self._last_resort_cost * offer.last_resort[group.gpus]
-                offer.cost[group.gpus] = np.where(verdict.admitted, verdict.cost + extra, np.inf)
-                offer.verdicts.append((group, verdict))
-        verdicts = [verdict for _, verdict in offer.verdicts]
+            offer.cost[group.gpus] = np.where(verdict.admitted, verdict.cost + extra, np.inf)
+
+    def _why_wait(self, demand: Demand, offer: _Offer) -> str:
+        if not self.explains:
+            return ""
+        if not np.count_nonzero(offer.allowed):
+            return "no GPU is available to this job"
+        if not np.count_nonzero(offer.large):
+            return f"no GPU available to it has {format_size(self._least_mib(demand))}"
+        why = f"{self._why_alone(demand, offer)}, and no GPU is empty"
+        if self.ledger.has_stray and self.ledger.stray_mib[offer.large].any():
+            why += " (processes outside any job hold GPU memory; tell your admin)"
+        return why
+
+    def _why_alone(self, demand: Demand, offer: _Offer) -> str:
+        if not self._shares:
+            return "the site's policy is exclusive"
+        unknown = "its memory use is not known yet, and it has no --colo-mem"
+        if not np.count_nonzero(offer.roomy):
+            if demand.memory_mib is None:
+                return demand.note or unknown
+            if not np.count_nonzero(offer.large & ~self._empty):
+                return "there is no job to share with"
+            return f"no GPU in use has {format_size(offer.memory_mib.max())} free"
+        if not (verdicts := [verdict for _, verdict in offer.verdicts]):
+            return "the GPUs with room cannot hold their SLO beside training"
         if not any(np.count_nonzero(verdict.admitted) for verdict in verdicts):
             return _refusal(demand, verdicts[-1])
-        if np.count_nonzero(offer.cost[gpus.gpus] < _OPENING_COST / 4):
+        if np.count_nonzero(offer.cost[offer.roomy] < _OPENING_COST / 4):
             return "too few GPUs to share lie together on one node"
         if demand.memory_mib is None:
             return unknown
@@ -398,20 +408,23 @@ class Fleet:
             limit_mib = memory_mib if demand.memory_declared else room_mib
             memory_mib = min(memory_mib, room_mib)
         shards = self._shards_to_hold(demand, memory_mib, gpu)
-        for group, verdict in offer.verdicts:
+        for group, verdict in () if self._empty[gpu] else offer.verdicts:
             if np.count_nonzero(chosen := group.gpus == gpu):
                 correlation = math.nan
                 if demand.load.shape is not None:
                     correlation = float(group.only(chosen).correlation(demand.load)[0])
                 return Decision(
                     Action.BORROW if offer.last_resort[gpu] else Action.JOIN,
-                    verdict.explain(int(chosen.argmax())),
+                    verdict.explain(int(chosen.argmax())) if self.explains else "",
                     *(gpu, memory_mib, shards, tuple(self._jobs[gpu])),
                     None if math.isnan(correlation) else correlation,
                     limit_mib,
                     swaps=swap_room_mib > 0,
                 )
-        return Decision(Action.OPEN, offer.why_alone, gpu, memory_mib, shards)
+        why = "the site spreads jobs while GPUs are free" if self._opening_cost < 0 else ""
+        if self.explains and not why:
+            why = self._why_alone(demand, offer)
+        return Decision(Action.OPEN, why, gpu, memory_mib, shards)
 
     def _count_ranks(self, job: str) -> None:
         rows = self._rows[job]
@@ -419,6 +432,11 @@ class Fleet:
             self._tenants.ranks[row] = len(rows)
         if not rows:
             del self._rows[job]
+
+
+@lru_cache(maxsize=1024)
+def _ranked(demand: Demand, ranks: int) -> Demand:
+    return replace(demand, ranks=ranks)
 
 
 def _refusal(demand: Demand, verdict: Verdict) -> str:

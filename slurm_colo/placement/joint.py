@@ -12,21 +12,30 @@ from slurm_colo.placement.load_table import typical_durations_s
 _DOUBT_MARGIN = 0.2
 _SPARE_MEMORY_COST = 0.6
 _IDLE_COST = 0.7
+_ROUNDING = 1e-9
 
 
 def joint(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verdict:
+    mean = gpus.total(gpus.tenants.mean) + demand.load.mean
+    possible = mean <= demand.slowdown_beside_training + _ROUNDING  # no slowdown is less than it
+    if np.count_nonzero(possible):
+        return _weigh(gpus, demand, mean)
+    return Verdict(possible, mean, lambda index: _weigh(gpus, demand, mean).explain(index))
+
+
+def _weigh(gpus: Candidates, demand: Demand, mean: Floats) -> Verdict:
     tenants, load = gpus.tenants, demand.load
-    mean = gpus.total(tenants.mean) + load.mean
+    theirs = gpus.total(tenants.variance)
+    variance, most_idle = theirs + load.variance, gpus.product(1 - tenants.mean) * (1 - load.mean)
     # Correlation counts only where the time of day aligns the jobs. Training phases drift apart.
-    covariance = gpus.daily_covariance(load)
-    slowdown = expected_slowdown(
-        mean + _DOUBT_MARGIN * np.sqrt(gpus.total(tenants.doubt) + load.doubt),
-        gpus.total(tenants.variance) + load.variance + 2 * covariance,
-        gpus.product(1 - tenants.mean) * (1 - load.mean) + np.maximum(covariance, 0),
-    )
-    slowdown = _slowest_rank(slowdown, gpus, demand)
+    if load.daily is not None:
+        covariance = gpus.daily_covariance(load)
+        variance, most_idle = variance + 2 * covariance, most_idle + np.maximum(covariance, 0)
+    doubt = np.sqrt(gpus.total(tenants.doubt) + load.doubt)
+    slowdown = expected_slowdown(mean + _DOUBT_MARGIN * doubt, variance, most_idle)
+    slowdown = _slowest_rank(slowdown, gpus, demand, theirs)
     budget = np.minimum(gpus.least(tenants.slowdown), demand.slowdown_beside_training)
-    admitted = slowdown <= budget + 1e-9
+    admitted = slowdown <= budget + _ROUNDING
 
     def explain(index: int) -> str:
         relation = "within" if admitted[index] else "over"
@@ -40,29 +49,26 @@ def joint(gpus: Candidates, demand: Demand, settings: PlacementSettings) -> Verd
     # A job that outlasts its neighbours keeps the GPU open alone.
     durations_s = typical_durations_s(demand)
     accompanied_s = np.minimum(gpus.most(tenants.remaining_s), durations_s[:, None]).sum(axis=0)
-    alone = 1 - accompanied_s / max(durations_s.sum(), 1)
+    alone = 1 - accompanied_s / max(sum(durations_s.tolist()), 1)
     waste = alone + _SPARE_MEMORY_COST * gpus.spare + _IDLE_COST * np.maximum(1 - mean, 0)
     return Verdict(admitted, np.where(admitted, waste, slowdown), explain)
 
 
-def _slowest_rank(slowdown: Floats, gpus: Candidates, demand: Demand) -> Floats:
+def _slowest_rank(slowdown: Floats, gpus: Candidates, demand: Demand, theirs: Floats) -> Floats:
     """What a job of several GPUs, newcomer or tenant, would suffer if all were like this one.
 
     At each moment it keeps the pace of its most contended GPU. Steady neighbours on all of them
-    cost no more than on one, while bursts add up.
+    cost no more than on one, while bursts add up. `theirs` is the tenants' variance.
     """
     tenants = gpus.tenants
     ranks = gpus.most(tenants.ranks)
-    if demand.ranks == 1 and not np.count_nonzero(ranks > 1):
-        return slowdown
-    theirs = gpus.total(tenants.variance)
+    worst = _expected_worst(slowdown, theirs, demand.ranks) if demand.ranks > 1 else slowdown
+    if not np.count_nonzero(ranks > 1):
+        return worst
     # A job's own swings are the same on all its GPUs, so only the others' count.
     own = gpus.least(np.where(tenants.ranks > 1, tenants.variance, np.inf))
     beside_tenant = np.maximum(theirs + demand.load.variance - own, 0)
-    return np.maximum(
-        _expected_worst(slowdown, theirs, demand.ranks),
-        _expected_worst(slowdown, beside_tenant, ranks),
-    )
+    return np.maximum(worst, _expected_worst(slowdown, beside_tenant, ranks))
 
 
 def _expected_worst(slowdown: Floats, variance: Floats, ranks: Floats | int) -> Floats:

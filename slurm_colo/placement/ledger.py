@@ -11,6 +11,8 @@ borrower, and gives way if the room is needed. Where memory is swapped, a job th
 may also borrow what others hold, as far as that can move to the host.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from slurm_colo.placement.arrays import Floats, Ints
@@ -33,9 +35,11 @@ class Ledger:
         # For each row: its three sizes until it is observed, and the least that each shrinks to.
         self._first_mib, self._least_mib, self._sizes_mib = np.zeros((3, 3, 0))
         self._peak_mib, self._elapsed_s = np.zeros((2, 0))  # a peak of NaN is unknown
-        self.present_mib = np.zeros(0)  # by row, what it holds now, which may be less, or NaN
+        self._calm_mib = np.zeros(0)  # a sample up to this changes none of the row's sizes
         self._residue_mib, self._dormant = np.zeros((2, 0))  # NaN if it cannot be swapped; 0 or 1
         self._stale = False
+        self._swap_room: tuple[Floats, Floats] | None = None
+        self.has_stray = False
 
     @property
     def free_mib(self) -> Floats:
@@ -49,23 +53,27 @@ class Ledger:
             self._sizes_mib[:, rows] = sizes = self._sizes(rows)
             taken = [np.bincount(self._gpu[rows], each, self.size_mib.size) for each in sizes]
             self._free_mib = self.size_mib - self.stray_mib - np.array(taken)
+            settled = np.where(self._elapsed_s >= self._min_run_s, self._peak_mib, np.nan)
+            np.fmax(self._calm_mib, settled, out=self._calm_mib)
 
     def extend(self, size_mib: Floats) -> None:
         self.size_mib = np.append(self.size_mib, size_mib)
         self.stray_mib = np.append(self.stray_mib, np.zeros_like(size_mib))
         self.swap_mib = np.append(self.swap_mib, np.zeros_like(size_mib))
-        self._stale = True
+        self._stale, self._swap_room = True, None
 
-    def set_stray(self, gpu: int, memory_mib: int) -> None:
-        if memory_mib != self.stray_mib[gpu]:
-            self.stray_mib[gpu], self._stale = memory_mib, True
+    def set_gpus(self, stray_mib: Sequence[int], swap_mib: Sequence[int]) -> None:
+        """For each: what processes outside any job hold, and its part of the host's memory."""
+        if not np.array_equal(stray_mib, self.stray_mib):
+            self.stray_mib[:], self.has_stray, self._stale = stray_mib, any(stray_mib), True
+        self.swap_mib[:], self._swap_room = swap_mib, None
 
     def set_swappable(self, row: int, residue_mib: int | None, *, dormant: bool) -> None:
         """A residue of None: it cannot be swapped."""
         self._residue_mib[row] = (
             np.nan if residue_mib is None else max(residue_mib, _LEAST_RESIDUE_MIB)
         )
-        self._dormant[row] = dormant
+        self._dormant[row], self._swap_room = dormant, None
 
     def room_by_swapping(self) -> tuple[Floats, Floats]:
         """By GPU: the most that a newcomer may have, and what it can have while the others work.
@@ -73,6 +81,8 @@ class Ledger:
         Only what can be undone is offered. Each job must fit beside the others' residues, and the
         host must hold whatever the claims exceed the GPU by.
         """
+        if self._swap_room:
+            return self._swap_room
         self._refresh()
         rows = (self._gpu >= 0).nonzero()[0]
         gpus, used = self._gpu[rows], self._sizes_mib[USED, rows]
@@ -81,11 +91,12 @@ class Ledger:
         def left(sizes: Floats) -> Floats:
             return self.size_mib - self.stray_mib - np.bincount(gpus, sizes, self.size_mib.size)
 
-        largest = np.zeros_like(self.size_mib)
-        np.maximum.at(largest, gpus, np.nan_to_num(self._peak_mib[rows]) - fixed)
-        most = np.minimum(left(fixed), self._free_mib[CLAIMED] + self.swap_mib - _TURNING_MIB)
-        most *= (self.swap_mib > 0) & (largest + _LEAST_RESIDUE_MIB <= left(fixed))
-        return most, np.minimum(most, left(np.where(self._dormant[rows], fixed, used)))
+        largest, beside_fixed = np.zeros(self.size_mib.size), left(fixed)
+        np.maximum.at(largest, gpus, np.fmax(self._peak_mib[rows], 0) - fixed)
+        most = np.minimum(beside_fixed, self._free_mib[CLAIMED] + self.swap_mib - _TURNING_MIB)
+        most *= (self.swap_mib > 0) & (largest + _LEAST_RESIDUE_MIB <= beside_fixed)
+        self._swap_room = most, np.minimum(most, left(np.where(self._dormant[rows], fixed, used)))
+        return self._swap_room
 
     def add(
         self,
@@ -109,24 +120,23 @@ class Ledger:
         self._least_mib[:, row] = claim, kept, unlent  # a borrower may grow up to its limit
         self._gpu[row], self._elapsed_s[row] = gpu, elapsed_s
         self._peak_mib[row] = np.nan if peak_mib is None else peak_mib
-        self.present_mib[row] = self._residue_mib[row] = np.nan
+        self._residue_mib[row], self._swap_room = np.nan, None
+        self._calm_mib[row] = guess if unlent == guess else np.nan
         if not self._stale:
-            unseen = peak_mib is None
-            self._sizes_mib[:, row] = (
-                self._first_mib[:, row] if unseen else self._sizes([row])[:, 0]
-            )
-            self._free_mib[:, gpu] -= self._sizes_mib[:, row]
+            sizes = self._first_mib[:, row] if peak_mib is None else self._sizes([row])[:, 0]
+            self._sizes_mib[:, row] = sizes
+            self._free_mib[:, gpu] -= sizes
 
     def remove(self, row: int) -> None:
         if not self._stale:
             self._free_mib[:, self._gpu[row]] += self._sizes_mib[:, row]
-        self._gpu[row] = -1
+        self._gpu[row], self._swap_room = -1, None
 
     def advance(self, rows: Ints, memory_mib: Floats, interval_s: float) -> None:
         self._peak_mib[rows] = np.fmax(self._peak_mib[rows], memory_mib)
-        self.present_mib[rows] = memory_mib
         self._elapsed_s[rows] += interval_s
-        self._stale = True
+        self._stale = self._stale or not (memory_mib <= self._calm_mib[rows]).all()
+        self._swap_room = None
 
     def reserved_mib(self) -> list[float]:
         """By row."""
@@ -155,7 +165,7 @@ class Ledger:
             "_sizes_mib",
             "_peak_mib",
             "_elapsed_s",
-            "present_mib",
+            "_calm_mib",
             "_residue_mib",
             "_dormant",
         ):

@@ -50,7 +50,7 @@ class Slurm:
     ) -> None:
         self._history, self._gpu_mem_mib = history, gpu_mem_mib
         self._node_gpus, self._elastic = node_gpus, gpus is None
-        self.scheduler = Scheduler(settings, crowded=self._elastic)
+        self.scheduler = Scheduler(settings, crowded=self._elastic, explains=False)
         self.scheduler.pool.all_preloaded = settings.watcher.preload
         self._jobs: dict[str, PoolJob] = {}
         self.requests: dict[int, Request] = {}

@@ -63,10 +63,10 @@ class Placing:
             ordered.sort(key=lambda waiter: waiter.job.job_id not in claims)
         # Nothing below could come of a job that is passed over, unless one of these is in play.
         plain = not (self.snapshot.tickets or claims or self.leases.may_claim)
-        passed: set[tuple[int, int | None]] = set()  # by GPUs and time limit, without a look
+        passed: set[object] = set()  # by GPUs and time limit, without a look
         for waiter in ordered:
-            if plain and (last := waiter.refusal) and last.job is waiter.job:
-                if (shape := (waiter.request.gpus, waiter.job.time_limit_min)) in passed:
+            if plain and (last := waiter.refusal) and (shape := waiter.refused_as):
+                if shape in passed:
                     yield last
                     continue
                 if self._passes_over(waiter):
@@ -180,7 +180,7 @@ class Placing:
         consent = request.consent, request.by_default
         kind = program, request.options, waiter.terms, job.gres, waiter.setbacks, consent
         if not won and (refusal := self._alike.get(kind)):
-            self.search.note(waiter, refusal := refusal._replace(job=job))
+            self.search.note(waiter, refusal := Wait(job, refusal.cause, refusal.text))
             return refusal
         self.search.begin()
         result = self._place(waiter, bar)
@@ -213,7 +213,7 @@ class Placing:
             return self._bind_whole(waiter, ANY_NODE, numbers, why)
         among, cause = self._among(waiter, bar), WaitCause.LIMIT if bar else WaitCause.NO_ROOM
         if not np.count_nonzero(eligible := self.room.open_to(waiter, refused)):
-            text = self.nodes.obstacles(waiter, refused)
+            text = self.nodes.obstacles(waiter, refused) if self.pool.fleet.explains else ""
         elif not np.count_nonzero(eligible := self._narrow(eligible, among)):
             text = "the GPUs are taken, or others come first"
         else:
@@ -248,8 +248,9 @@ class Placing:
 
     def _bind_chosen(self, waiter: Waiter, choice: Choice) -> Bind:
         shards = min(each.shards for each in choice.decisions)
-        name_others = not self.snapshot.site.hides_jobs
-        why = explain.describe(choice, waiter.request, name_others=name_others)
+        why, name_others = "", not self.snapshot.site.hides_jobs
+        if self.pool.fleet.explains:
+            why = explain.describe(choice, waiter.request, name_others=name_others)
         return self._book(waiter, choice.nodes, choice.numbers, shards, why, choice)
 
     def _bind_whole(self, waiter: Waiter, node: str, numbers: list[int], reason: str) -> Bind:

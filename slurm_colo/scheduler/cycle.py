@@ -31,7 +31,7 @@ from slurm_colo.scheduler.search_budget import Meter, Search
 from slurm_colo.scheduler.snapshot import Demands, PoolJob, Snapshot
 from slurm_colo.scheduler.waiter import Waiter
 from slurm_colo.scheduler.whole_gpus import WholeGpus
-from slurm_colo.slurm.records import ANY_NODE, TOP_PRIORITY
+from slurm_colo.slurm.records import ANY_NODE, TOP_PRIORITY, Job
 
 _ENDING_S = 600
 _AFTER_SETBACK_S = 10  # the node must have let go of the job before Slurm starts it anew
@@ -40,10 +40,10 @@ _AFTER_SETBACK_S = 10  # the node must have let go of the job before Slurm start
 class Scheduler:
     """It remembers only what makes it quicker or fairer, so a new one can take over at any time."""
 
-    def __init__(self, settings: Settings, *, crowded: bool = False) -> None:
-        """`crowded`: as for `Fleet`."""
+    def __init__(self, settings: Settings, *, crowded: bool = False, explains: bool = True) -> None:
+        """`crowded` and `explains` are as for `Fleet`."""
         self._settings = settings
-        self.pool = Pool(settings, crowded=crowded)
+        self.pool = Pool(settings, crowded=crowded, explains=explains)
         self.unfinished = False  # the last cycle left work that another could do at once
         self._backoff = Backoff()
         self._sharing = (
@@ -54,8 +54,9 @@ class Scheduler:
         self._refusals = Refusals(self._backoff, self.quotas, self._sharing)
         self._leases = Leases(settings.fairness, self.pool)
         self._order = Order(settings.fairness)
-        self._waiters: dict[str, Waiter] = {}  # by job id, until it starts
         self._ready: dict[PoolJob, Waiter] = {}  # in the last cycle
+        self._unready: dict[str, Waiter] = {}  # by job id, until it starts
+        self._on_top: list[Job] = []
         self._started: set[PoolJob] = set()
         self._booked: set[str] = set()  # job ids that have a seat, but were not seen to start
         self._last: Snapshot | None = None
@@ -113,7 +114,7 @@ class Scheduler:
             actions += self._deferrals.review(snapshot.ordinary.queue, snapshot.now_s)
         actions += self._overdrawn() if snapshot.books else ()
         actions += self._leases.recalls()
-        actions += self._sharing.end()
+        actions += self._sharing.end(self._on_top)
         return actions
 
     @staticmethod
@@ -144,7 +145,9 @@ class Scheduler:
         changed = list(filterfalse(started.__contains__, snapshot.jobs))
         ended = started.difference(snapshot.jobs)
         started -= ended
-        news = filterfalse(self._ready.__contains__, changed)
+        news = list(filterfalse(self._ready.__contains__, changed))
+        suspects = snapshot.jobs if self._on_top else news
+        self._on_top = [each.job for each in suspects if each.job.priority == TOP_PRIORITY]
         seated = {e.job.job_id: e for e in news if not e.job.parked(snapshot.now_s)}
         for job_id in self._booked.union(each.job.job_id for each in ended) - seated.keys():
             pool.unseat(job_id)
@@ -159,7 +162,7 @@ class Scheduler:
                     if each.binding and each.binding.rebill and partition and partition.priced:
                         actions.append(Rebill(each.job))
         self._booked = {job_id for job_id, each in seated.items() if each.job.pending}
-        return list(filterfalse(started.__contains__, changed))
+        return list(filterfalse(started.__contains__, changed)) if seated else changed
 
     def _miscounts(self, snapshot: Snapshot) -> bool:
         """Whether Slurm has forgotten the shards of any job that still runs."""
@@ -185,18 +188,16 @@ class Scheduler:
         self, pending: Sequence[PoolJob], now_s: float, actions: list[Action]
     ) -> list[Waiter]:
         """The parked jobs that may be given GPUs. The others' waits are added to `actions`."""
-        before, self._waiters = self._waiters, {}
+        ready, before, self._unready = self._ready, self._unready, {}
         # A job that has not changed stays ready, unless it is told to back off.
-        still_ready, self._ready = {} if self._backoff else self._ready, {}
-        for each in pending:
-            if waiter := still_ready.get(each):
-                self._waiters[each.job.job_id] = self._ready[each] = waiter
-                continue
+        for each in set(ready).difference(() if self._backoff else pending):
+            before[each.job.job_id] = ready.pop(each)
+        for each in filterfalse(ready.__contains__, pending):
             job, request = each.job, each.request
             waiter = before.get(job.job_id)
             if job.job_id in self._booked:
                 if waiter:  # it keeps its age if it is parked again
-                    self._waiters[job.job_id] = waiter
+                    self._unready[job.job_id] = waiter
                 continue
             if each.fault or not request:
                 actions.append(Wait(job, WaitCause.FAULT, each.fault or ""))
@@ -210,7 +211,6 @@ class Scheduler:
                 waiter.recalls, waiter.ran_s = last.recalls, last.ran_s
                 if (left_s := last.bound_s + _AFTER_SETBACK_S - now_s) > 0:
                     self._backoff.add(job.job_id, left_s, f"it was requeued: {last.why}")
-            self._waiters[job.job_id] = waiter
             if text := readiness.obstacle(waiter, now_s):
                 actions.append(Wait(job, WaitCause.NOT_READY, text))
             elif text := self._backoff.reason(job.job_id):
@@ -219,8 +219,10 @@ class Scheduler:
                 self.unfinished = True
                 actions.append(Wait(job, WaitCause.SLURM, "its own priority is being put back"))
             else:
-                self._ready[each] = waiter
-        return list(self._ready.values())
+                ready[each] = waiter
+                continue
+            self._unready[job.job_id] = waiter
+        return list(filter(None, map(ready.get, pending)))
 
     def _nodes_of(self, snapshot: Snapshot) -> Nodes:
         last, self._last = self._last, snapshot

@@ -1,6 +1,6 @@
 """One cycle's view of the room that there is for each job."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import compress, product
 
@@ -175,21 +175,22 @@ class Room:
             return
         self._roomless.add(kind)
         pool, count = self._pool, waiter.request.gpus
-        fits = self._nodes.fits(waiter.job)
-        taken_mib = (pool.total_mib - pool.fleet.ledger.free_mib[RESERVED]).astype(int).tolist()
-        slots = self.slots_for(waiter, refused)
-        outlook = {slot: (*self._outlook(slot), taken_mib[slot]) for slot in slots}
-        by_node: dict[int, list[int]] = {}
-        for slot in sorted(outlook, key=outlook.__getitem__):
-            by_node.setdefault(int(pool.node_of[slot]), []).append(slot)
+        fits, node_of = self._nodes.fits(waiter.job), pool.node_of.tolist()
+        taken_mib = (pool.total_mib - pool.fleet.ledger.free_mib[RESERVED]).astype(int)
+        # Less for a GPU that should be empty sooner. A server seldom ends by itself.
+        columns = pool.ends_s(), pool.serving, taken_mib
+        outlook = list(zip(*(column.tolist() for column in columns), strict=True))
+        by_node: dict[int, list[int]] = defaultdict(list)
+        for slot in sorted(self.slots_for(waiter, refused), key=outlook.__getitem__):
+            by_node[node_of[slot]].append(slot)
         # If it lacks CPUs or host memory, the whole node must drain.
         ranked = sorted(
             (slots for slots in by_node.values() if len(slots) >= count),
-            key=lambda slots: outlook[slots[count - 1 if fits[pool.node_of[slots[0]]] else -1]],
+            key=lambda slots: outlook[slots[count - 1 if fits[node_of[slots[0]]] else -1]],
         )
         if waiter.request.node_count == 1:
             # Where all are empty already, something other than our tenants keeps the job out.
-            groups = (slots[:count] if fits[pool.node_of[slots[0]]] else slots for slots in ranked)
+            groups = (slots[:count] if fits[node_of[slots[0]]] else slots for slots in ranked)
             kept = next((slots for slots in groups if outlook[slots[-1]][0]), [])
         else:
             kept = self._alike_slots(waiter, ranked, fits)
@@ -200,22 +201,16 @@ class Room:
 
     def _alike_slots(self, waiter: Waiter, ranked: list[list[int]], fits: Mask) -> list[int]:
         """On each node the same GPUs, or all of a node that lacks its CPUs or host memory."""
-        pool = self._pool
-        by_name = {pool.gpus[slots[0]].node: slots for slots in ranked}
-        offers = {name: pool.index_of[slots].tolist() for name, slots in by_name.items()}
+        gpus, node_of = self._pool.gpus, self._pool.node_of
+        by_name = {gpus[slots[0]].node: slots for slots in ranked}
+        offers = {name: [gpus[slot].index for slot in slots] for name, slots in by_name.items()}
         names, numbers = self._nodes.alike_gpus(waiter, offers) or ("", [])
         return [
             slot
             for name in filter(None, names.split(","))
             for slot in by_name[name]
-            if pool.index_of[slot] in numbers or not fits[pool.node_of[slot]]
+            if gpus[slot].index in numbers or not fits[node_of[slot]]
         ]
-
-    def _outlook(self, slot: int) -> tuple[float, bool]:
-        """Less for a GPU that should be empty sooner. A server seldom ends by itself."""
-        gpu = self._pool.gpus[slot]
-        end_s = max([0, *[seat.end_s for seat in self._pool.on((gpu.node, gpu.index))]])
-        return end_s, "infer" in [job.role for job in gpu.jobs]
 
     def _of_nodes(self, waiter: Waiter, nodes: Mask) -> Mask:
         eligible: Mask = nodes[self._pool.node_of] & self._pool.usable

@@ -92,9 +92,10 @@ class Dedicated:
         """Ask for a ticket for a job that could run on these nodes. Says how its ticket stands."""
         return None
 
-    def end(self) -> Iterator[Action]:
+    def end(self, on_top: Sequence[Job]) -> Iterator[Action]:
+        """`on_top`: the jobs that have the top priority."""
         now_s = self._snapshot.now_s
-        for job in (e.job for e in self._snapshot.jobs if e.job.priority == TOP_PRIORITY):
+        for job in on_top:
             if job.parked(now_s) or not job.pending:
                 yield Demote(job)
         # job_submit has done so, but for jobs that were queued before these nodes were set aside.
@@ -194,8 +195,8 @@ class Mixed(Dedicated):
             return f"its ticket, job {ticket.job_id}, is blocked ({ticket.reason})"
         return "it queues with the ordinary jobs for a turn"
 
-    def end(self) -> Iterator[Action]:
-        yield from super().end()
+    def end(self, on_top: Sequence[Job]) -> Iterator[Action]:
+        yield from super().end(on_top)
         kept = {name: ticket for name, ticket in self._queued.items() if name in self._wishes}
         tickets = (each.job for each in self._snapshot.tickets)
         if spent := [ticket for ticket in tickets if kept.get(ticket.name) is not ticket]:

@@ -52,7 +52,7 @@ class Nodes:
 
     def switches(self, waiter: Waiter) -> list[Switch]:
         """The job must lie below one of these. Without any, Slurm is asked by a bind."""
-        if (count := waiter.request.node_count) == 1:
+        if (count := waiter.request.node_count) == 1 or not self._switches:
             return []
         suitable = self._large_enough(waiter)
         return [each for each in self._switches if (suitable & self.below(each)).sum() >= count]

@@ -1,10 +1,10 @@
 """The order in which waiting jobs get their turn."""
 
 import math
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from itertools import chain, groupby, islice, zip_longest
-from operator import mul
+from operator import attrgetter, mul
 
 from slurm_colo.config import FairnessSettings
 from slurm_colo.placement.fairness import LOOKAHEAD, Contender, expected_s, turns
@@ -32,12 +32,12 @@ class Order:
             self._pool_gpus = max(sum(len(node.pool_gpus) for node in snapshot.nodes), 1)
         if weights.age or weights.gpu or self._settings.lease_priority:
             for waiter in ready:
-                waiter.priority = self._priority(waiter, weights)
-        ordered = sorted(
-            ready, key=lambda each: (-each.job.tier, -each.priority, each.job.array_id)
-        )
+                waiter.rank = waiter.job.tier, self._priority(waiter, weights), -waiter.job.array_id
+        ordered = sorted(ready, key=attrgetter("rank"), reverse=True)
         if not fair or len(ordered) < 2:
             return ordered
+        if ordered[0].job.tier == ordered[-1].job.tier:
+            return self._by_finish_time(ordered, seats)
         tiers = groupby(ordered, key=lambda waiter: waiter.job.tier)
         return [each for _, tier in tiers for each in self._by_finish_time(list(tier), seats)]
 
@@ -71,8 +71,8 @@ class Order:
         """Each user's own jobs stay in order of priority."""
         queues: dict[int, deque[Waiter]] = defaultdict(deque)
         for waiter in ready:
-            queues[waiter.job.uid].append(waiter)
-        held: Counter[int] = Counter()
+            queues[waiter.uid].append(waiter)
+        held: dict[int, int] = defaultdict(int)
         to_come_s: dict[int, float] = defaultdict(float)
         busy: set[Gpu] = set()
         for seat in seats:
@@ -86,13 +86,14 @@ class Order:
         share_gpus = self._pool_gpus / max(len(queues.keys() | held.keys()), 1)
         users = turns(contenders, share_gpus, self._pool_gpus - len(busy), self._settings)
         front = [queues[uid].popleft() for uid in islice(users, LOOKAHEAD)]
-        held.update(waiter.job.uid for waiter in front)
+        for waiter in front:
+            held[waiter.uid] += 1
         rounds = zip_longest(*(queues[uid] for uid in sorted(queues, key=held.__getitem__)))
         return [*front, *filter(None, chain.from_iterable(rounds))]
 
     def _contender(self, queue: deque[Waiter], held: int, to_come_s: float) -> Contender:
-        lengths_s = [expected_s(each.job.time_limit_min) for each in queue]
-        widths = [each.request.all_gpus for each in queue]
+        lengths_s = [each.expected_s for each in queue]
+        widths = [each.all_gpus for each in queue]
         return Contender(
             widths=widths[:LOOKAHEAD],
             waited_s=self._waited_s(queue[0]),

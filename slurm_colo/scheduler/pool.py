@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from slurm_colo.config import Settings
 from slurm_colo.model import Role, Run
 from slurm_colo.placement import Demand, Fleet
-from slurm_colo.placement.arrays import Mask
+from slurm_colo.placement.arrays import Floats, Mask
 from slurm_colo.placement.demand import Lends
 from slurm_colo.rpc.messages import GpuStatus
 from slurm_colo.scheduler.needs import WHOLE_GPU, adapted, lending
@@ -51,9 +51,9 @@ class Seat:
 class Pool:
     """The fleet has the GPUs whose watchers report. A GPU's slot is its place there."""
 
-    def __init__(self, settings: Settings, *, crowded: bool = False) -> None:
+    def __init__(self, settings: Settings, *, crowded: bool = False, explains: bool = True) -> None:
         self.all_preloaded = False  # for a replay, which has no watchers to say it of each job
-        self.settings, self._crowded = settings, crowded
+        self.settings, self._crowded, self._explains = settings, crowded, explains
         self.seats: dict[str, Seat] = {}  # by job id
         self.leased: set[Seat] = set()
         self.gpus: list[GpuStatus] = []  # by slot
@@ -85,17 +85,21 @@ class Pool:
         self._protected: set[str] = set()
         self._preloaded: set[str] = set()
         self.hosting = np.zeros(len(self.gpus), bool)  # GPUs with a protected trainer
+        self.serving = np.zeros(len(self.gpus), bool)
+        self.fleet.ledger.set_gpus(
+            [gpu.stray_mib for gpu in self.gpus], [gpu.swap_mib for gpu in self.gpus]
+        )
         for slot, gpu in enumerate(self.gpus):
             hopeless = any(job.slo and job.slo.state == "unattainable" for job in gpu.jobs)
             self.fleet.close_to_training(slot, hopeless)
-            self.fleet.ledger.set_stray(slot, gpu.stray_mib)
-            self.fleet.ledger.swap_mib[slot] = gpu.swap_mib
             for status in gpu.jobs:
                 self._seen[status.job_id].append((gpu.node, gpu.index))
                 if not status.holdable:
                     self._unholdable.add(status.job_id)
                 if status.preload:
                     self._preloaded.add(status.job_id)
+                if status.role == "infer":
+                    self.serving[slot] = True
                 if status.protected:
                     self._protected.add(status.job_id)
                     self.hosting[slot] = True
@@ -104,9 +108,7 @@ class Pool:
                 self._enter(seat)
             self.seat(seat.tenant)
             self._review_headroom(seat)
-        for slot, gpu in enumerate(self.gpus):
-            for status in gpu.jobs:
-                self.fleet.set_present(status.job_id, slot, status.memory_mib)
+        for slot in range(len(self.gpus)):
             self._note_swapping(slot)
 
     def seat(self, tenant: PoolJob, demand: Demand | None = None) -> None:
@@ -126,6 +128,8 @@ class Pool:
                 self.leased.add(seat)
             self._enter(seat)
             return
+        if tenant.job.time_limit_min != seat.tenant.job.time_limit_min or not tenant.binding:
+            self._ends_s.fill(np.nan)
         seat.tenant, holdable = tenant, seat.demand and seat.demand.holdable
         changed = seat.protected != (job_id in self._protected) or run is not seat.run
         if (
@@ -143,7 +147,14 @@ class Pool:
                 del self._on[gpu][job_id]
                 if (slot := self.slots.get(gpu)) is not None:
                     self.fleet.remove(job_id, slot)
-                    self._count_owners(gpu, slot)
+                    self._note_tenants(gpu, slot)
+
+    def ends_s(self) -> Floats:
+        """By slot, when its last tenant's time limit runs out. 0 if it is empty."""
+        for slot in np.isnan(self._ends_s).nonzero()[0].tolist():
+            seats = self.on((self.gpus[slot].node, self.gpus[slot].index))
+            self._ends_s[slot] = max([0, *[seat.end_s for seat in seats]])
+        return self._ends_s
 
     def reserved_mib(self) -> dict[str, int]:
         """By job id, what it has now on each of its GPUs. Only lending ever shrinks that."""
@@ -214,7 +225,7 @@ class Pool:
             for slot in slots.values()
         ]
         for gpu, slot in slots.items():
-            self._count_owners(gpu, slot)
+            self._note_tenants(gpu, slot)
             self._note_swapping(slot)
 
     def _note_swapping(self, slot: int) -> None:
@@ -255,7 +266,8 @@ class Pool:
                 for handle in seat.handles:
                     self.fleet.set_headroom(handle, headroom)
 
-    def _count_owners(self, gpu: Gpu, slot: int) -> None:
+    def _note_tenants(self, gpu: Gpu, slot: int) -> None:
+        self._ends_s[slot] = np.nan
         if self.settings.access.share_with != "anyone":
             owners = {self._owner(seat.tenant.job) for seat in self.on(gpu)}
             self._owners[slot] = _SEVERAL if len(owners) > 1 else min(owners, default=_NOBODY)
@@ -276,6 +288,7 @@ class Pool:
             shards=None if str(settings.placement.policy) == "shards" else SHARDS_PER_GPU,
             min_run_s=settings.history.min_run_s,
             crowded=self._crowded,
+            explains=self._explains,
         )
 
     def _lay_out(self, nodes: Sequence[Node]) -> bool:
@@ -297,6 +310,7 @@ class Pool:
         added = placed[len(self.fleet) :]
         self.fleet.extend([gpu.total_mib for _, gpu in added])
         self._owners = np.append(self._owners, np.full(len(added), _NOBODY))
+        self._ends_s = np.full(len(placed), np.nan)  # until it is asked for
         self.slots = {(gpu.node, gpu.index): slot for slot, gpu in enumerate(self.gpus)}
         self.node_of = np.array([number for number, _ in placed], np.intp)
         self.index_of = np.array([gpu.index for gpu in self.gpus], np.intp)

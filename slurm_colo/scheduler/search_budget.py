@@ -49,6 +49,7 @@ class Search:
 
     def note(self, waiter: Waiter, refusal: Wait) -> None:
         waiter.tried_s, waiter.refusal = self._now_s, refusal
+        waiter.refused_as = waiter.request.gpus, waiter.job.time_limit_min
 
     def _is_larger_than_refused(self, waiter: Waiter) -> bool:
         """Such a job hardly fits either, so it can wait for its try as if it had had one."""

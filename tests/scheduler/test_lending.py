@@ -77,14 +77,13 @@ def test_under_the_preload_declared_memory_is_lent_to_a_job_that_would_otherwise
     assert beside(job(1, ""), newcomer, gpus=2, **PRELOADED).gpus == (0,)
 
 
-def test_the_ledger_knows_what_a_job_holds_now_as_well_as_its_peak():
+def test_a_job_that_holds_less_for_now_keeps_the_room_for_its_peak():
     site = Site([node("n1", 1)], [running(restartable(1), "n1", 0)], LENDING)
     now = JobStatus(job_id="1", uid=1000, memory_mib=GIB)
     so_far = {"1": run([0] * 40, peak_mem_mib=10 * GIB)}
     site.states["n1"] = NodeState([gpu("n1", 0, jobs=[now])], so_far)
     site.run(6)
     pool = site._scheduler.pool
-    assert pool.fleet.ledger.present_mib[pool.seats["1"].handles].tolist() == [GIB]
     assert pool.reserved_mib() == {"1": 12 * GIB}
 
 
