@@ -13,6 +13,7 @@ from slurm_colo.history.remote import JobQuery, Selection, Since
 from slurm_colo.history.savings import Harm, JobReport, Savings
 from slurm_colo.model import ColoError, Slo, printable
 from slurm_colo.placement.profile import with_margin
+from slurm_colo.plan.gpu_sizes import smallest_mib
 from slurm_colo.rpc.client import Dispatcher
 from slurm_colo.slurm.job_id import JobId
 
@@ -146,8 +147,11 @@ def _advice(job: JobReport) -> str:
     if job.out_of_memory:
         return "raise --colo-mem, or leave it out"
     options = ["--colo=infer", f"--colo-slo={job.slo}"] if job.slo else ["--colo"]
-    if job.peak_mem_mib:
-        options.append(f"--colo-mem={math.ceil(with_margin(job.peak_mem_mib) / 1024)}G")
+    if peak_mib := job.peak_mem_mib:
+        gib = math.ceil(with_margin(peak_mib) / 1024)
+        # More than its GPU has would be refused, and a run does not record that size.
+        if 1024 * gib <= max(smallest_mib("", [peak_mib]), job.reserved_mib or 0):
+            options.append(f"--colo-mem={gib}G")
     if job.util_pct is not None:
         options.append(f"--colo-util={max(math.ceil(job.util_pct), 1)}")
     return " ".join(options)

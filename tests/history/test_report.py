@@ -43,6 +43,11 @@ def test_time_lost_to_neighbours_is_not_counted_as_saved(report):
     assert "--colo --colo-mem=5G --colo-util=50" in text
 
 
+def test_no_size_is_advised_that_the_gpu_may_not_have(report):
+    run = replace(hour(ANN, 7, reserved_mib=81920), peak_mem_mib=80000)
+    assert "--colo --colo-util=50" in report(ANN, "7", run)
+
+
 def test_a_requeued_run_is_a_loss_and_a_reused_id_is_another_job(report):
     first = hour(ANN, 7, 1, requeued="the owner woke")
     found = report(ANN, "7 --json", hour(ANN, 7, neighbours=["1"]), first)
