@@ -79,7 +79,7 @@ def test_a_job_with_little_on_the_host_runs_and_has_its_time_made_up(follow):
     said = follow(100, nearly, away)
     assert (nearly.held, away.held) == (False, True)
     assert sum("runs more slowly" in text for text in said) == 1
-    assert nearly.record.delay.time_held.held_s == pytest.approx(100)
+    assert nearly.record.delay.time_held.held_s == pytest.approx(50)
     assert nearly.record.delay.lost_s == pytest.approx(50)
 
 

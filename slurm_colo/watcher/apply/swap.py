@@ -161,7 +161,7 @@ class Swaps:
 
     def _came_back(self, job: NodeJob, now_s: float, out_since_s: float) -> None:
         state, waited_s = job.swap, now_s - (job.swap.waits_since_s or now_s)
-        state.out_since_s, state.from_host = None, False
+        state.out_since_s, state.from_host, state.told_spilled = None, False, False
         state.back_s, state.move_s = now_s, state.returning_s
         job.save()
         if state.returning_s:  # otherwise its processes have ended
@@ -169,7 +169,10 @@ class Swaps:
             self._tell(Notify(job.raw_id, f"{text}, of which moving took {state.move_s:.1f} s"))
 
     def _count(self, job: NodeJob, now_s: float, passed_s: float) -> None:
-        """Time spent waiting counts as held, and so is added to the time limit, beyond its cap."""
+        """Time spent waiting counts as held, and so is added to the time limit, beyond its cap.
+
+        So does the time that a job loses by running with a little of its memory on the host.
+        """
         state, record, swap = job.swap, job.record, job.record.swap
         if job.phase is Phase.SUSPENDED:
             return
@@ -177,23 +180,25 @@ class Swaps:
         swap.swapped_s += passed_s * (state.out_since_s is not None)
         if state.waits_since_s is None:
             return
-        waited_s = min(passed_s, now_s - state.waits_since_s)
+        runs, size = _runs(state), format_size(state.swapped_mib)
+        share = max((away_mib / size_mib for away_mib, size_mib in _sizes_mib(state)), default=0)
+        waited_s = min(passed_s, now_s - state.waits_since_s) * (1 - runs / kernel_slowdown(share))
         if record.delay.most_credit_min is not None:
             minutes = math.ceil((swap.wait_s + waited_s) / 60) - math.ceil(swap.wait_s / 60)
             record.delay.most_credit_min += minutes
         swap.wait_s += waited_s
         record.delay.time_held.held_s += waited_s
         record.delay.time_held.for_memory = True
-        runs = _runs(state)
-        share = max((away_mib / size_mib for away_mib, size_mib in _sizes_mib(state)), default=0)
-        record.delay.lost_s += waited_s * (1 - runs / kernel_slowdown(share))
-        if now_s >= state.waits_since_s + _TELL_AFTER_S and not state.told_to_wait:
+        record.delay.lost_s += waited_s
+        if now_s < state.waits_since_s + _TELL_AFTER_S:
+            return
+        if runs and not state.told_spilled:
+            state.told_spilled = True
+            self._tell(Notify(job.raw_id, _SPILLED.format(size)))
+        elif not (runs or state.told_to_wait):
             state.told_to_wait = True
-            size = format_size(state.swapped_mib)
-            waits = _WAITS + f" ({size} is swapped out)" * bool(
-                state.swapped_mib and not state.moving
-            )
-            self._tell(Notify(job.raw_id, _SPILLED.format(size) if runs else waits))
+            out = f" ({size} is swapped out)" * bool(state.swapped_mib and not state.moving)
+            self._tell(Notify(job.raw_id, _WAITS + out))
 
     def _all_wait(self, job: NodeJob) -> bool:
         """Then no room will come of waiting, as when the host's memory is full."""

@@ -38,6 +38,7 @@ class SwapState:
     out_since_s: float | None = None
     waits_since_s: float | None = None
     told_to_wait: bool = False
+    told_spilled: bool = False
     from_host: bool = False  # it runs although it is swapped out
     spilled: bool = False  # it runs, with a little of its memory on the host
     spill_s: float = math.inf  # since when its waiting allocation may use the host's memory
