@@ -42,9 +42,9 @@ class Chaos:
         server = self._spare(
             f"--colo-mem=4G --colo-slo=p99:60ms --colo-metrics={port}", f"serve --port {port}"
         )
-        trainer = self._spare(
-            "--colo-mem=8G --colo-util=100 --colo-slowdown=20", "train --seconds 86400"
-        )
+        # Without the preload it is paused by signals, and so could be left stopped.
+        options = "--colo-mem=8G --colo-util=100 --colo-slowdown=20 --colo-preload=no"
+        trainer = self._spare(options, "train --seconds 86400")
         with Traffic(port, rate_hz=5):
             wait_for(self._checks.stopped, "training to be paused")
             for done in range(1, faults + 1):
