@@ -17,6 +17,7 @@ from slurm_colo.watcher.sessions.manager import Sessions
 from slurm_colo.watcher.sessions.registry import Shortage
 
 _BLIND_S = 5.0  # how long holds outlast a sample that is overdue
+_LEFTOVERS_S = 60.0  # from a job's start; memory that no job holds is then taken to stay
 
 
 class Cycle:
@@ -109,6 +110,8 @@ class Cycle:
         reading = self._sampler.readings.get(shortage.gpu_uuid)
         seen = self._snapshot()
         gpu = next((gpu for gpu in seen.gpus if gpu.uuid == shortage.gpu_uuid), None)
+        if gpu and _blocked_by_leftovers(shortage, gpu, seen.now_s):
+            return True
         if not (gpu and reading and reading.memory_mib is not None and len(gpu.jobs) > 1):
             return False
         free_mib = gpu.total_mib - reading.memory_mib
@@ -143,3 +146,9 @@ class Cycle:
         return snapshot.snapshot(
             self._jobs, self._sampler, self._sessions, self._latencies, self._swap_mib
         )
+
+
+def _blocked_by_leftovers(shortage: Shortage, gpu: GpuView, now_s: float) -> bool:
+    """A process of the GPU's last job may outlive it for a while, as under proctrack/linuxproc."""
+    young = any(j.job_id == shortage.job_id and now_s < j.began_s + _LEFTOVERS_S for j in gpu.jobs)
+    return young and gpu.free_mib < shortage.wanted_mib <= gpu.free_mib + gpu.stray_mib

@@ -13,6 +13,18 @@ from slurm_colo.watcher.observe.swapping import SwapRecord, SwapState
 from slurm_colo.watcher.sessions.registry import Shortage
 
 
+def waits_for_room(seen, nvml_gib, wanted_gib, now_s=0):
+    record = SimpleNamespace(swap=SwapRecord(80 * GIB))
+    jobs = {n: SimpleNamespace(record=record, swap=SwapState()) for n in (1, 2)}
+    reading = SimpleNamespace(memory_mib=nvml_gib * GIB)
+    sampler = SimpleNamespace(readings={"GPU": reading}, read_s=math.inf)
+    settings, sessions = Mock(watcher=Mock(swap_mib=80 * GIB)), Mock()
+    cycle = Cycle(settings, SimpleNamespace(jobs=jobs), sampler, sessions, Mock())
+    cycle._swaps = Mock()
+    cycle._snapshot = lambda: NodeSnapshot(now_s, [seen])
+    return sessions.preloads.make_room(Shortage(2, "GPU", wanted_gib * GIB, 0))
+
+
 @pytest.mark.parametrize(
     ("neighbour_gib", "nvml_gib", "waits"),
     [
@@ -22,13 +34,13 @@ from slurm_colo.watcher.sessions.registry import Shortage
     ],
 )
 def test_a_borrower_is_refused_only_when_waiting_cannot_help(neighbour_gib, nvml_gib, waits):
-    record = SimpleNamespace(swap=SwapRecord(80 * GIB))
-    jobs = {n: SimpleNamespace(record=record, swap=SwapState()) for n in (1, 2)}
-    reading = SimpleNamespace(memory_mib=nvml_gib * GIB)
-    sampler = SimpleNamespace(readings={"GPU": reading}, read_s=math.inf)
-    settings, sessions = Mock(watcher=Mock(swap_mib=80 * GIB)), Mock()
-    cycle = Cycle(settings, SimpleNamespace(jobs=jobs), sampler, sessions, Mock())
     borrower = job(2, 1, 80, borrows=True, waits=True, swap=SwapView(wanted_mib=40 * GIB))
-    cycle._swaps = Mock()
-    cycle._snapshot = lambda: NodeSnapshot(0, [gpu(job(1, neighbour_gib, 60), borrower)])
-    assert sessions.preloads.make_room(Shortage(2, "GPU", 40 * GIB, 0)) == waits
+    assert waits_for_room(gpu(job(1, neighbour_gib, 60), borrower), nvml_gib, 40) == waits
+
+
+@pytest.mark.parametrize(
+    ("age_s", "wanted_gib", "waits"), [(1, 48, True), (61, 48, False), (1, 80, False)]
+)
+def test_a_new_job_waits_for_what_the_last_one_left_behind(age_s, wanted_gib, waits):
+    seen = gpu(new := job(2, 1, 50, waits=True))._replace(stray_mib=40 * GIB)
+    assert waits_for_room(seen, 41, wanted_gib, new.began_s + age_s) == waits
