@@ -90,7 +90,7 @@ def sleeper(uid: int, node: str, seconds: int, waking: str) -> Order:
     """It holds most of a GPU and is mostly idle. The file `waking` exists while it wakes."""
     colo = f"{_DECLARED.format(50, 5)} --colo-swap=2s"
     script = f"exec {STIRRER} idle 48 {seconds} {waking}"
-    return Order(uid, colo, script, node=node, must_complete=True)
+    return Order(uid, colo, script, node=node)
 
 
 def leaseholder(uid: int, node_count: int, node: str, waiter_id: str, tag: str) -> Order:
