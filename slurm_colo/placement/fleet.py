@@ -222,7 +222,7 @@ class Fleet:
         nodes, node_of = span.nodes if span else 1, np.asarray(node_of)
         if count == nodes == 1:
             return [self.decide(demand, eligible)]
-        if self._roomy_nodes(demand, count, node_of) >= nodes:
+        if self._roomy_nodes(demand, count, node_of, eligible := self._mask(eligible)) >= nodes:
             demand = _ranked(demand, count * nodes)
             offer = self._offer(demand, eligible)
             if not np.count_nonzero(offer.cost < np.inf):
@@ -236,7 +236,7 @@ class Fleet:
         lacking = f"no {nodes} nodes{near} have the same" if span else "no node has"
         return [Decision(Action.WAIT, f"{lacking} {count} GPU{'s' * (count > 1)} with room for it")]
 
-    def _roomy_nodes(self, demand: Demand, count: int, node_of: Ints) -> int:
+    def _roomy_nodes(self, demand: Demand, count: int, node_of: Ints, allowed: Mask) -> int:
         """A quick test, since in a long queue most jobs of several GPUs find no memory."""
         roomy = self._empty
         if self._shares and (demand.memory_mib or demand.may_borrow or demand.swaps):
@@ -245,7 +245,7 @@ class Fleet:
             roomy = roomy | (free_mib >= need_mib)
             if demand.swaps:
                 roomy |= self.ledger.room_by_swapping()[0] >= (demand.least_memory_mib or need_mib)
-        return int(np.count_nonzero(np.bincount(node_of, roomy) >= count))
+        return int(np.count_nonzero(np.bincount(node_of, roomy & allowed) >= count))
 
     def _shards_of(self, memory_mib: float, gpu: int) -> int:
         share = min(memory_mib / self.ledger.size_mib.item(gpu), 1)

@@ -1,10 +1,10 @@
 """The cluster that a workload is replayed on, and what its policy is told."""
 
 import math
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from msgspec.structs import replace as replace_option
+from msgspec.structs import replace
 
 from slurm_colo.config import (
     AccessSettings,
@@ -82,8 +82,9 @@ class Cluster:
             memory_mib = None
         # The golden ratio spreads those that agree evenly over any stretch of jobs.
         agrees = 100 * (number * _GOLDEN % 1) < self.requeue_pct and settings.policy != SHARDS
-        return replace(
-            request,
-            options=replace_option(request.options, mem_mib=memory_mib),
+        return Request(
+            *(request.job_id, request.program, request.submit_s, request.gpus),
+            replace(request.options, mem_mib=memory_mib),
+            *(request.user, request.interactive, request.time_limit_min),
             restartable=not request.interactive and (agrees or bool(request.options.lease_s)),
         )

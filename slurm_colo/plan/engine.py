@@ -14,7 +14,7 @@ from slurm_colo.model import SLOWDOWN_BESIDE_INFERENCE, SLOWDOWN_BESIDE_TRAINING
 from slurm_colo.placement.arrays import Floats, Mask
 from slurm_colo.placement.profile import Digest
 from slurm_colo.plan.cluster import SHARDS, Cluster
-from slurm_colo.plan.history import History
+from slurm_colo.plan.history import History, Sibling
 from slurm_colo.plan.inference import Inference
 from slurm_colo.plan.outcome import Outcome, Standing
 from slurm_colo.plan.running import Attempt, Row, Running
@@ -23,7 +23,7 @@ from slurm_colo.plan.swapping import Swapping
 from slurm_colo.plan.traces import Traces
 from slurm_colo.plan.verdicts import Verdicts
 from slurm_colo.plan.watchers import Watchers
-from slurm_colo.plan.workload import Program, Workload
+from slurm_colo.plan.workload import Workload
 from slurm_colo.scheduler.actions import Bind
 
 _UNEVENTFUL = Verdicts()
@@ -53,7 +53,7 @@ class _Replay:
         self._jobs, self._step_s, self._cluster = workload.jobs, workload.step_s, cluster
         self._min_run_s, self._settings = cluster.history.min_run_s, settings
         self._traces = Traces(workload, cluster)
-        self._history = History(self._so_far)
+        self._history = History(self._siblings, self._so_far)
         for order, (program, trace) in enumerate(workload.history, -len(workload.history)):
             self._history.record(program, self._traces.digest_of_earlier(trace, order))
         ours = settings.policy != SHARDS
@@ -78,7 +78,8 @@ class _Replay:
             )
         self._swapping = self._watchers.swapping
         self._by_name: dict[str, dict[int, None]] = defaultdict(dict)  # the running jobs
-        self._siblings: dict[tuple[str, bool], list[tuple[Program, Digest]]] = {}
+        self._runs_so_far: dict[int, Digest] = {}  # in this step
+        self._heeds_loads = settings.policy != "exclusive"
         self._inference = None
         if workload.serves:
             self._inference = Inference(
@@ -89,6 +90,7 @@ class _Replay:
         self._arrival = [math.ceil(job.request.submit_s / self._step_s) for job in self._jobs]
         self._start, self._end, self._lost_steps, self._lost_samples = np.zeros((4, count))
         self._saved = np.zeros(count)  # the position of its checkpoint, if it has a lease
+        self._peak_mib = np.zeros(count)  # of its present run
         self._ran_out = Counter[Standing]()
         self._restarts = np.zeros(count, np.intp)
         self._gpus: list[list[int]] = [[]] * count
@@ -124,7 +126,7 @@ class _Replay:
         return self._outcome()
 
     def _place(self) -> None:
-        self._siblings.clear()
+        self._runs_so_far.clear()
         if self._swapping and self._slurm.waiting:
             self._slurm.report(self._swapping.reports(self._step))
         started = list(self._slurm.start_jobs(self._step * self._step_s))
@@ -148,32 +150,18 @@ class _Replay:
                 self._shared[number] = self._shared[other] = True
             if decision.correlation is not None:
                 self._correlations.append(decision.correlation)
-        self._start[number], self._gpus[number] = step, gpus
+        self._start[number], self._gpus[number], self._peak_mib[number] = step, gpus, 0
         self._by_name[request.program.name][number] = None
         if self._inference:
             self._inference.move(number, gpus, step * self._step_s)
         offset, stride, length, seen_at, seen_end = self._traces.span(number)
+        samples = offset, stride, length, seen_at - step, seen_end
+        fair_load = -1 if binding.limit_mib else binding.util_pct / 100 + OVERUSE
+        terms = binding.limit_mib or size_mib, reserved_mib, fair_load, slowdown
         handles = self._pool.seats[bind.job.job_id].handles
         for rank, (gpu, handle) in enumerate(zip(gpus, handles, strict=True)):
             self._tenants[gpu] += 1
-            yield Row(
-                number=number,
-                gpu=gpu,
-                handle=handle,
-                offset=offset,
-                stride=stride,
-                length=length,
-                seen_at=seen_at - step,
-                seen_end=seen_end,
-                width=len(gpus),
-                rank=rank,
-                limit_mib=binding.limit_mib or size_mib,
-                reserved_mib=reserved_mib,
-                fair_load=-1 if binding.limit_mib else binding.util_pct / 100 + OVERUSE,
-                slowdown=slowdown,
-                first_step=step,
-                first_position=saved,
-            )
+            yield Row(number, gpu, handle, *samples, len(gpus), rank, *terms, step, saved, saved)
 
     def _advance(self) -> tuple[bool, int]:
         """Run every job for one step. Returns whether any left its GPUs, and how many for good."""
@@ -194,26 +182,30 @@ class _Replay:
         verdicts = self._watchers.step(step, load, total, present_mib, slos, recalled, verdicts)
         verdicts = verdicts or _UNEVENTFUL
         speed, held = self._speeds(load, total, verdicts)
-        seen = self._watchers.seen(load, total, held)
-        if pace is not None:
-            speed, seen = speed * pace, np.where(pace > 0, seen, np.nan)
-        traces.note(np.minimum(running.seen_at + step, running.seen_end), seen)
+        seen = load
+        if self._heeds_loads:
+            seen = self._watchers.seen(load, total, held)
+            seen = seen if pace is None else np.where(pace > 0, seen, np.nan)
+            traces.note(np.minimum(running.seen_at + step, running.seen_end), seen)
         self._pool.fleet.advance(running.handle, seen, self._step_s, size_mib)
 
-        running.sampled, running.memory_mib = running.position, present_mib
-        running.position = running.position + speed
+        before_mib = self._peak_mib[running.number]
+        self._peak_mib[running.number] = np.maximum(before_mib, size_mib)
+        running.memory_mib[:] = present_mib
+        running.position += speed if pace is None else speed * pace
         leaving = running.position >= running.length
         if verdicts.evicted or verdicts.failed:
             leaving |= np.isin(running.number, [*verdicts.evicted, *verdicts.failed])
         if not np.count_nonzero(leaving):
             return False, 0
-        finished = 0
-        for row in running.firsts[leaving[running.firsts]].tolist():
+        finished, firsts = 0, running.layout.firsts
+        for row in firsts[leaving[firsts]].tolist():
             number, position = int(running.number[row]), float(running.position[row])
             if number in verdicts.room_mib or number in verdicts.ran_out:
                 self._ran_out[self._standing(number, memory_mib[row])] += 1
-            held_to = int(running.sampled[row]) + (number not in verdicts.ran_out)
-            finished += self._leave(number, position, held_to, verdicts)
+            if number in verdicts.ran_out:  # it never had what it asked for last
+                self._peak_mib[number] = before_mib[row]
+            finished += self._leave(number, position, verdicts)
         running.keep((~leaving).nonzero()[0])
         return True, finished
 
@@ -241,11 +233,8 @@ class _Replay:
             return "borrower"
         return "outgrown" if memory_mib > attempt.reserved_mib else "owner"
 
-    def _leave(self, number: int, position: float, held_to: int, verdicts: Verdicts) -> bool:
-        """Returns whether the job is over, rather than queued again.
-
-        `held_to`: the position up to which it had the memory that it asked for.
-        """
+    def _leave(self, number: int, position: float, verdicts: Verdicts) -> bool:
+        """Returns whether the job is over, rather than queued again."""
         attempt, step = self._running.attempts.pop(number), self._step
         request, ran_s = attempt.request, (step - attempt.first_step) * self._step_s
         failed, eviction = number in verdicts.failed, verdicts.evicted.get(number)
@@ -261,7 +250,7 @@ class _Replay:
         del self._by_name[request.program.name][number]
         starved = number in verdicts.room_mib
         if (starved or ran_s >= self._min_run_s) and not request.interactive:
-            digest = self._digest(number, attempt, held_to, starved, verdicts.room_mib.get(number))
+            digest = self._digest(number, attempt, starved, verdicts.room_mib.get(number))
             self._history.record(request.program, digest)
         if not eviction:
             self._end[number], self._failed[number] = step, failed
@@ -280,32 +269,26 @@ class _Replay:
         return False
 
     def _digest(
-        self,
-        number: int,
-        attempt: Attempt,
-        position: float,
-        starved: bool = False,
-        room_mib: int | None = None,
-        with_load: bool = True,
+        self, number: int, attempt: Attempt, starved: bool = False, room_mib: int | None = None
     ) -> Digest:
         steps, started_s = self._step - attempt.first_step, attempt.first_step * self._step_s
-        load = self._traces.load_seen(number, started_s, steps) if with_load else None
-        peak_mib = self._traces.peak_mib(number, attempt.first_position, position)
+        load = self._traces.load_seen(number, started_s, steps) if self._heeds_loads else None
+        peak_mib = int(self._peak_mib[number])
         lacked_mib = (room_mib or peak_mib) if starved else None
         return Digest(steps * self._step_s, load, peak_mib, lacked_mib, started_s)
 
-    def _so_far(self, name: str, with_loads: bool) -> list[tuple[Program, Digest]]:
-        """The runs of this name that have gone on long enough to count."""
-        if (name, with_loads) not in self._siblings:
-            self._siblings[name, with_loads] = found = []
-            running = self._running
-            for number in self._by_name[name]:
-                attempt = running.attempts[number]
-                if (self._step - attempt.first_step) * self._step_s >= max(self._min_run_s, 1):
-                    position = int(running.sampled[(running.number == number).argmax()]) + 1
-                    digest = self._digest(number, attempt, position, with_load=with_loads)
-                    found.append((attempt.request.program, digest))
-        return self._siblings[name, with_loads]
+    def _siblings(self, name: str) -> list[Sibling]:
+        attempts, least_s = self._running.attempts, max(self._min_run_s, 1)
+        return [
+            Sibling(attempts[number].request.program, number, int(self._peak_mib[number]))
+            for number in self._by_name[name]
+            if (self._step - attempts[number].first_step) * self._step_s >= least_s
+        ]
+
+    def _so_far(self, number: int) -> Digest:
+        if number not in self._runs_so_far:
+            self._runs_so_far[number] = self._digest(number, self._running.attempts[number])
+        return self._runs_so_far[number]
 
     def _outcome(self) -> Outcome:
         steps, in_use = np.array(self._in_use).T

@@ -3,6 +3,8 @@
 import math
 import unicodedata
 from collections import defaultdict
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -57,21 +59,25 @@ def _read_runs(path: Path) -> tuple[float, dict[str, Trace], dict[str, float]]:
     table = Table(path, ["run", "time_s", "gpu_util_pct", "gpu_mem_mib"])
     peaks_mib: dict[str, float] = defaultdict(float)
     samples: dict[str, dict[float, tuple[float, float]]] = defaultdict(dict)
+    remembered = lru_cache(maxsize=2**14)  # most cells repeat
+    read_time = remembered(lambda text: table.number("time_s", text, 0, _LATEST_S))
+    read_util = remembered(lambda text: table.number_or_nan("gpu_util_pct", text, 0, 100))
+    read_memory = remembered(lambda text: table.number_or_nan("gpu_mem_mib", text, 0, _MOST_MIB))
     for run, time_text, util_text, memory_text in table:
-        time_s = table.number("time_s", time_text, 0, _LATEST_S)
+        time_s = read_time(time_text)
         if time_s in samples[run]:
             raise table.fault(f"run {run!r} has two samples at {time_text} s", "remove one")
-        util_pct = table.number_or_nan("gpu_util_pct", util_text, 0, 100)
-        memory_mib = table.number_or_nan("gpu_mem_mib", memory_text, 0, _MOST_MIB)
-        samples[run][time_s] = util_pct, memory_mib
+        _, memory_mib = samples[run][time_s] = read_util(util_text), read_memory(memory_text)
         if memory_mib > peaks_mib[run]:
             peaks_mib[run] = memory_mib
     if not samples:
         raise table.fault("there are no samples", "add a line for each sample of each run")
 
-    series = {
-        run: np.array([(at, *each[at]) for at in sorted(each)]).T for run, each in samples.items()
-    }
+    series = {}
+    for run, each in samples.items():
+        values = np.fromiter(chain.from_iterable(each.values()), float).reshape(-1, 2)
+        order = (times_s := np.fromiter(each, float)).argsort()
+        series[run] = times_s[order], *values[order].T
     gaps_s = np.concatenate([np.diff(times_s) for times_s, _, _ in series.values()])
     step_s = max(round(float(np.median(gaps_s)), 3), 0.001) if gaps_s.size else _DEFAULT_STEP_S
     traces = {}

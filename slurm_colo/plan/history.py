@@ -3,7 +3,10 @@
 from bisect import insort
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
 
 from slurm_colo.model import Latency, Slo
 from slurm_colo.placement import Profile
@@ -19,16 +22,28 @@ from slurm_colo.placement.profile import (
 from slurm_colo.plan.workload import Program
 
 _Entry = tuple[float, int, Program, Digest]  # when it started, and its place among those stored
+_NO_RUNS = np.zeros(0)
 
 # The same runs give the same profile, and so a demand that has been worked out already.
 _combine = lru_cache(maxsize=1024)(combine)
 
 
-class History:
-    """`running` gives the runs of a program's name so far, with their loads or without."""
+class Sibling(NamedTuple):
+    program: Program
+    number: int
+    peak_mib: int
 
-    def __init__(self, running: Callable[[str, bool], Sequence[tuple[Program, Digest]]]) -> None:
-        self._running = running
+
+class History:
+    """`running` gives the jobs of a program's name that have run long enough to count.
+
+    `so_far` gives such a job's run.
+    """
+
+    def __init__(
+        self, running: Callable[[str], Sequence[Sibling]], so_far: Callable[[int], Digest]
+    ) -> None:
+        self._running, self._so_far = running, so_far
         # By program, and under its bare name with any arguments; and the same with a known load.
         self._recent: dict[Program | str, list[_Entry]] = defaultdict(list)
         self._measured: dict[Program | str, list[_Entry]] = defaultdict(list)
@@ -55,11 +70,23 @@ class History:
         known = self._profiles[program.name]
         if program not in known:
             known[program] = self._stored(program)
-        stored = known[program]
-        # Sizes decide whether the running jobs count. Their loads are dear, and seldom needed.
-        if best_profile(stored, partial(self._siblings, program, False)) is stored:
+        stored, running = known[program], self._running(program.name)
+        if not running:
             return stored
-        return best_profile(stored, partial(self._siblings, program, True))
+
+        def siblings(same_arguments: bool) -> Sequence[Sibling]:
+            return [e for e in running if e.program == program] if same_arguments else running
+
+        def largest(same_arguments: bool) -> Profile | None:
+            peaks_mib = [each.peak_mib for each in siblings(same_arguments)]
+            return Profile(_NO_RUNS, None, max(peaks_mib), None, None) if peaks_mib else None
+
+        def whole(same_arguments: bool) -> Profile | None:
+            digests = tuple(self._so_far(each.number) for each in siblings(same_arguments))
+            return _combine(digests, running=True) if digests else None
+
+        # Sizes decide whether the running jobs count. Their loads are dear, and seldom needed.
+        return stored if best_profile(stored, largest) is stored else best_profile(stored, whole)
 
     def add_latency(self, program: Program, job: int, latency: Latency) -> None:
         if latency not in (own := self._serving[program].setdefault(job, [])):
@@ -77,11 +104,6 @@ class History:
             runs = *self._served[program], *self._serving[program].values()
             known[slo] = learn(slo, (each for run in runs for each in run))
         return known[slo]
-
-    def _siblings(self, program: Program, with_loads: bool, same_arguments: bool) -> Profile | None:
-        runs = self._running(program.name, with_loads)
-        digests = [each for other, each in runs if other == program or not same_arguments]
-        return _combine(tuple(digests), running=True) if digests else None
 
     def _stored(self, program: Program) -> Profile | None:
         def newest(same_arguments: bool, measured: bool, count: int) -> list[_Entry]:

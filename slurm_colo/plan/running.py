@@ -1,7 +1,7 @@
 """The jobs that run in a replay, with a row for each on each of its GPUs."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +43,15 @@ class Row(NamedTuple):
     slowdown: float
     first_step: int
     first_position: float
+    position: float  # in samples
+    memory_mib: float = 0  # on its GPU in the last step
+
+
+class Layout(NamedTuple):
+    firsts: Ints  # each job's first row
+    job: Ints  # for each row, its job's place among those
+    shared: Mask
+    alone: Mask  # on all of its job's GPUs
 
 
 class Running:
@@ -50,20 +59,14 @@ class Running:
 
     def __init__(self) -> None:
         self.attempts: dict[int, Attempt] = {}  # by number
-        self.position: Floats = np.zeros(0)  # in samples
-        self.sampled, self.memory_mib = np.zeros((2, 0))  # its position and size in the last step
+        self._layout: Layout | None = None
         self._set(np.zeros((len(Row._fields), 0)))
 
     def add(self, rows: list[Row]) -> None:
-        added = np.array(rows, float).T
-        self.position = np.concatenate([self.position, added[-1]])
-        self.sampled = np.concatenate([self.sampled, added[-1]])
-        self.memory_mib = np.concatenate([self.memory_mib, np.zeros(len(rows))])
-        self._set(np.concatenate([self._table, added], axis=1))
+        added = np.fromiter(chain.from_iterable(rows), float).reshape(len(rows), -1)
+        self._set(np.concatenate([self._table, added.T], axis=1))
 
     def keep(self, rows: Ints) -> None:
-        self.position, self.memory_mib = self.position[rows], self.memory_mib[rows]
-        self.sampled = self.sampled[rows]
         self._set(self._table.take(rows, axis=1))
 
     def of_gpu(self, values: Floats | Mask) -> Floats:
@@ -73,33 +76,25 @@ class Running:
 
     def of_job(self, operation: np.ufunc, values: Floats) -> Floats:
         """For each row, the least, the most or the sum over its job's rows."""
-        if self.firsts.size == values.size:
+        firsts, job, _, _ = self.layout
+        if firsts.size == values.size:
             return values
-        folded: Floats = operation.reduceat(values, self.firsts).repeat(self.width[self.firsts])
+        folded: Floats = operation.reduceat(values, firsts)[job]
         return folded
 
-    @cached_property
-    def firsts(self) -> Ints:
-        """Each job's first row."""
-        firsts: Ints = (self._rank == 0).nonzero()[0]
-        return firsts
-
-    @cached_property
-    def shared(self) -> Mask:
-        shared: Mask = np.bincount(self.gpu)[self.gpu] > 1
-        return shared
-
-    @cached_property
-    def alone(self) -> Mask:
-        """On all of its job's GPUs."""
-        alone: Mask = self.of_job(np.add, self.shared.astype(float)) == 0
-        return alone
+    @property
+    def layout(self) -> Layout:
+        if not self._layout:
+            first, shared = self._rank == 0, np.bincount(self.gpu)[self.gpu] > 1
+            job = first.cumsum() - 1
+            alone = np.bincount(job, shared)[job] == 0
+            self._layout = Layout(first.nonzero()[0], job, shared, alone)
+        return self._layout
 
     def _set(self, table: Floats) -> None:
         self._table, whole = table, table[:10].astype(np.intp)
-        self.number, self.gpu, self.handle, self.offset, self.stride, self.length = whole[:6]
-        self.seen_at, self.seen_end, self.width, self._rank = whole[6:]
-        self.limit_mib, self.reserved_mib, self.fair_load, self.slowdown, *firsts = table[10:]
-        self.first_step, self.first_position = firsts
-        for derived in "firsts", "shared", "alone":
-            vars(self).pop(derived, None)
+        self.number, self.gpu, self.handle, self.offset, self.stride = whole[:5]
+        self.length, self.seen_at, self.seen_end, self.width, self._rank = whole[5:]
+        self.limit_mib, self.reserved_mib, self.fair_load, self.slowdown = table[10:14]
+        self.first_step, self.first_position, self.position, self.memory_mib = table[14:]
+        self._layout = None

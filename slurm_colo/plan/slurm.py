@@ -16,16 +16,17 @@ from slurm_colo.placement import Demand
 from slurm_colo.plan.cluster import SHARDS
 from slurm_colo.plan.history import History
 from slurm_colo.plan.workload import Request
-from slurm_colo.rpc.messages import GpuStatus, JobStatus
+from slurm_colo.rpc.messages import GpuStatus, JobStatus, Stops
 from slurm_colo.scheduler.actions import Bind, Recall, Wait
 from slurm_colo.scheduler.cycle import Scheduler
-from slurm_colo.scheduler.snapshot import NodeState, PoolJob, Snapshot
+from slurm_colo.scheduler.snapshot import NodeState, PoolJob, Site, Snapshot
 from slurm_colo.slurm import records
 from slurm_colo.slurm import request as colo
 from slurm_colo.slurm.records import PARKED_S, Job, Node
 
 TRY_S = 0.01  # what the scheduler is told that a try costs, so that a replay repeats exactly
 _PLENTY = 2**40
+_SITE, _STOPS = Site(), Stops()
 _HOPELESS = [JobStatus(job_id="", uid=0, slo=SloStatus("", 0, "unattainable"))]
 _demand = lru_cache(maxsize=1024)(Demand.of)
 
@@ -33,7 +34,7 @@ _demand = lru_cache(maxsize=1024)(Demand.of)
 def _changed(job: Job, **fields: object) -> Job:
     """As `replace`, which takes ten times as long for a class of so many fields."""
     changed = object.__new__(Job)
-    vars(changed).update(vars(job), **fields)
+    object.__setattr__(changed, "__dict__", vars(job) | fields)
     return changed
 
 
@@ -108,7 +109,9 @@ class Slurm:
         """Each job that starts, with its GPUs. An elastic cluster grows until none waits."""
         while self.waiting:
             jobs = list(self._jobs.values())
-            snapshot = Snapshot(now_s, now_s + _PLENTY, jobs, self._nodes, self._states)
+            snapshot = Snapshot(
+                now_s, now_s + _PLENTY, jobs, self._nodes, self._states, _SITE, stops=_STOPS
+            )
             actions = self.scheduler.schedule(snapshot, self, count(0, TRY_S).__next__)
             for action in [each for each in actions if type(each) is not Wait]:
                 if isinstance(action, Bind):

@@ -1,6 +1,6 @@
 """What every job will do, in arrays that the loop can index, and what a watcher saw of it."""
 
-import math
+from array import array
 from functools import lru_cache
 
 import numpy as np
@@ -24,24 +24,27 @@ _SPARE_STEPS = 16
 
 
 class Traces:
-    """`loads` and `memory_mib` hold each distinct run once, and a steady one as one sample."""
+    """`loads` and `memory_mib` hold a steady run as one sample, and any other only once."""
 
     def __init__(self, workload: Workload, cluster: Cluster) -> None:
         self._step_s, self._cluster = workload.step_s, cluster
-        places: dict[tuple[Trace, int | None], tuple[int, int]] = {}
-        loads, sizes_mib, offset = [], [], 0
-        self._spans = np.zeros((len(workload.jobs), 5), np.intp)
-        for number, job in enumerate(workload.jobs):
-            trace, declared_mib = job.trace, job.request.options.mem_mib
-            if (key := (trace, declared_mib if trace.memory_mib is None else None)) not in places:
-                memory_mib = job.memory_mib(cluster.gpu_mem_mib)
-                stride = int(trace.load.strides != (0,) or memory_mib.strides != (0,))
-                places[key], kept = (offset, stride), trace.load.size if stride else 1
-                loads.append(trace.load[:kept])
-                sizes_mib.append(memory_mib[:kept])
-                offset += kept
-            self._spans[number, :3] = *places[key], trace.load.size
-        self.loads, self.memory_mib = np.concatenate(loads), np.concatenate(sizes_mib)
+        offsets: dict[tuple[Trace, int | None], int] = {}
+        loads, sizes_mib, spans = array("d"), array("d"), array("q")
+        for job in workload.jobs:
+            trace, memory_mib = job.trace, job.memory_mib(cluster.gpu_mem_mib)
+            key = trace, job.request.options.mem_mib if trace.memory_mib is None else None
+            if trace.load.strides == memory_mib.strides == (0,):
+                offset, stride = len(loads), 0
+                loads.append(trace.load[0])
+                sizes_mib.append(memory_mib[0])
+            else:
+                offset, stride = offsets.setdefault(key, len(loads)), 1
+                if offset == len(loads):
+                    loads.frombytes(trace.load.astype(float).tobytes())
+                    sizes_mib.frombytes(memory_mib.astype(float).tobytes())
+            spans.extend((offset, stride, trace.load.size, 0, 0))
+        self.loads, self.memory_mib = np.frombuffer(loads), np.frombuffer(sizes_mib)
+        self._spans = np.frombuffer(spans, np.int64).reshape(-1, 5)
         room = _MOST_SLOWED * self._spans[:, 2] + _SPARE_STEPS
         self._spans[:, 3], self._spans[:, 4] = room.cumsum() - room, room.cumsum() - 1
         self._seen = np.zeros(room.sum(), np.uint16)
@@ -63,18 +66,6 @@ class Traces:
         if steps * self._step_s < LONG_RUN_S and self._cluster.shift_seed is None:
             return self._short(seen, 0)
         return self._of_seen(seen, started_s)
-
-    def peak_mib(self, number: int, start: float, end: float) -> int:
-        """Between these positions."""
-        offset, stride, length, *_ = self.span(number)
-        first, stop = int(start), min(math.ceil(end), length)
-        if first >= stop:
-            return 0
-        return int(
-            self.memory_mib[offset + first : offset + stop].max()
-            if stride
-            else self.memory_mib[offset]
-        )
 
     def digest_of_earlier(self, trace: Trace, started_s: float) -> Digest:
         peak_mib = None if trace.memory_mib is None else int(trace.memory_mib.max())

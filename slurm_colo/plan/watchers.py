@@ -47,18 +47,15 @@ class Watchers:
     ) -> Verdicts | None:
         """For each row: its load, its GPU's summed load, and the memory that it asks for there."""
         running, size_mib = self._running, self._cluster.gpu_mem_mib
-        grown = memory_mib > running.memory_mib
-        wanted = np.zeros(load.size, bool)
-        if np.count_nonzero(grown):
-            full = (
-                running.of_gpu(np.maximum(memory_mib, running.reserved_mib))
-                > _NEARLY_FULL * size_mib
-            )
-            wanted = grown & ((running.shared & full) | (memory_mib > running.limit_mib))
+        shared, wanted = running.layout.shared, memory_mib > running.memory_mib
+        if np.count_nonzero(wanted):  # some have grown
+            taken_mib = running.of_gpu(np.maximum(memory_mib, running.reserved_mib))
+            full = taken_mib > _NEARLY_FULL * size_mib
+            wanted &= (shared & full) | (memory_mib > running.limit_mib)
         done = running.position - running.first_position
         lost = step - running.first_step - done
         if self._guarded:
-            blamed = running.shared & (100 * total >= SATURATED_PCT) & (load > running.fair_load)
+            blamed = shared & (100 * total >= SATURATED_PCT) & (load > running.fair_load)
             if np.count_nonzero(blamed):
                 pressed = lost >= _WELL_SPENT * (running.slowdown - 1) * done
                 wanted |= blamed & (running.of_gpu(pressed) > 0)
@@ -132,7 +129,7 @@ class Watchers:
         share = running.of_job(np.add, load / np.maximum(total, 1)) / running.width
         busiest = np.minimum(running.of_job(np.maximum, total), 1)
         known = _known()[(100 * share + 0.5).astype(np.intp), (100 * busiest + 0.5).astype(np.intp)]
-        known |= running.alone
+        known |= running.layout.alone
         return np.where(known if held is None else known & ~held, share, np.nan)
 
     def _view(
