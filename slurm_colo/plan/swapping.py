@@ -171,10 +171,14 @@ class Swapping:
                 self.swapped[move.job_id] = True
                 copying_s[int(move.gpu_uuid)] += move.mib / MIB_PER_S
                 returning_s[row] += move.mib / MIB_PER_S * (not out)
+        # Jobs can wait for each other's end only on GPUs where all wait for an allocation.
+        going_on = (self._size_mib[running.handle] > 0) & ~self._allocating()
+        moving = {str(gpu) for gpu in running.gpu[going_on].tolist()}
+        jammed = seen._replace(gpus=[gpu for gpu in seen.gpus if gpu.uuid not in moving])
         for gpu in seen.gpus:
             for job in gpu.jobs:
                 if job.swap and (mib := job.swap.wanted_mib) and not verdicts.leaves(job.job_id):
-                    if swap.can_get(seen, gpu, job, mib):
+                    if swap.can_get(jammed, gpu, job, mib):
                         verdicts.take(swap.evictions(gpu, job.job_id, mib))
                     else:
                         verdicts.ran_out.add(job.job_id)
