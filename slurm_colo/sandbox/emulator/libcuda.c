@@ -407,13 +407,16 @@ int cuStreamBeginCapture_v2(void *stream)
 	TRY(!stream || capture ? CAPTURE_UNSUPPORTED : in_context());
 	graph = malloc(sizeof(*graph));
 	*graph = (struct graph){ stream, current, NULL, &graph->first };
-	return capture = graph, SUCCESS;
+	capture = graph;
+	return SUCCESS;
 }
 
 int cuStreamEndCapture(void *stream, struct graph **graph)
 {
 	TRY(capture && capture->stream == stream ? SUCCESS : INVALID_VALUE);
-	return *graph = capture, capture = NULL, SUCCESS;
+	*graph = capture;
+	capture = NULL;
+	return SUCCESS;
 }
 
 int cuGraphInstantiateWithFlags(struct graph **executable, struct graph *graph) { return (*executable = graph) ? SUCCESS : INVALID_VALUE; }

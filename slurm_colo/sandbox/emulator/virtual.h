@@ -25,7 +25,12 @@ int emulator_fail(int failing, int fatal)
 }
 
 /* That call, counted as above, waits until this is called with 0. Gives how many there have been. */
-int emulator_stop_at(int call) { return stopping_call = call, calls; }
+int emulator_stop_at(int call)
+{
+	stopping_call = call;
+	return calls;
+}
+
 int emulator_limit_host(int mib) { return LOCKED((most_host_bytes = mib * MIB, SUCCESS)); }
 int emulator_host_mib(void) { return LOCKED(host_bytes / MIB); }
 
