@@ -93,8 +93,11 @@ def test_a_waiting_borrower_may_be_suspended_and_saves_its_work_when_cancelled(c
     cluster.wait(lambda: borrower.field("TimeLimit") > "00:10:00", "its time to be made up")
 
     cluster.out("scontrol", "suspend", borrower.id)
-    cluster.wait(lambda: borrower.process(SAVER.split()[1]).status() == "stopped", "it to stop")
+    saver = borrower.process(SAVER.split()[1])
+    cluster.wait(lambda: saver.status() == "stopped", "it to stop")
     cluster.out("scontrol", "resume", borrower.id)
+    # The node resumes it up to 2 s later, and until then would cancel it with SIGKILL.
+    cluster.wait(lambda: saver.status() != "stopped", "it to go on")
     waited_s = metric(borrower, "swap_wait_seconds")
     cluster.wait(lambda: metric(borrower, "swap_wait_seconds") > waited_s, "it to wait on")
     assert metric(borrower, "memory_swapped_bytes") > 8 * 2**30
