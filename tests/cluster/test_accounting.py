@@ -156,11 +156,16 @@ def test_the_guides_command_sums_gpu_hours_by_account(cluster, lab):
         return len(lines) == len(jobs) and dict(line.split("|") for line in lines)
 
     seconds = cluster.wait(elapsed, "sacct to list the jobs")
-    # Our jobs are too short to show in hours.
-    lines = cluster.out("sh", "-c", command.replace("/ 3600", "")).splitlines()
     whole, shared = (gpus * int(seconds[job_id]) for job_id, gpus in jobs.items())
     row = f"{ours.rpartition('=')[2]} {whole:.2f} {shared:.2f} {whole + shared:.2f}"
-    assert row.split() in [line.split() for line in lines]
+
+    def sums():
+        # Our jobs are too short to show in hours.
+        lines = cluster.out("sh", "-c", command.replace("/ 3600", "")).splitlines()
+        return [line.split() for line in lines]
+
+    # sacct can know a short job by its id some seconds before it lists it by time.
+    cluster.wait(lambda: row.split() in sums(), f"the guide's command to print {row!r}")
 
 
 def test_the_gpu_weight_that_parking_hides_still_decides(cluster, lab):
