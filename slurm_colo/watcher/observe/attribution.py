@@ -1,12 +1,31 @@
 """How much of a GPU's reading is one job's own. What cannot be told apart is None."""
 
+import math
 from collections.abc import Collection, Sequence
 
 from slurm_colo.gpu.nvml import Reading
+from slurm_colo.guard.loads import WINDOW_S
 from slurm_colo.history.series import known_mean
 from slurm_colo.model import QUIET_PCT
 
 _NOISE_MIB = 512  # MPS servers take some
+
+
+class Occupants:
+    """The jobs on one GPU."""
+
+    def __init__(self) -> None:
+        self.present: set[int] = set()
+        self._since_s = math.inf  # when a job was last seen to leave, or we first looked
+
+    def see(self, present: set[int], now_s: float) -> None:
+        if self.present - present or self._since_s > now_s:
+            self._since_s = now_s
+        self.present = present
+
+    def is_only(self, job: int, now_s: float) -> bool:
+        """Whether a reading made now can hold no other job's work."""
+        return self.present == {job} and now_s - self._since_s >= WINDOW_S
 
 
 def share_pct(readings: Sequence[Reading], pids: Collection[int], *, alone: bool) -> float | None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -44,7 +45,7 @@ class Sampler:
         self._preloads = preloads
         self.readings: dict[str, Reading] = {}  # by UUID, as are the two below
         self.stray_mib: dict[str, int] = {}
-        self._occupants: dict[str, tuple[set[int], float]] = {}  # who is on it, and since when
+        self._occupants: dict[str, attribution.Occupants] = defaultdict(attribution.Occupants)
         self._held_s: dict[int, float] = {}  # at the sample before
         self._nvml, self._jobs, self._held_s_now = nvml, node_jobs, held_s
         self.read_s = -math.inf
@@ -72,8 +73,7 @@ class Sampler:
         pids = self._jobs.scan()
         for uuid, reading in self.readings.items():
             present = {raw_id for raw_id, job in jobs.items() if uuid in job.uuids}
-            if uuid not in self._occupants or self._occupants[uuid][0] != present:
-                self._occupants[uuid] = present, self.read_s
+            self._occupants[uuid].see(present, self.read_s)
             owned = set().union(*(each.get(job, ()) for each in (before, pids) for job in present))
             self.stray_mib[uuid] = attribution.stray_mib(reading, owned)
         held_before, self._held_s = self._held_s, {job: self._held_s_now(job) for job in jobs}
@@ -120,15 +120,12 @@ class Sampler:
             if record.mps.attached and seen and shm_identity("self") not in seen:
                 record.mps.attached = False  # as the plugin has found, and told the job
         job.gpu_pids = on_gpu
-        occupants = [self._occupants.get(uuid, (set(), self.read_s)) for uuid in job.uuids]
-        if not record.usage.shared and any(len(present) > 1 for present, _ in occupants):
+        occupants = [self._occupants[uuid] for uuid in job.uuids]
+        if not record.usage.shared and any(len(each.present) > 1 for each in occupants):
             record.usage.shared = True
             if record.request and not record.request.options.mem_mib:
                 job.expose()
-        alone = all(
-            present == {raw_id} and self.read_s - since_s >= WINDOW_S
-            for present, since_s in occupants
-        )
+        alone = all(each.is_only(raw_id, self.read_s) for each in occupants)
         counted = job.pids | self._jobs.daemons.own_server_pids(job)
         job.share_pct = attribution.share_pct(readings, counted, alone=alone)
         busiest_pct = max((r.util_pct for r in readings if r.util_pct is not None), default=None)
@@ -148,7 +145,7 @@ class Sampler:
         job.gated = preloads.governs(job.raw_id, job.gpu_pids)
         known = preloads.knows(job.raw_id, job.gpu_pids)
         job.bare_s = 0 if known else job.bare_s + min(passed_s, WINDOW_S)
-        shared = [uuid for uuid in job.uuids if len(self._occupants.get(uuid, [()])[0]) > 1]
+        shared = [uuid for uuid in job.uuids if len(self._occupants[uuid].present) > 1]
         loads_pct = (self.readings.get(uuid, _UNREAD).util_pct or 0 for uuid in shared)
         crowded = max(loads_pct, default=0) >= SATURATED_PCT
         if job.gated and job.phase is not Phase.SUSPENDED and passed_s < math.inf:
