@@ -134,7 +134,7 @@ def _watcher() -> list[Figure]:
         (scraper,) = _with_scraper(watcher)[1:]
         return [
             Figure("watcher, 8 GPUs and 32 jobs, servers idle", idle_pct, "% of a core", 2),
-            Figure("watcher, pausing by scrapes on all 8 GPUs", busy_pct, "% of a core", 5),
+            Figure("watcher, pausing by scrapes on all 8 GPUs", busy_pct, "% of a core", 4),
             Figure("watcher, resident memory", watcher.memory_info().rss / 2**20, "MiB", 80),
             Figure("its scraping process", scraper.memory_info().rss / 2**20, "MiB"),
         ]
