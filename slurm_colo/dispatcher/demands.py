@@ -101,7 +101,8 @@ class Demands:
         """They may not have reached their peak, so they get the wider margin too."""
         group = identity.key if same_arguments else _sweep(identity)
         if group not in self._observed:
-            self._observed[group] = build_profile(self._running.get(group, ()), running=True)
+            runs = self._running.get(group, ())
+            self._observed[group] = build_profile(runs, similar=not same_arguments, running=True)
         return self._observed[group]
 
 

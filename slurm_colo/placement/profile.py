@@ -119,14 +119,14 @@ def build_profile(
 def combine(runs: Iterable[Digest], *, similar: bool = False, running: bool = False) -> Profile:
     """Make a profile of one or more runs, given in any order."""
     digests = sorted(runs, key=_age, reverse=True)[:MAX_RUNS]
-    similar |= running
+    unsure = similar or running
     loads = [each.load for each in digests if each.load]
-    load = _blend(loads, _SIMILAR_LOAD_MARGIN if similar else 1.0) if loads else None
+    load = _blend(loads, _SIMILAR_LOAD_MARGIN if unsure else 1.0) if loads else None
     durations_s = np.array([each.duration_s for each in digests])
-    sized = [(need, each) for each in digests[:_SIZE_RUNS] if (need := _need_mib(each, similar))]
+    sized = [(need, each) for each in digests[:_SIZE_RUNS] if (need := _need_mib(each, unsure))]
     swappable = next((each.swappable for each in digests if each.swappable is not None), True)
     if not sized:
-        return Profile(durations_s, load, None, None, None, not similar, None, swappable)
+        return Profile(durations_s, load, None, None, None, not unsure, None, swappable)
     # One large run counts while it is the newest, and after that only if another was as large.
     second_largest = sorted(sized, key=lambda entry: entry[0])[-2:][0]
     memory_mib, run = max(sized[0], second_largest, key=lambda entry: entry[0])
@@ -135,7 +135,7 @@ def combine(runs: Iterable[Digest], *, similar: bool = False, running: bool = Fa
         note = f"an earlier run ran out of GPU memory with {format_size(lacked_mib)} while sharing"
     safe_mib = _safe_mib([each for _, each in sized], similar, running)
     return Profile(
-        durations_s, load, run.peak_mem_mib, memory_mib, note, not similar, safe_mib, swappable
+        durations_s, load, run.peak_mem_mib, memory_mib, note, not unsure, safe_mib, swappable
     )
 
 
@@ -146,18 +146,18 @@ def _age(run: Digest) -> tuple[float, ...]:
 
 def _safe_mib(runs: Sequence[Digest], similar: bool, running: bool) -> int | None:
     """Every large run counts. After one that ran out, nobody knows how much it wanted."""
-    runs = [run for run in runs if not _may_not_have_begun(run)]
+    runs = [run for run in runs if not _may_not_have_begun(run, running)]
     if not runs or runs[0].out_of_memory_mib:
         return None
     peak_mib = max(max(run.peak_mem_mib or 0, run.out_of_memory_mib or 0) for run in runs)
-    margin = _SAFE_SIMILAR_MARGINS[: len(runs)][-1] if similar else _SAFE_MARGIN
-    margin = _SAFE_RUNNING_MARGIN if running else margin
+    margin = _SAFE_RUNNING_MARGIN if running else _SAFE_MARGIN
+    margin = _SAFE_SIMILAR_MARGINS[: len(runs)][-1] if similar else margin
     return max(round(peak_mib * margin), *(_need_mib(run, similar) for run in runs))
 
 
-def _may_not_have_begun(run: Digest) -> bool:
+def _may_not_have_begun(run: Digest, running: bool) -> bool:
     unopened = (run.peak_mem_mib or 0) < _UNOPENED_MIB and not run.out_of_memory_mib
-    return unopened and run.duration_s < _LOADING_S
+    return unopened and (running or run.duration_s < _LOADING_S)
 
 
 def best_profile(

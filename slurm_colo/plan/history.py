@@ -83,7 +83,7 @@ class History:
 
         def whole(same_arguments: bool) -> Profile | None:
             digests = tuple(self._so_far(each.number) for each in siblings(same_arguments))
-            return _combine(digests, running=True) if digests else None
+            return _combine(digests, similar=not same_arguments, running=True) if digests else None
 
         # Sizes decide whether the running jobs count. Their loads are dear, and seldom needed.
         return stored if best_profile(stored, largest) is stored else best_profile(stored, whole)

@@ -73,6 +73,20 @@ def test_other_arguments_widen_both_margins():
     assert (same.load.mean, similar.load.mean) == pytest.approx((0.5, 0.6))
 
 
+@pytest.mark.parametrize(
+    ("count", "similar", "safe_gib"), [(1, False, 6), (1, True, 32), (2, True, 12), (3, True, 6)]
+)
+def test_a_running_job_is_trusted_no_more_than_a_finished_one(count, similar, safe_gib):
+    runs = [run([50] * 50, peak_mem_mib=4 * GIB)] * count
+    assert build_profile(runs, similar=similar, running=True).safe_memory_mib == safe_gib * GIB
+
+
+def test_a_running_job_that_has_not_opened_its_gpu_gives_no_safe_size():
+    runs = [run([0] * 5000, peak_mem_mib=0)]
+    assert build_profile(runs).safe_memory_mib == 256
+    assert build_profile(runs, running=True).safe_memory_mib is None
+
+
 def test_running_out_of_memory_earns_more_room_and_says_why():
     profile = build_profile([run([50] * 5, out_of_memory_mib=8 * GIB)])
     demand = Demand.of(Options(), profile)
