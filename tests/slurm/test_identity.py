@@ -54,7 +54,7 @@ def in_folder(folder, path="./train.sh"):
 
 
 def nextflow(name, token):
-    folder = f"/w/work/{token * 2}/{token * 30}"
+    folder = f"/w/nextflow/{token * 2}/{token * 30}"
     return submitted("nxf_main", ".command.run", name=f"nf-{name}", folder=folder)
 
 
