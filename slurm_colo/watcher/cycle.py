@@ -17,7 +17,7 @@ from slurm_colo.watcher.sessions.manager import Sessions
 from slurm_colo.watcher.sessions.registry import Shortage
 
 _BLIND_S = 5.0  # how long holds outlast a sample that is overdue
-_LEFTOVERS_S = 60.0  # from a job's start; memory that no job holds is then taken to stay
+_LEFTOVERS_S = 60.0  # after a job came or went, memory that no job holds is taken to stay
 
 
 class Cycle:
@@ -110,9 +110,11 @@ class Cycle:
         reading = self._sampler.readings.get(shortage.gpu_uuid)
         seen = self._snapshot()
         gpu = next((gpu for gpu in seen.gpus if gpu.uuid == shortage.gpu_uuid), None)
-        if gpu and _blocked_by_leftovers(shortage, gpu, seen.now_s):
+        if not (gpu and reading and reading.memory_mib is not None):
+            return False
+        if _blocked_by_leftovers(shortage, gpu, seen.now_s, self._sampler.left_s(gpu.uuid)):
             return True
-        if not (gpu and reading and reading.memory_mib is not None and len(gpu.jobs) > 1):
+        if len(gpu.jobs) < 2:
             return False
         free_mib = gpu.total_mib - reading.memory_mib
         if self._swaps and any(self._jobs.jobs[e.job_id].record.swap.host_mib for e in gpu.jobs):
@@ -148,7 +150,10 @@ class Cycle:
         )
 
 
-def _blocked_by_leftovers(shortage: Shortage, gpu: GpuView, now_s: float) -> bool:
-    """A process of the GPU's last job may outlive it for a while, as under proctrack/linuxproc."""
+def _blocked_by_leftovers(shortage: Shortage, gpu: GpuView, now_s: float, left_s: float) -> bool:
+    """A process may outlive its job for a while, as under proctrack/linuxproc."""
+    if left_s > now_s:  # the next reading will tell
+        return True
     young = any(j.job_id == shortage.job_id and now_s < j.began_s + _LEFTOVERS_S for j in gpu.jobs)
-    return young and gpu.free_mib < shortage.wanted_mib <= gpu.free_mib + gpu.stray_mib
+    vacated = now_s < left_s + _LEFTOVERS_S or any(job.phase.departs for job in gpu.jobs)
+    return (young or vacated) and gpu.free_mib < shortage.wanted_mib <= gpu.free_mib + gpu.stray_mib

@@ -16,16 +16,16 @@ class Occupants:
 
     def __init__(self) -> None:
         self.present: set[int] = set()
-        self._since_s = math.inf  # when a job was last seen to leave, or we first looked
+        self.left_s = math.inf  # when a job was last seen to leave, or we first looked
 
     def see(self, present: set[int], now_s: float) -> None:
-        if self.present - present or self._since_s > now_s:
-            self._since_s = now_s
+        if self.present - present or self.left_s > now_s:
+            self.left_s = now_s
         self.present = present
 
     def is_only(self, job: int, now_s: float) -> bool:
         """Whether a reading made now can hold no other job's work."""
-        return self.present == {job} and now_s - self._since_s >= WINDOW_S
+        return self.present == {job} and now_s - self.left_s >= WINDOW_S
 
 
 def share_pct(readings: Sequence[Reading], pids: Collection[int], *, alone: bool) -> float | None:

@@ -57,6 +57,11 @@ class Sampler:
             self.readings = dict.fromkeys(self.readings, Reading(None, None, {}, {}, "NVML hangs"))
         return hung
 
+    def left_s(self, uuid: str) -> float:
+        """When a job last left the GPU. Infinite if no reading has been made since."""
+        occupants = self._occupants[uuid]
+        return math.inf if occupants.present - self._jobs.jobs.keys() else occupants.left_s
+
     async def sample(self) -> None:
         jobs = self._jobs.jobs
         if not jobs and time.monotonic() < self.read_s + _IDLE_S:
