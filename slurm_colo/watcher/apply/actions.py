@@ -27,7 +27,7 @@ class Applier:
         self.evictions = Evictions(jobs, start)
         self._jobs, self._sessions, self._start, self._step_s = jobs, sessions, start, step_s
         preloads = sessions.preloads
-        self.swaps = preloads and Swaps(jobs, preloads, lambda notice: self.apply([notice]))
+        self.swaps = Swaps(jobs, preloads, lambda note: self.apply([note])) if preloads else None
         self._held: dict[Holder, asyncio.TimerHandle | None] = {}
 
     def step(self, actions: list[Action]) -> None:
